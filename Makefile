@@ -1,0 +1,41 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+
+.PHONY: run test lint kafka test-kafka bench messages clean
+
+run: $(READY)  ## Start a broker. Pass flags with ARGS="...".
+	$(BIN)/floodmark serve $(ARGS)
+
+test: $(READY)  ## Run the tests.
+	$(BIN)/pytest -n 2 $(ARGS)
+
+lint: $(READY)  ## Check style, types and layers.
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+kafka: .kafka/.ready  ## Fetch Apache Kafka's jars. Needs Java 17 and Maven.
+
+test-kafka: $(READY) kafka  ## Run the black-box tests against Apache Kafka instead.
+	$(BIN)/pytest --broker=kafka tests/wire tests/clients tests/cli $(ARGS)
+
+bench: $(READY) kafka  ## Measure Floodmark beside Apache Kafka.
+	$(BIN)/python -m benchmarks $(ARGS)
+
+messages: $(READY)  ## Generate the protocol's message classes.
+	$(BIN)/python -m tools.generate_messages
+
+clean:
+	rm -rf .venv .kafka dist
+
+$(READY): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+.kafka/.ready: tools/kafka/pom.xml
+	rm -rf .kafka/libs
+	mvn --quiet --batch-mode --file $< dependency:copy-dependencies -DoutputDirectory="$(CURDIR)/.kafka/libs"
+	touch $@

@@ -1,0 +1,1 @@
+"""Stand-ins for the outside world, driven by a seed on virtual time."""

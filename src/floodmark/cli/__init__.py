@@ -1,0 +1,1 @@
+"""The `floodmark` command, with one module for each subcommand."""

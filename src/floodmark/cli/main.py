@@ -1,0 +1,27 @@
+"""The entry point. A subcommand's module is imported only when it is needed."""
+
+import importlib
+
+import click
+
+from floodmark import __version__
+
+COMMANDS = ("serve", "topics", "produce", "consume", "groups", "log")
+
+
+class LazyGroup(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        module = importlib.import_module(f"floodmark.cli.{cmd_name}")
+        command: click.Command = getattr(module, cmd_name)
+        return command
+
+
+@click.group(cls=LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="floodmark")
+def main() -> None:
+    """A Kafka-compatible broker that syncs before it acknowledges, and tools for any Kafka."""

@@ -1,0 +1,1 @@
+"""Decisions about the cluster: pure plans, and the loops that commit them."""

@@ -1,0 +1,1 @@
+"""Where the cluster's metadata is kept. Consensus is the store's job."""

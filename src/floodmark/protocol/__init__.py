@@ -1,0 +1,1 @@
+"""Kafka's wire format: frames, messages, record batches and error codes. No I/O."""

@@ -1,0 +1,1 @@
+"""The broker, assembled: listeners, connections and one handler for each API."""

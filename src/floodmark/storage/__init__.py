@@ -1,0 +1,1 @@
+"""Partition logs on disk, and the shared journal that makes them durable."""

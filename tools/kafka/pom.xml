@@ -1,0 +1,23 @@
+<!-- Apache Kafka, as the peer in tests and benchmarks. `make kafka` copies its jars to .kafka/libs. -->
+<project>
+  <modelVersion>4.0.0</modelVersion>
+  <groupId>floodmark</groupId>
+  <artifactId>kafka-peer</artifactId>
+  <version>0</version>
+  <packaging>pom</packaging>
+  <properties>
+    <kafka.version>4.2.0</kafka.version>
+  </properties>
+  <dependencies>
+    <dependency>
+      <groupId>org.apache.kafka</groupId>
+      <artifactId>kafka_2.13</artifactId>
+      <version>${kafka.version}</version>
+    </dependency>
+    <dependency>
+      <groupId>org.apache.kafka</groupId>
+      <artifactId>kafka-tools</artifactId>
+      <version>${kafka.version}</version>
+    </dependency>
+  </dependencies>
+</project>
