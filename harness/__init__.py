@@ -1,0 +1,26 @@
+"""Real brokers and outside programs as child processes, for tests and benchmarks.
+
+This package is for development only and is not part of the wheel.
+"""
+
+from harness.broker_process import BrokerProcess, Settings
+from harness.floodmark_process import FloodmarkProcess
+from harness.java import java_command, require_kafka, run_java_tool
+from harness.kafka_process import KafkaProcess
+from harness.ports import free_port
+from harness.programs import require, unavailable
+from harness.waiting import wait_until
+
+__all__ = [
+    "BrokerProcess",
+    "FloodmarkProcess",
+    "KafkaProcess",
+    "Settings",
+    "free_port",
+    "java_command",
+    "require",
+    "require_kafka",
+    "run_java_tool",
+    "unavailable",
+    "wait_until",
+]

@@ -1,0 +1,38 @@
+"""Finding outside programs. A test that lacks one is skipped, except in CI, where it fails."""
+
+import os
+import shutil
+from typing import NoReturn
+
+import pytest
+
+_HOW_TO_INSTALL = {
+    "git": "`apt-get install git` or `brew install git`",
+    "java": "`apt-get install default-jre-headless` or `brew install openjdk` (17 or later)",
+    "kcat": "`apt-get install kcat` or `brew install kcat`",
+    "mkfs.ext4": "`apt-get install e2fsprogs`",
+    "mount": "`apt-get install mount`",
+}
+
+
+def find(program: str) -> str | None:
+    """The path of a program, if it is installed."""
+    return shutil.which(program) or shutil.which(program, path="/usr/sbin:/sbin")
+
+
+def unavailable(reason: str) -> NoReturn:
+    """Skip the running test, or fail it when CI=true, where nothing may go untested unseen."""
+    __tracebackhide__ = True
+    if os.environ.get("CI", "").lower() == "true":
+        pytest.fail(reason, pytrace=False)
+    pytest.skip(reason)
+
+
+def require(program: str, install: str | None = None) -> str:
+    """The path of a program that the running test needs."""
+    __tracebackhide__ = True
+    path = find(program)
+    if path is None:
+        how = install or _HOW_TO_INSTALL.get(program, "your package manager")
+        unavailable(f"needs {program}: install it with {how}")
+    return path

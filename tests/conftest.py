@@ -1,0 +1,95 @@
+"""Fixtures for black-box tests, which run against Floodmark or, with --broker=kafka, its peer."""
+
+import re
+import shutil
+import uuid
+
+import pytest
+
+from harness import FloodmarkProcess, KafkaProcess, require_kafka
+
+SHORT_SESSIONS = {"group.min.session.timeout.ms": 500}
+SMALL_JOURNAL = {"journal.bytes": 16 * 1024 * 1024}
+OUTPUT_SHOWN_CHARACTERS = 8000
+
+private_brokers = pytest.StashKey[list]()
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--broker",
+        choices=["floodmark", "kafka"],
+        default="floodmark",
+        help="the broker that black-box tests run against",
+    )
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "floodmark_only: skipped under --broker=kafka")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--broker") == "kafka":
+        for item in items:
+            if item.get_closest_marker("floodmark_only"):
+                item.add_marker(pytest.mark.skip(reason="tests Floodmark's own behaviour"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.failed:
+        shared = getattr(item, "funcargs", {}).get("broker")
+        for process in [shared, *item.stash.get(private_brokers, [])]:
+            if isinstance(process, FloodmarkProcess | KafkaProcess):
+                title = f"Output of {process.kind} at {process.bootstrap}"
+                report.sections.append((title, process.output()[-OUTPUT_SHOWN_CHARACTERS:]))
+    return report
+
+
+def new_broker(kind, directory, settings, **options):
+    if kind == "kafka":
+        require_kafka()
+        return KafkaProcess(directory, SHORT_SESSIONS | settings, **options)
+    return FloodmarkProcess(directory, SHORT_SESSIONS | SMALL_JOURNAL | settings, **options)
+
+
+@pytest.fixture(scope="session")
+def broker_kind(request):
+    return request.config.getoption("--broker")
+
+
+@pytest.fixture(scope="session")
+def broker(broker_kind, tmp_path_factory):
+    """A running broker that tests share. Use `start_broker` for one to stop or reconfigure."""
+    with new_broker(broker_kind, tmp_path_factory.mktemp("broker"), {}) as process:
+        yield process
+    shutil.rmtree(process.data_dir)
+
+
+@pytest.fixture
+def bootstrap(broker):
+    return broker.bootstrap
+
+
+@pytest.fixture
+def topic_name(request):
+    """A name that no other test uses, for a topic or a group."""
+    test = re.sub(r"[^a-z0-9]+", "-", request.node.name.removeprefix("test_").lower())
+    return f"{test[:40].strip('-')}-{uuid.uuid4().hex[:8]}"
+
+
+@pytest.fixture
+def start_broker(request, broker_kind, tmp_path_factory):
+    """Start a broker of the test's own. Keywords go to the process's constructor."""
+    processes = request.node.stash.setdefault(private_brokers, [])
+
+    def start(settings=None, **options):
+        directory = tmp_path_factory.mktemp("broker")
+        processes.append(new_broker(broker_kind, directory, settings or {}, **options))
+        return processes[-1].start()
+
+    yield start
+    for process in processes:
+        process.kill()
+        shutil.rmtree(process.directory / "data", ignore_errors=True)
