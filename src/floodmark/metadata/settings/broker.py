@@ -1,0 +1,214 @@
+"""The settings of a broker: its own, fixed at start, and the defaults that it gives to topics."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from floodmark.metadata.settings.declaration import (
+    DAY_MS,
+    INT_MAX,
+    MIB,
+    MINUTE_MS,
+    ConfigType,
+    declare,
+    declared_in,
+    field_for,
+    split_list,
+)
+from floodmark.metadata.settings.endpoints import Endpoint, parse_endpoint, parse_listeners
+from floodmark.metadata.settings.topic import TOPIC_SETTINGS
+
+
+def _default_for(topic_setting: str) -> Any:
+    return field_for(replace(TOPIC_SETTINGS[topic_setting], synonym=""))
+
+
+def _milliseconds(
+    default: int, doc: str, type: ConfigType = ConfigType.INT, minimum: int = 1
+) -> Any:
+    return declare(type, default, doc, unit="milliseconds", minimum=minimum)
+
+
+def _bytes(default: int, doc: str, minimum: int, type: ConfigType = ConfigType.INT) -> Any:
+    return declare(type, default, doc, unit="bytes", minimum=minimum)
+
+
+def _check_one_directory(text: str) -> None:
+    if len(split_list(text)) != 1:
+        raise ValueError("name exactly one directory; to use several disks, run a broker on each")
+
+
+def _parse_http_listener(text: str) -> Endpoint | None:
+    return None if text.lower() == "off" else parse_endpoint(text)
+
+
+@dataclass(frozen=True, slots=True)
+class BrokerSettings:
+    node_id: int = declare(
+        ConfigType.INT,
+        1,
+        "This broker's number, unique in its cluster.",
+        minimum=0,
+        aliases={"broker.id": 1},
+    )
+    broker_rack: str | None = declare(
+        ConfigType.STRING, None, "The rack or zone that this broker reports to clients."
+    )
+    log_dirs: str = declare(
+        ConfigType.LIST,
+        "./floodmark-data",
+        "The data directory; there is exactly one.",
+        check=_check_one_directory,
+        aliases={"log.dir": 1},
+    )
+    listeners: str = declare(
+        ConfigType.LIST,
+        "PLAINTEXT://localhost:9092",
+        "Where the broker listens for Kafka clients; an empty host means every interface, "
+        "and port 0 any free port.",
+        check=parse_listeners,
+    )
+    advertised_listeners: str | None = declare(
+        ConfigType.LIST,
+        None,
+        "The address that clients are told to connect to, if it differs from the listener's.",
+        check=parse_listeners,
+    )
+    metadata_store: str = declare(
+        ConfigType.STRING,
+        "",
+        "The URL of the cluster's metadata store; empty means SQLite in the data directory.",
+    )
+    http_listener: str = declare(
+        ConfigType.STRING,
+        "localhost:9080",
+        "HOST:PORT for the HTTP routes, or off.",
+        check=_parse_http_listener,
+    )
+    journal_bytes: int = _bytes(
+        128 * MIB,
+        "The disk space for the journal; writes wait for a checkpoint when it is full.",
+        minimum=4 * MIB,
+        type=ConfigType.LONG,
+    )
+    log_flush_offset_checkpoint_interval_ms: int = _milliseconds(
+        MINUTE_MS, "How often segments are synced and the journal is freed, unless it fills sooner."
+    )
+    log_retention_check_interval_ms: int = _milliseconds(
+        5 * MINUTE_MS, "How often segments are checked against retention.", ConfigType.LONG
+    )
+    auto_create_topics_enable: bool = declare(
+        ConfigType.BOOLEAN, True, "Whether a client may create a topic just by asking about it."
+    )
+    delete_topic_enable: bool = declare(ConfigType.BOOLEAN, True, "Whether topics can be deleted.")
+    num_partitions: int = declare(
+        ConfigType.INT, 1, "The partitions of a topic that is created without a count.", minimum=1
+    )
+    default_replication_factor: int | None = declare(
+        ConfigType.INT,
+        None,
+        "The replicas of a topic that is created without a count; unset, the kind of metadata "
+        "store decides, and the embedded one gives 1.",
+        minimum=1,
+    )
+    offsets_topic_replication_factor: int | None = declare(
+        ConfigType.SHORT,
+        None,
+        "The replicas of the topic of committed offsets; unset, default.replication.factor.",
+        minimum=1,
+    )
+    offsets_topic_num_partitions: int = declare(
+        ConfigType.INT,
+        50,
+        "The partitions that the topic of committed offsets is created with.",
+        minimum=1,
+    )
+    offsets_topic_segment_bytes: int = _bytes(
+        100 * MIB, "The segment size of the topic of committed offsets.", minimum=1024
+    )
+    offsets_retention_minutes: int = declare(
+        ConfigType.INT,
+        7 * 24 * 60,
+        "How long a group's committed offsets outlive its last member.",
+        unit="minutes",
+        minimum=1,
+    )
+    offsets_retention_check_interval_ms: int = _milliseconds(
+        10 * MINUTE_MS, "How often committed offsets are checked for expiry.", ConfigType.LONG
+    )
+    offsets_commit_timeout_ms: int = _milliseconds(
+        5000, "How long an offset commit waits for its write to be acknowledged."
+    )
+    offset_metadata_max_bytes: int = _bytes(
+        4096, "The longest note that a consumer may store with an offset.", minimum=0
+    )
+    group_initial_rebalance_delay_ms: int = _milliseconds(
+        0, "How long an empty group waits for more members after the first joins.", minimum=0
+    )
+    group_min_session_timeout_ms: int = _milliseconds(
+        6000, "The shortest session timeout that a group member may ask for.", minimum=0
+    )
+    group_max_session_timeout_ms: int = _milliseconds(
+        30 * MINUTE_MS, "The longest session timeout that a group member may ask for."
+    )
+    group_max_size: int = declare(
+        ConfigType.INT, INT_MAX, "The most members that a group may have.", minimum=1
+    )
+    producer_id_expiration_ms: int = _milliseconds(
+        DAY_MS, "How long a partition remembers the sequence numbers of an idle producer."
+    )
+    socket_request_max_bytes: int = _bytes(
+        100 * MIB, "The largest request; a larger one closes its connection.", minimum=1
+    )
+    fetch_max_bytes: int = _bytes(
+        55 * MIB, "The most that one fetch returns, unless its first batch is larger.", minimum=1024
+    )
+    max_request_partition_size_limit: int = declare(
+        ConfigType.INT,
+        2000,
+        "The most partitions in one page of DescribeTopicPartitions.",
+        minimum=1,
+    )
+    broker_session_timeout_ms: int = _milliseconds(
+        3000, "How long a silent broker stays registered in the metadata store."
+    )
+
+    durability: Literal["strict", "relaxed"] = _default_for("durability")
+    log_cleanup_policy: str = _default_for("cleanup.policy")
+    compression_type: str = _default_for("compression.type")
+    log_retention_ms: int = _default_for("retention.ms")
+    log_retention_bytes: int = _default_for("retention.bytes")
+    log_segment_bytes: int = _default_for("segment.bytes")
+    log_roll_ms: int = _default_for("segment.ms")
+    log_index_interval_bytes: int = _default_for("index.interval.bytes")
+    message_max_bytes: int = _default_for("max.message.bytes")
+    log_message_timestamp_type: str = _default_for("message.timestamp.type")
+    log_message_timestamp_before_max_ms: int = _default_for("message.timestamp.before.max.ms")
+    log_message_timestamp_after_max_ms: int = _default_for("message.timestamp.after.max.ms")
+    min_insync_replicas: int = _default_for("min.insync.replicas")
+    unclean_leader_election_enable: bool = _default_for("unclean.leader.election.enable")
+    log_flush_interval_messages: int = _default_for("flush.messages")
+    log_flush_interval_ms: int = _default_for("flush.ms")
+
+    @property
+    def listener(self) -> Endpoint:
+        return parse_listeners(self.listeners)[0][1]
+
+    @property
+    def advertised_listener(self) -> Endpoint | None:
+        if not self.advertised_listeners:
+            return None
+        return parse_listeners(self.advertised_listeners)[0][1]
+
+    @property
+    def http_endpoint(self) -> Endpoint | None:
+        return _parse_http_listener(self.http_listener)
+
+
+BROKER_SETTINGS = declared_in(BrokerSettings)
+
+BROKER_NAMES = {
+    name: setting
+    for setting in BROKER_SETTINGS.values()
+    for name in (setting.name, *setting.aliases)
+}
+"""Every name that a broker setting goes by."""

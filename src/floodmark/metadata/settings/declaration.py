@@ -1,0 +1,159 @@
+"""What a setting is, and how its text becomes a value."""
+
+import dataclasses
+import re
+from collections.abc import Callable, Iterable, Mapping
+from enum import IntEnum
+from typing import Any
+
+Value = int | bool | str | None
+
+INT_MAX = 2**31 - 1
+LONG_MAX = 2**63 - 1
+MINUTE_MS = 60_000
+HOUR_MS = 60 * MINUTE_MS
+DAY_MS = 24 * HOUR_MS
+MIB = 2**20
+
+
+class SettingError(ValueError):
+    """A setting that cannot be used. The message is written for the person who set it."""
+
+
+class ConfigType(IntEnum):
+    """Kafka's type codes, as DescribeConfigs sends them."""
+
+    BOOLEAN = 1
+    STRING = 2
+    INT = 3
+    SHORT = 4
+    LONG = 5
+    LIST = 7
+
+
+_LARGEST = {ConfigType.SHORT: 2**15 - 1, ConfigType.INT: INT_MAX, ConfigType.LONG: LONG_MAX}
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Setting:
+    type: ConfigType
+    default: Value
+    doc: str
+    name: str = ""
+    unit: str = ""
+    minimum: int | None = None
+    choices: tuple[str, ...] = ()
+    planned: tuple[str, ...] = ()
+    """Choices that Kafka has and Floodmark does not."""
+    check: Callable[[str], object] | None = None
+    """Raises ValueError, with the remedy, for text that cannot be used."""
+    dynamic: bool = False
+    synonym: str = ""
+    """For a topic setting, the broker setting that supplies its default."""
+    aliases: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    """Other broker-level names, strongest first, each with the factor from its unit to ours."""
+
+    @property
+    def attribute(self) -> str:
+        return self.name.replace(".", "_")
+
+    @property
+    def maximum(self) -> int | None:
+        return _LARGEST.get(self.type)
+
+    def parse(self, text: str, factor: int = 1) -> Value:
+        """The value of `text`, or a ValueError that says what to write instead."""
+        text = text.strip()
+        if not text and self.default is None:
+            return None
+        if len(text) > 1 and text[0] in "\"'“‘" and text[-1] in "\"'”’":
+            raise ValueError("leave out the quotes")
+        if re.search(r"\s#", text):
+            raise ValueError("put the comment on a line of its own")
+        if self.maximum is not None:
+            return self._parse_number(text, self.maximum, factor)
+        if self.type is ConfigType.BOOLEAN:
+            return _choose(text, ("true", "false"), ()) == "true"
+        if self.type is ConfigType.LIST:
+            items = split_list(text)
+            if self.choices:
+                items = [_choose(item, self.choices, self.planned) for item in items or [""]]
+            text = ",".join(dict.fromkeys(items))
+        elif self.choices:
+            text = _choose(text, self.choices, self.planned)
+        if not text.isprintable() and re.search(r"[\x00-\x1f\ud800-\udfff]", text):
+            raise ValueError("remove the control character; in a file, write a backslash twice")
+        if self.check is not None:
+            self.check(text)
+        return text
+
+    def _parse_number(self, text: str, maximum: int, factor: int) -> int:
+        if not re.fullmatch(r"[+-]?\d{1,30}", text):
+            unit = f" of {self.unit}" if self.unit and factor == 1 else ""
+            raise ValueError(f"use a whole number{unit}, in digits only")
+        # -1 stands for "no limit" in every unit.
+        number = -1 if int(text) == -1 else int(text) * factor
+        minimum = -maximum - 1 if self.minimum is None else self.minimum
+        if number < minimum:
+            raise ValueError(f"use {minimum if minimum < 0 else -(-minimum // factor)} or more")
+        if number > maximum:
+            raise ValueError(f"use {maximum // factor} or less")
+        return number
+
+
+def _choose(text: str, choices: tuple[str, ...], planned: tuple[str, ...]) -> str:
+    for choice in choices:
+        if choice.lower() == text.lower():
+            return choice
+    remedy = "use " + " or ".join(choices)
+    if text.lower() in planned:
+        raise ValueError(f"{text.lower()} is not supported yet; {remedy}")
+    raise ValueError(remedy)
+
+
+def declare(type: ConfigType, default: Value, doc: str, **details: Any) -> Any:
+    """A dataclass field that is a setting. Its name is the field's, with dots."""
+    return field_for(Setting(type, default, doc, **details))
+
+
+def field_for(setting: Setting) -> Any:
+    return dataclasses.field(default=setting.default, metadata={"setting": setting})
+
+
+def declared_in(settings_class: Any) -> dict[str, Setting]:
+    fields = {field.name.replace("_", "."): field for field in dataclasses.fields(settings_class)}
+    return {
+        name: dataclasses.replace(field.metadata["setting"], name=name)
+        for name, field in fields.items()
+    }
+
+
+def split_list(text: str) -> list[str]:
+    return [item.strip() for item in text.split(",") if item.strip()]
+
+
+def as_text(value: Value) -> str | None:
+    """A value as Kafka writes it, without the credentials that a URL may hold."""
+    if isinstance(value, bool):
+        return "true" if value else "false"
+    return None if value is None else re.sub(r"(?<=://)[^/].*@", "***@", str(value))
+
+
+def shown(text: str) -> str:
+    """Someone else's text, made short and safe for a message."""
+    text = as_text(text[:1000]) or ""
+    text = text if len(text) <= 100 else text[:97] + "..."
+    return text if text.isprintable() else repr(text)[1:-1]
+
+
+def refusal(name: str, text: str, origin: str, remedy: object) -> SettingError:
+    where = f" ({origin})" if origin else ""
+    return SettingError(f"Cannot use {shown(name)}={shown(text)}{where}: {remedy}.")
+
+
+def closest(name: str, names: Iterable[str]) -> str | None:
+    import difflib
+
+    spelled = re.sub(r"[_\-\s]", ".", name[:100].lower())
+    matches = difflib.get_close_matches(spelled, list(names), n=1, cutoff=0.75)
+    return matches[0] if matches else None

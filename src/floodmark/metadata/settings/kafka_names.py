@@ -1,0 +1,133 @@
+"""The names of Apache Kafka's settings that Floodmark does not have.
+
+They are those of Kafka 4.2's KafkaConfig and LogConfig, and a few from the ZooKeeper years that
+linger in people's files. When Floodmark gains a setting, its name leaves this file.
+"""
+
+import re
+
+_TOPIC = """
+compression.gzip.level compression.lz4.level compression.zstd.level delete.retention.ms
+file.delete.delay.ms follower.replication.throttled.replicas internal.segment.bytes
+leader.replication.throttled.replicas local.retention.bytes local.retention.ms max.compaction.lag.ms
+min.cleanable.dirty.ratio min.compaction.lag.ms preallocate remote.log.copy.disable
+remote.log.delete.on.disable remote.storage.enable segment.index.bytes segment.jitter.ms
+"""
+
+_BROKER = """
+add.partitions.to.txn.retry.backoff.max.ms add.partitions.to.txn.retry.backoff.ms
+alter.log.dirs.replication.quota.window.num alter.log.dirs.replication.quota.window.size.seconds
+auto.leader.rebalance.enable background.threads broker.heartbeat.interval.ms
+broker.id.generation.enable client.quota.callback.class compression.gzip.level compression.lz4.level
+compression.zstd.level config.providers connection.failed.authentication.delay.ms
+connections.max.idle.ms controlled.shutdown.enable controlled.shutdown.max.retries
+controlled.shutdown.retry.backoff.ms controller.listener.names
+controller.performance.always.log.threshold.ms controller.performance.sample.period.ms
+controller.quorum.append.linger.ms controller.quorum.auto.join.enable
+controller.quorum.bootstrap.servers controller.quorum.election.backoff.max.ms
+controller.quorum.election.timeout.ms controller.quorum.fetch.timeout.ms
+controller.quorum.request.timeout.ms controller.quorum.retry.backoff.ms controller.quorum.voters
+controller.quota.window.num controller.quota.window.size.seconds controller.socket.timeout.ms
+delete.records.purgatory.purge.interval.requests early.start.listeners
+fetch.purgatory.purge.interval.requests group.consumer.assignors
+group.consumer.heartbeat.interval.ms group.consumer.max.heartbeat.interval.ms
+group.consumer.max.session.timeout.ms group.consumer.max.size group.consumer.migration.policy
+group.consumer.min.heartbeat.interval.ms group.consumer.min.session.timeout.ms
+group.consumer.regex.refresh.interval.ms group.consumer.session.timeout.ms
+group.coordinator.append.linger.ms group.coordinator.rebalance.protocols group.coordinator.threads
+group.share.assignors group.share.delivery.count.limit group.share.enable
+group.share.heartbeat.interval.ms group.share.initialize.retry.interval.ms
+group.share.max.heartbeat.interval.ms group.share.max.record.lock.duration.ms
+group.share.max.session.timeout.ms group.share.max.share.sessions group.share.max.size
+group.share.min.heartbeat.interval.ms group.share.min.record.lock.duration.ms
+group.share.min.session.timeout.ms group.share.partition.max.record.locks
+group.share.persister.class.name group.share.record.lock.duration.ms group.share.session.timeout.ms
+group.streams.heartbeat.interval.ms group.streams.initial.rebalance.delay.ms
+group.streams.max.heartbeat.interval.ms group.streams.max.session.timeout.ms group.streams.max.size
+group.streams.max.standby.replicas group.streams.min.heartbeat.interval.ms
+group.streams.min.session.timeout.ms group.streams.num.standby.replicas
+group.streams.session.timeout.ms initial.broker.registration.timeout.ms inter.broker.listener.name
+inter.broker.protocol.version internal.metadata.delete.delay.millis
+internal.metadata.log.segment.bytes internal.metadata.max.batch.size.in.bytes
+internal.metadata.max.fetch.size.in.bytes kafka.metrics.polling.interval.secs
+kafka.metrics.reporters leader.imbalance.check.interval.seconds
+leader.imbalance.per.broker.percentage listener.security.protocol.map log.cleaner.backoff.ms
+log.cleaner.dedupe.buffer.size log.cleaner.delete.retention.ms log.cleaner.enable
+log.cleaner.io.buffer.load.factor log.cleaner.io.buffer.size log.cleaner.io.max.bytes.per.second
+log.cleaner.max.compaction.lag.ms log.cleaner.min.cleanable.ratio log.cleaner.min.compaction.lag.ms
+log.cleaner.threads log.dir.failure.timeout.ms log.flush.scheduler.interval.ms
+log.flush.start.offset.checkpoint.interval.ms log.index.size.max.bytes log.initial.task.delay.ms
+log.local.retention.bytes log.local.retention.ms log.message.downconversion.enable
+log.message.format.version log.preallocate log.roll.jitter.hours log.roll.jitter.ms
+log.segment.delete.delay.ms max.connection.creation.rate max.connections max.connections.per.ip
+max.connections.per.ip.overrides max.incremental.fetch.session.cache.slots metadata.log.dir
+metadata.log.max.record.bytes.between.snapshots metadata.log.max.snapshot.interval.ms
+metadata.log.segment.bytes metadata.log.segment.ms metadata.max.idle.interval.ms
+metadata.max.retention.bytes metadata.max.retention.ms metric.reporters metrics.num.samples
+metrics.recording.level metrics.sample.window.ms num.io.threads num.network.threads
+num.recovery.threads.per.data.dir num.replica.alter.log.dirs.threads num.replica.fetchers
+offsets.commit.required.acks offsets.load.buffer.size offsets.topic.compression.codec process.roles
+producer.id.expiration.check.interval.ms producer.purgatory.purge.interval.requests
+queued.max.request.bytes queued.max.requests quota.window.num quota.window.size.seconds
+remote.fetch.max.wait.ms remote.list.offsets.request.timeout.ms
+remote.log.index.file.cache.total.size.bytes remote.log.manager.copier.thread.pool.size
+remote.log.manager.copy.max.bytes.per.second remote.log.manager.copy.quota.window.num
+remote.log.manager.copy.quota.window.size.seconds remote.log.manager.expiration.thread.pool.size
+remote.log.manager.fetch.max.bytes.per.second remote.log.manager.fetch.quota.window.num
+remote.log.manager.fetch.quota.window.size.seconds remote.log.manager.follower.thread.pool.size
+remote.log.manager.task.interval.ms remote.log.manager.task.retry.backoff.max.ms
+remote.log.manager.task.retry.backoff.ms remote.log.manager.task.retry.jitter
+remote.log.manager.thread.pool.size remote.log.metadata.custom.metadata.max.bytes
+remote.log.metadata.manager.class.name remote.log.metadata.manager.class.path
+remote.log.metadata.manager.impl.prefix remote.log.metadata.manager.listener.name
+remote.log.reader.max.pending.tasks remote.log.reader.threads remote.log.storage.manager.class.name
+remote.log.storage.manager.class.path remote.log.storage.manager.impl.prefix
+remote.log.storage.system.enable replica.fetch.backoff.ms replica.fetch.max.bytes
+replica.fetch.min.bytes replica.fetch.response.max.bytes replica.fetch.wait.max.ms
+replica.high.watermark.checkpoint.interval.ms replica.lag.time.max.ms replica.selector.class
+replica.socket.receive.buffer.bytes replica.socket.timeout.ms replication.quota.window.num
+replication.quota.window.size.seconds request.timeout.ms reserved.broker.max.id
+server.max.startup.time.ms share.coordinator.append.linger.ms
+share.coordinator.cold.partition.snapshot.interval.ms share.coordinator.load.buffer.size
+share.coordinator.snapshot.update.records.per.snapshot
+share.coordinator.state.topic.compression.codec share.coordinator.state.topic.min.isr
+share.coordinator.state.topic.num.partitions share.coordinator.state.topic.prune.interval.ms
+share.coordinator.state.topic.replication.factor share.coordinator.state.topic.segment.bytes
+share.coordinator.threads share.coordinator.write.timeout.ms
+share.fetch.purgatory.purge.interval.requests socket.connection.setup.timeout.max.ms
+socket.connection.setup.timeout.ms socket.listen.backlog.size socket.receive.buffer.bytes
+socket.send.buffer.bytes telemetry.max.bytes
+transaction.abort.timed.out.transaction.cleanup.interval.ms transaction.max.timeout.ms
+transaction.partition.verification.enable transaction.remove.expired.transaction.cleanup.interval.ms
+transaction.state.log.load.buffer.size transaction.state.log.min.isr
+transaction.state.log.num.partitions transaction.state.log.replication.factor
+transaction.state.log.segment.bytes transaction.two.phase.commit.enable
+transactional.id.expiration.ms unclean.leader.election.interval.ms unstable.api.versions.enable
+unstable.feature.versions.enable zookeeper.connect zookeeper.connection.timeout.ms
+zookeeper.max.in.flight.requests zookeeper.session.timeout.ms
+"""
+
+TOPIC = frozenset(_TOPIC.split())
+BROKER = frozenset(_BROKER.split())
+
+_SECURITY = re.compile(
+    r"(ssl|sasl|security|authorizer|principal|delegation\.token|listener\.name|zookeeper\.ssl)\..+"
+    r"|super\.users|allow\.everyone\.if\.no\.acl\.found|connections\.max\.reauth\.ms"
+    r"|(create\.topic|alter\.config)\.policy\.class\.name|zookeeper\.set\.acl"
+)
+_SWITCHED_OFF = {
+    "authorizer.class.name": "",
+    "connections.max.reauth.ms": "0",
+    "security.inter.broker.protocol": "plaintext",
+    "ssl.client.auth": "none",
+    "zookeeper.set.acl": "false",
+}
+
+
+def is_security_setting(name: str) -> bool:
+    return _SECURITY.fullmatch(name) is not None
+
+
+def asks_for_security(name: str, text: str) -> bool:
+    """Whether to pass over this setting would leave the broker more open than was meant."""
+    return is_security_setting(name) and _SWITCHED_OFF.get(name) != text.strip().lower()
