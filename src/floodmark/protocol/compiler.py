@@ -1,0 +1,263 @@
+"""Compiles a message's layout at one version into straight-line Python.
+
+Runs of fixed-width fields become one `struct` call, and nested structures are inlined. Only
+declared names reach the generated source, never data from the wire.
+"""
+
+import struct
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from floodmark.protocol import varints
+from floodmark.protocol.schema import Kind, Layout, Message, fields_of
+
+#: A few bytes on the wire can stand for an object, so the objects need their own bound.
+ELEMENTS_MAX = 1_000_000
+
+_FIXED = {
+    "bool": "?",
+    "int8": "b",
+    "int16": "h",
+    "uint16": "H",
+    "int32": "i",
+    "int64": "q",
+    "float64": "d",
+    "uuid": "16s",
+}
+
+
+class _Source:
+    """One function in the making."""
+
+    def __init__(self, message: type[Message], version: int, signature: str) -> None:
+        if version not in message.VERSIONS:
+            raise ValueError(f"{message.__name__} has no version {version}")
+        self.version = version
+        self.flexible = version >= message.FLEXIBLE_SINCE
+        self._title = f"<{message.__name__} v{version}>"
+        self._lines = [f"def compiled({signature}):"]
+        self._depth = 1
+        self._variables = 0
+        self._scope: dict[str, Any] = {
+            "read_unsigned": varints.read_unsigned,
+            "unsigned": varints.write_unsigned,
+        }
+        self._run: list[tuple[str, str]] = []
+
+    def variable(self) -> str:
+        self._variables += 1
+        return f"v{self._variables}"
+
+    def constant(self, value: object) -> str:
+        name = self.variable()
+        self._scope[name] = value
+        return name
+
+    def fixed(self, code: str, expression: str) -> None:
+        self._run.append((code, expression))
+
+    def line(self, text: str) -> None:
+        self._end_run()
+        self._lines.append("    " * self._depth + text)
+
+    @contextmanager
+    def block(self, opening: str) -> Iterator[None]:
+        self.line(opening)
+        self._depth += 1
+        yield
+        self._end_run()
+        self._depth -= 1
+
+    def has(self, layout: Layout) -> bool:
+        return layout.since <= self.version <= layout.until
+
+    def finish(self) -> Callable[..., Any]:
+        self._end_run()
+        exec(compile("\n".join(self._lines), self._title, "exec"), self._scope)
+        function: Callable[..., Any] = self._scope["compiled"]
+        return function
+
+    def _end_run(self) -> None:
+        run, self._run = self._run, []
+        if run:
+            packing = struct.Struct(">" + "".join(code for code, _ in run))
+            self.line(self._transfer(packing, ", ".join(expression for _, expression in run)))
+
+    def _transfer(self, packing: struct.Struct, expressions: str) -> str:
+        raise NotImplementedError
+
+
+class _Reader(_Source):
+    def _transfer(self, packing: struct.Struct, expressions: str) -> str:
+        unpack = self.constant(packing.unpack_from)
+        return f"{expressions}, = {unpack}(data, at); at += {packing.size}"
+
+    def unsigned(self) -> str:
+        value = self.variable()
+        self.line(f"{value} = data[at]; at += 1")
+        self.line(f"if {value} > 127: {value}, at = read_unsigned(data, at - 1)")
+        return value
+
+    def value(self, kind: Kind, nullable: bool, target: str) -> None:
+        if isinstance(kind, type):
+            self._optional_structure(kind, target) if nullable else self.structure(kind, target)
+        elif isinstance(kind, str) and kind in _FIXED:
+            self.fixed(_FIXED[kind], target)
+        else:
+            self._sized(kind, nullable, target)
+
+    def _optional_structure(self, kind: type, target: str) -> None:
+        self.fixed("b", target)
+        self.line(f"if {target} < 0: {target} = None")
+        with self.block("else:"):
+            self.structure(kind, target)
+
+    def _sized(self, kind: str | list[Any], nullable: bool, target: str) -> None:
+        if self.flexible:
+            length = self.unsigned()
+            self.line(f"{length} -= 1")
+        else:
+            length = self.variable()
+            self.fixed("h" if kind == "string" else "i", length)
+        null = f"{target} = None" if nullable else "raise ValueError('a required field is null')"
+        self.line(f"if {length} < 0: {null}")
+        with self.block("else:"):
+            if isinstance(kind, list):
+                self._elements(kind[0], length, target)
+                return
+            piece = f"data[at:at + {length}]"
+            if kind == "string":
+                self.line(f"if {length} > 32767: raise ValueError('a string is too long')")
+                piece = f"str({piece}, 'utf-8', 'replace')"
+            elif kind == "bytes":
+                piece = f"bytes({piece})"
+            self.line(f"{target} = {piece}; at += {length}")
+
+    def _elements(self, kind: Kind, length: str, target: str) -> None:
+        self.spend(length)
+        self.line(f"{target} = []")
+        with self.block(f"for _ in range({length}):"):
+            element = self.variable()
+            self.value(kind, False, element)
+            self.line(f"{target}.append({element})")
+
+    def spend(self, count: str) -> None:
+        self.line(f"budget -= {count}")
+        self.line("if budget < 0: raise ValueError('it has too many elements')")
+
+    def structure(self, kind: type, target: str) -> None:
+        arguments = []
+        tagged = []
+        for _, layout, default in fields_of(kind):
+            if not self.has(layout):
+                arguments.append(self.constant(default))
+                continue
+            arguments.append(name := self.variable())
+            if layout.tag is None:
+                self.value(layout.kind, self.version >= layout.null_since, name)
+            else:
+                tagged.append((name, layout, default))
+        if self.flexible:
+            self._tagged_fields(tagged)
+        self.line(f"{target} = {self.constant(kind)}({', '.join(arguments)})")
+
+    def _tagged_fields(self, known: list[tuple[str, Layout, object]]) -> None:
+        for name, _, default in known:
+            self.line(f"{name} = {self.constant(default)}")
+        count = self.unsigned()
+        with self.block(f"while {count}:"):
+            self.line(f"{count} -= 1")
+            self.spend("1")
+            tag, end = self.unsigned(), self.unsigned()
+            self.line(f"{end} += at")
+            for name, layout, _ in known:
+                with self.block(f"if {tag} == {layout.tag}:"):
+                    self.value(layout.kind, self.version >= layout.null_since, name)
+            self.line(f"at = {end}")
+
+
+class _Writer(_Source):
+    def _transfer(self, packing: struct.Struct, expressions: str) -> str:
+        return f"put({self.constant(packing.pack)}({expressions}))"
+
+    def value(self, kind: Kind, nullable: bool, expression: str) -> None:
+        if isinstance(kind, str) and kind in _FIXED:
+            self.fixed(_FIXED[kind], expression)
+            return
+        name = self.variable()
+        self.line(f"{name} = {expression}")
+        if not nullable:
+            self._present(kind, name)
+            return
+        with self.block(f"if {name} is None:"):
+            self.fixed("b", "-1") if isinstance(kind, type) else self._length(kind, "-1")
+        with self.block("else:"):
+            if isinstance(kind, type):
+                self.fixed("b", "1")
+            self._present(kind, name)
+
+    def _present(self, kind: Kind, name: str) -> None:
+        if isinstance(kind, type):
+            self.structure(kind, name)
+            return
+        if kind == "string":
+            self.line(f"{name} = {name}.encode()")
+        self._length(kind, f"len({name})")
+        if isinstance(kind, list):
+            element = self.variable()
+            with self.block(f"for {element} in {name}:"):
+                self.value(kind[0], False, element)
+        else:
+            self.line(f"put({name})")
+
+    def _length(self, kind: Kind, expression: str) -> None:
+        if not self.flexible:
+            self.fixed("h" if kind == "string" else "i", expression)
+        elif expression == "-1":
+            self.fixed("B", "0")
+        else:
+            self.line(f"put(unsigned({expression} + 1))")
+
+    def structure(self, kind: type, name: str) -> None:
+        tagged = []
+        for field, layout, default in fields_of(kind):
+            if not self.has(layout):
+                continue
+            if layout.tag is None:
+                self.value(layout.kind, self.version >= layout.null_since, f"{name}.{field}")
+            else:
+                tagged.append((f"{name}.{field}", layout, default))
+        if tagged:
+            self._tagged_fields(sorted(tagged, key=lambda entry: entry[1].tag or 0))
+        elif self.flexible:
+            self.fixed("B", "0")
+
+    def _tagged_fields(self, tagged: list[tuple[str, Layout, object]]) -> None:
+        tests = [
+            f"(len({field}) > 0)" if default == () else f"({field} != {self.constant(default)})"
+            for field, _, default in tagged
+        ]
+        self.line(f"put(unsigned({' + '.join(tests)}))")
+        for test, (field, layout, _) in zip(tests, tagged, strict=True):
+            with self.block(f"if {test}:"):
+                start = self.variable()
+                self.line(f"put(unsigned({layout.tag})); {start} = len(parts)")
+                self.value(layout.kind, self.version >= layout.null_since, field)
+                self.line(f"parts.insert({start}, unsigned(sum(map(len, parts[{start}:]))))")
+
+
+def compile_reader(message: type[Message], version: int) -> Callable[..., Any]:
+    """A function `(data, position) -> (message, position)`. The caller checks the position."""
+    source = _Reader(message, version, f"data, at, budget={ELEMENTS_MAX}")
+    source.structure(message, "message")
+    source.line("return message, at")
+    return source.finish()
+
+
+def compile_writer(message: type[Message], version: int) -> Callable[..., Any]:
+    """A function `(message, parts)` that appends the encoding to `parts`, copying no records."""
+    source = _Writer(message, version, "message, parts")
+    source.line("put = parts.append")
+    source.structure(message, "message")
+    return source.finish()

@@ -1,0 +1,126 @@
+"""Length-prefixed frames, and the request and response headers inside them."""
+
+import struct
+from typing import NamedTuple
+
+from floodmark.protocol import codec, varints
+from floodmark.protocol.codec import MalformedMessage
+from floodmark.protocol.schema import Buffer, Request, Response
+
+API_VERSIONS_KEY = 18
+
+_LENGTH = struct.Struct(">i")
+_REQUEST_HEADER = struct.Struct(">hhih")
+_RESPONSE_START = struct.Struct(">ii")
+_TAGGED_FIELDS_MAX = 1000
+
+
+class FrameSplitter:
+    """Cuts a stream into frames. Memory follows the bytes received, never a length field."""
+
+    def __init__(self, frame_bytes_max: int) -> None:
+        self._frame_bytes_max = frame_bytes_max
+        self._buffer = bytearray()
+        self._needed = _LENGTH.size
+
+    def feed(self, data: Buffer) -> list[memoryview]:
+        """Return the frames that `data` completes. They are writable, and the caller's to keep."""
+        buffer = self._buffer
+        buffer += data
+        available = len(buffer)
+        if available < self._needed:
+            return []
+        frames = []
+        start = 0
+        while True:
+            end = start + _LENGTH.size
+            if end > available:
+                break
+            (size,) = _LENGTH.unpack_from(buffer, start)
+            if not 0 < size <= self._frame_bytes_max:
+                raise MalformedMessage(
+                    f"a frame claims {size} bytes, and the limit is {self._frame_bytes_max}"
+                )
+            end += size
+            if end > available:
+                break
+            frames.append(memoryview(buffer)[end - size : end])
+            start = end
+        self._needed = end - start
+        if frames:
+            self._buffer = buffer[start:]
+        return frames
+
+
+class RequestHeader(NamedTuple):
+    api_key: int
+    version: int
+    correlation_id: int
+    client_id: str
+    end: int
+
+
+def read_request_header(frame: memoryview) -> RequestHeader:
+    """Read the part of the header that all versions share."""
+    if len(frame) < _REQUEST_HEADER.size:
+        raise MalformedMessage("the frame is shorter than a request header")
+    api_key, version, correlation_id, length = _REQUEST_HEADER.unpack_from(frame)
+    end = _REQUEST_HEADER.size + (length if length > 0 else 0)
+    if end > len(frame):
+        raise MalformedMessage("the client id runs past the end of the frame")
+    client_id = str(frame[_REQUEST_HEADER.size : end], "utf-8", "replace")
+    return RequestHeader(api_key, version, correlation_id, client_id, end)
+
+
+def read_request(kind: type[codec.M], header: RequestHeader, frame: memoryview) -> codec.M:
+    start = header.end
+    if header.version >= kind.FLEXIBLE_SINCE:
+        start = _skip_tagged_fields(frame, start)
+    return codec.decode(kind, header.version, frame, start)
+
+
+def write_request(request: Request, version: int, correlation_id: int, client_id: str) -> bytes:
+    name = client_id.encode()
+    parts: list[Buffer] = [
+        _REQUEST_HEADER.pack(request.API_KEY, version, correlation_id, len(name)),
+        name,
+        b"\0" if version >= request.FLEXIBLE_SINCE else b"",
+    ]
+    codec.encode_into(parts, request, version)
+    return b"".join([_LENGTH.pack(sum(map(len, parts))), *parts])
+
+
+def write_response(response: Response, version: int, correlation_id: int) -> list[Buffer]:
+    """The whole frame, in pieces, so that records need not be copied."""
+    parts: list[Buffer] = [b"", b"\0"] if _has_tagged_header(type(response), version) else [b""]
+    codec.encode_into(parts, response, version)
+    parts[0] = _RESPONSE_START.pack(sum(map(len, parts)) + 4, correlation_id)
+    return parts
+
+
+def read_response(kind: type[Response], version: int, frame: memoryview) -> tuple[int, Response]:
+    """Return the correlation id and the response."""
+    start = _skip_tagged_fields(frame, 4) if _has_tagged_header(kind, version) else 4
+    response = codec.decode(kind, version, frame, start)
+    return _LENGTH.unpack_from(frame)[0], response
+
+
+def _has_tagged_header(kind: type[Response], version: int) -> bool:
+    # A client reads ApiVersions before it knows what the broker speaks, so that header stays v0.
+    return version >= kind.FLEXIBLE_SINCE and kind.API_KEY != API_VERSIONS_KEY
+
+
+def _skip_tagged_fields(frame: memoryview, position: int) -> int:
+    try:
+        if not frame[position]:
+            return position + 1
+        count, position = varints.read_unsigned(frame, position)
+        if count > _TAGGED_FIELDS_MAX:
+            raise ValueError
+        for _ in range(count):
+            _, position = varints.read_unsigned(frame, position)
+            size, position = varints.read_unsigned(frame, position)
+            position += size
+    except (IndexError, ValueError):
+        raise MalformedMessage("the header's tagged fields are invalid") from None
+    return position

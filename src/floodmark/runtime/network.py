@@ -1,0 +1,94 @@
+"""Stream connections, as asyncio's protocols and transports."""
+
+import asyncio
+import errno
+import socket
+from collections.abc import Callable
+from typing import Protocol
+
+ProtocolFactory = Callable[[], asyncio.Protocol]
+
+_BACKLOG = 1024
+
+
+class Listener(Protocol):
+    """A bound address. Connections queue up until `accept` is called."""
+
+    @property
+    def port(self) -> int: ...
+
+    async def accept(self, factory: ProtocolFactory) -> None:
+        """Begin to hand connections to protocols made by `factory`."""
+
+    def close(self) -> None: ...
+
+
+class Network(Protocol):
+    def host_name(self) -> str: ...
+
+    def listen(self, host: str, port: int) -> Listener:
+        """Bind every address of `host`, or all interfaces if it is empty. Port 0 picks one."""
+
+
+class OsListener:
+    def __init__(self, sockets: list[socket.socket]) -> None:
+        self._sockets = sockets
+        self._servers: list[asyncio.AbstractServer] = []
+        self.port: int = sockets[0].getsockname()[1]
+
+    async def accept(self, factory: ProtocolFactory) -> None:
+        loop = asyncio.get_running_loop()
+        while self._sockets:
+            bound = self._sockets.pop()
+            self._servers.append(await loop.create_server(factory, sock=bound, backlog=_BACKLOG))
+
+    def close(self) -> None:
+        for server in self._servers:
+            server.close()
+        for bound in self._sockets:
+            bound.close()
+
+
+class OsNetwork:
+    def host_name(self) -> str:
+        return socket.gethostname()
+
+    def listen(self, host: str, port: int) -> OsListener:
+        sockets: list[socket.socket] = []
+        try:
+            for family, address in _addresses(host):
+                try:
+                    sockets.append(_bind(family, address, port))
+                except OSError as error:
+                    # A machine without IPv6 still resolves names to IPv6 addresses.
+                    if not sockets or error.errno not in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):
+                        raise
+                port = sockets[0].getsockname()[1]
+        except OSError:
+            for bound in sockets:
+                bound.close()
+            raise
+        return OsListener(sockets)
+
+
+def _addresses(host: str) -> list[tuple[int, str]]:
+    """IPv4 first."""
+    if host == "localhost":
+        return [(socket.AF_INET, "127.0.0.1"), (socket.AF_INET6, "::1")]
+    found = socket.getaddrinfo(host or None, 0, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
+    return sorted({(int(family), str(address[0])) for family, _, _, _, address in found})
+
+
+def _bind(family: int, address: str, port: int) -> socket.socket:
+    bound = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+    try:
+        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        bound.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        if family == socket.AF_INET6:
+            bound.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
+        bound.bind((address, port))
+        bound.listen(_BACKLOG)
+    except OSError:
+        bound.close()
+        raise
+    return bound

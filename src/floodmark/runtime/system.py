@@ -1,0 +1,93 @@
+"""The real environment: this machine's clock, threads and event loop."""
+
+import asyncio
+import queue
+import random
+import threading
+import time
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
+
+from floodmark.runtime.environment import Environment
+from floodmark.runtime.network import OsNetwork
+from floodmark.runtime.os_disk import OsDisk
+
+T = TypeVar("T")
+
+
+class SystemClock:
+    def monotonic(self) -> float:
+        return time.monotonic()
+
+    def wall_ms(self) -> int:
+        return time.time_ns() // 1_000_000
+
+
+class ThreadWorkers:
+    """A lean pool, since every commit round pays for one hand-off. Its users bound its queue."""
+
+    def __init__(self, name: str, threads: int) -> None:
+        self._name = name
+        self._threads_max = threads
+        self._threads = 0
+        self._unfinished = 0
+        self._loop = asyncio.get_running_loop()
+        self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], asyncio.Future[Any]] | None] = (
+            queue.SimpleQueue()
+        )
+        self._drained = asyncio.Event()
+
+    def run(self, job: Callable[[], T]) -> asyncio.Future[T]:
+        future: asyncio.Future[T] = self._loop.create_future()
+        self._unfinished += 1
+        if self._threads < self._unfinished and self._threads < self._threads_max:
+            self._threads += 1
+            # A daemon, so that a call stuck on a dead disk cannot keep the process alive.
+            threading.Thread(target=self._work, name=self._name, daemon=True).start()
+        self._jobs.put((job, future))
+        return future
+
+    async def close(self) -> None:
+        while self._unfinished:
+            self._drained.clear()
+            await self._drained.wait()
+        for _ in range(self._threads):
+            self._jobs.put(None)
+        self._threads = 0
+
+    def _work(self) -> None:
+        while entry := self._jobs.get():
+            job, future = entry
+            try:
+                outcome: tuple[object, Exception | None] = job(), None
+            except Exception as error:
+                outcome = None, error
+            try:
+                self._loop.call_soon_threadsafe(self._finish, future, *outcome)
+            except RuntimeError:
+                return  # The loop has closed.
+            del entry, job, future, outcome  # Let buffers go while this thread waits.
+
+    def _finish(self, future: asyncio.Future[Any], result: object, error: Exception | None) -> None:
+        self._unfinished -= 1
+        if not self._unfinished:
+            self._drained.set()
+        if future.cancelled():
+            return
+        if error is None:
+            future.set_result(result)
+        else:
+            future.set_exception(error)
+
+
+def system_environment() -> Environment:
+    return Environment(SystemClock(), OsDisk(), OsNetwork(), random.SystemRandom(), ThreadWorkers)
+
+
+def run(main: Coroutine[Any, Any, T]) -> T:
+    """Run on uvloop, or on stock asyncio where it is missing."""
+    try:
+        import uvloop
+    except ImportError:
+        return asyncio.run(main)
+    return uvloop.run(main)
