@@ -1,0 +1,252 @@
+"""Creates, grows, reconfigures and deletes topics, and changes broker settings.
+
+Any broker does this itself, by a commit that is guarded on what it read. A refusal is a
+`KafkaError`. REQUEST_TIMED_OUT means that the change may or may not have been made.
+"""
+
+import asyncio
+import contextlib
+import re
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from dataclasses import replace
+
+from floodmark.controller.placement import place
+from floodmark.metadata import settings as declared
+from floodmark.metadata.model import OFFSETS_TOPIC, Deletion, Topic
+from floodmark.metadata.stores.interface import COMMIT_BYTES_MAX, Applied, Unknown
+from floodmark.metadata.view import ClusterView
+from floodmark.protocol.errors import ErrorCode, KafkaError
+from floodmark.protocol.identifiers import new_id
+from floodmark.runtime.environment import Environment
+
+Assignment = Sequence[Sequence[int]]
+#: Turns the present overrides into the new ones. It may be called again after a conflict.
+SettingsEdit = Callable[[Mapping[str, str]], Mapping[str, str]]
+
+TOPIC_PARTITIONS_MAX = 100_000
+COMMIT_TIMEOUT_S = 15.0
+
+_NAME_LENGTH_MAX = 249
+_NAME = re.compile(r"[a-zA-Z0-9._-]+")
+
+
+def check_topic_name(name: str) -> None:
+    """Names become directory names, so this is also what keeps files in the data directory."""
+    if name in ("", ".", ".."):
+        problem = "it may not be empty, '.' or '..'"
+    elif len(name) > _NAME_LENGTH_MAX:
+        problem = f"it is longer than {_NAME_LENGTH_MAX} characters"
+    elif not _NAME.fullmatch(name):
+        problem = "only ASCII letters, digits, '.', '_' and '-' are allowed"
+    else:
+        return
+    reason = f"The topic name {name[:_NAME_LENGTH_MAX]!r} is invalid: {problem}."
+    raise KafkaError(ErrorCode.INVALID_TOPIC_EXCEPTION, reason)
+
+
+class Administration:
+    def __init__(
+        self, environment: Environment, view: ClusterView, default_replication_factor: int
+    ) -> None:
+        self._random = environment.random
+        self._view = view
+        self._default_replication_factor = default_replication_factor
+
+    async def create_topic(
+        self,
+        name: str,
+        partitions: int | None = None,
+        replication_factor: int | None = None,
+        *,
+        assignment: Assignment | None = None,
+        settings: Mapping[str, str] | None = None,
+        validate_only: bool = False,
+    ) -> Topic:
+        """Return once the topic is stored. Its partitions get their leaders a moment later."""
+        check_topic_name(name)
+        if name == OFFSETS_TOPIC and partitions is None and assignment is None:
+            partitions, replication_factor, settings = self._offsets_topic()
+        topic_id = new_id(self._random.randbytes)
+        async with self._deadline():
+            while True:
+                existing = self._view.image.topics.get(name)
+                if existing and existing.topic_id == topic_id:
+                    return existing
+                self._check_name_is_free(name)
+                _validate(declared.validate_topic_overrides, settings or {})
+                if assignment is not None:
+                    replicas = self._checked(assignment, None)
+                else:
+                    replicas = self._place(partitions, replication_factor)
+                topic = _within_limits(Topic(name, topic_id, replicas, dict(settings or {})))
+                if validate_only or await self._put(topic):
+                    return topic
+
+    async def grow_topic(
+        self,
+        name: str,
+        partitions: int,
+        *,
+        assignment: Assignment | None = None,
+        validate_only: bool = False,
+    ) -> Topic:
+        """Raise the number of partitions. `assignment` is for the new ones."""
+        attempt = None
+        async with self._deadline():
+            while (topic := self.topic(name)) != attempt:
+                present = len(topic.assignment)
+                if partitions <= present:
+                    reason = f"Topic {name} has {present} partitions, and can only be given more."
+                    raise KafkaError(ErrorCode.INVALID_PARTITIONS, reason)
+                replication_factor = len(next(self._view.image.states(topic)).replicas)
+                if assignment is None:
+                    added = self._place(partitions - present, replication_factor)
+                elif len(assignment) != partitions - present:
+                    reason = f"Give replicas for exactly {partitions - present} new partitions."
+                    raise KafkaError(ErrorCode.INVALID_REPLICA_ASSIGNMENT, reason)
+                else:
+                    added = self._checked(assignment, replication_factor)
+                grown = _within_limits(replace(topic, assignment=topic.assignment + added))
+                if validate_only:
+                    return grown
+                outcome = await self._view.commit([topic.guard()], [grown.put()])
+                if isinstance(outcome, Applied):
+                    return grown
+                if isinstance(outcome, Unknown):
+                    attempt = grown
+            return topic
+
+    async def delete_topic(self, topic_id: bytes) -> None:
+        if not self._view.settings.delete_topic_enable:
+            raise KafkaError(ErrorCode.TOPIC_DELETION_DISABLED, "delete.topic.enable is false.")
+        image = self._view.image
+        async with self._deadline():
+            while topic := image.topics_by_id.get(topic_id):
+                nodes = sorted({node for state in image.states(topic) for node in state.replicas})
+                deletion = Deletion(topic_id, topic.name, tuple(nodes))
+                await self._view.commit([topic.guard()], [topic.delete(), deletion.put()])
+
+    async def configure_topic(
+        self, name: str, edit: SettingsEdit, *, validate_only: bool = False
+    ) -> None:
+        async with self._deadline():
+            while True:
+                topic = self.topic(name)
+                edited = _within_limits(replace(topic, settings=dict(edit(topic.settings))))
+                _validate(declared.validate_topic_overrides, edited.settings)
+                if validate_only or await self._put(edited):
+                    return
+
+    async def configure_brokers(
+        self, node_id: int | None, edit: SettingsEdit, *, validate_only: bool = False
+    ) -> None:
+        """Change one broker's settings, or with None those of all."""
+        async with self._deadline():
+            while True:
+                overrides = self._view.image.overrides(node_id)
+                edited = replace(overrides, settings=dict(edit(overrides.settings)))
+                _validate(declared.validate_broker_overrides, edited.settings)
+                if validate_only:
+                    return
+                if isinstance(await self._view.commit([edited.guard()], [edited.put()]), Applied):
+                    return
+
+    def topic(self, name: str) -> Topic:
+        topic = self._view.image.topics.get(name)
+        if topic is None:
+            reason = f"There is no topic {name[:_NAME_LENGTH_MAX]!r}."
+            raise KafkaError(ErrorCode.UNKNOWN_TOPIC_OR_PARTITION, reason)
+        return topic
+
+    def _offsets_topic(self) -> tuple[int, int | None, dict[str, str]]:
+        settings = self._view.settings
+        overrides = {
+            "retention.ms": "-1",
+            "retention.bytes": "-1",
+            "segment.bytes": str(settings.offsets_topic_segment_bytes),
+        }
+        partitions = settings.offsets_topic_num_partitions
+        return partitions, settings.offsets_topic_replication_factor, overrides
+
+    def _check_name_is_free(self, name: str) -> None:
+        topics = self._view.image.topics
+        if name in topics:
+            raise KafkaError(ErrorCode.TOPIC_ALREADY_EXISTS, f"Topic '{name}' already exists.")
+        # Kafka's rule: the two characters are the same in metric names.
+        if "." in name or "_" in name:
+            flattened = name.replace(".", "_")
+            for other in topics:
+                if len(other) == len(name) and other.replace(".", "_") == flattened:
+                    reason = f"Topic '{name}' differs from topic '{other}' only in '.' and '_'."
+                    raise KafkaError(ErrorCode.INVALID_TOPIC_EXCEPTION, reason)
+
+    def _place(
+        self, partitions: int | None, replication_factor: int | None
+    ) -> tuple[tuple[int, ...], ...]:
+        settings, image = self._view.settings, self._view.image
+        if partitions is None:
+            partitions = settings.num_partitions
+        if replication_factor is None:
+            replication_factor = self._default_replication_factor
+        brokers = list(image.brokers.values())
+        if not 0 < replication_factor <= len(brokers):
+            reason = (
+                f"The replication factor is {replication_factor}, but must be at least 1 and at"
+                f" most the number of brokers that are up, which is {len(brokers)}."
+            )
+            raise KafkaError(ErrorCode.INVALID_REPLICATION_FACTOR, reason)
+        if not 0 < partitions <= TOPIC_PARTITIONS_MAX:
+            raise _bad_partition_count()
+        return place(image, brokers, partitions, replication_factor)
+
+    def _checked(
+        self, assignment: Assignment, replication_factor: int | None
+    ) -> tuple[tuple[int, ...], ...]:
+        image = self._view.image
+        for replicas in assignment:
+            if unknown := [node for node in replicas if node not in image.nodes]:
+                problem = f"names broker {unknown[0]}, which is not in the cluster"
+            elif not replicas or len(set(replicas)) < len(replicas):
+                problem = "must name at least one broker, and none twice"
+            elif len(replicas) != (replication_factor or len(assignment[0])):
+                problem = "has another number of replicas than the topic's other partitions"
+            elif not any(node in image.brokers for node in replicas):
+                problem = "names no broker that is up"
+            else:
+                continue
+            reason = f"The assignment {list(replicas[:20])} {problem}."
+            raise KafkaError(ErrorCode.INVALID_REPLICA_ASSIGNMENT, reason)
+        return tuple(map(tuple, assignment))
+
+    async def _put(self, topic: Topic) -> bool:
+        return isinstance(await self._view.commit([topic.guard()], [topic.put()]), Applied)
+
+    @contextlib.asynccontextmanager
+    async def _deadline(self) -> AsyncIterator[None]:
+        try:
+            async with asyncio.timeout(COMMIT_TIMEOUT_S):
+                yield
+        except TimeoutError:
+            reason = "The metadata store did not answer. The change may or may not take effect."
+            raise KafkaError(ErrorCode.REQUEST_TIMED_OUT, reason) from None
+
+
+def _validate(check: Callable[[Mapping[str, str]], object], settings: Mapping[str, str]) -> None:
+    try:
+        check(settings)
+    except declared.SettingError as error:
+        raise KafkaError(ErrorCode.INVALID_CONFIG, str(error)) from None
+
+
+def _within_limits(topic: Topic) -> Topic:
+    if not 0 < len(topic.assignment) <= TOPIC_PARTITIONS_MAX:
+        raise _bad_partition_count()
+    if len(topic.put().value or b"") > COMMIT_BYTES_MAX - 1024:
+        reason = "The topic's assignment and settings are too large for the metadata store."
+        raise KafkaError(ErrorCode.POLICY_VIOLATION, reason)
+    return topic
+
+
+def _bad_partition_count() -> KafkaError:
+    reason = f"A topic must have from 1 to {TOPIC_PARTITIONS_MAX} partitions."
+    return KafkaError(ErrorCode.INVALID_PARTITIONS, reason)

@@ -1,0 +1,67 @@
+"""Who should lead a partition, given which brokers are up. Pure decisions."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+from floodmark.metadata import transitions
+from floodmark.metadata.model import PartitionState, Registration
+from floodmark.metadata.settings import TopicSettings
+
+Brokers = Mapping[int, Registration]
+
+
+def next_state(
+    state: PartitionState, brokers: Brokers, settings: TopicSettings
+) -> tuple[PartitionState, str]:
+    """The state that the partition should have, and what an election may have cost."""
+    min_isr = min(settings.min_insync_replicas, len(state.replicas))
+    if min_isr != state.min_isr:
+        state = transitions.with_isr(replace(state, min_isr=min_isr), state.isr)
+    if state.leader_epoch < 0:
+        state = replace(state, isr=state.replicas)  # Nothing is written, so all have all of it.
+
+    present = [node for node in state.isr if node in brokers]
+    staying = [node for node in present if not brokers[node].stopping]
+    leader = brokers.get(state.leader)
+    leads = leader is not None and leader.incarnation == state.leader_incarnation
+    members = staying or ([state.leader] if leads else [])
+    if len(members) != len(state.isr):
+        state = transitions.with_isr(state, members)
+    if leads and state.leader in members:
+        return state, ""
+
+    if successor := _first_available((*state.isr, *state.eligible), brokers):
+        return transitions.with_leader(state, successor), ""
+    if successor := _longest_log(state, brokers):
+        risk = "every replica may have lost data, so the one with the longest log leads"
+        return transitions.with_sole_survivor(state, successor), risk
+    if settings.unclean_leader_election_enable and (successor := _any_replica(state, brokers)):
+        risk = "the election was unclean, so committed records that it lacks are lost"
+        return transitions.with_sole_survivor(state, successor), risk
+    return transitions.without_leader(state), ""
+
+
+def _first_available(candidates: Iterable[int], brokers: Brokers) -> Registration | None:
+    registered = (brokers[node] for node in candidates if node in brokers)
+    return next((broker for broker in registered if not broker.stopping), None)
+
+
+def _longest_log(state: PartitionState, brokers: Brokers) -> Registration | None:
+    """With both sets empty, the best of the last known members, once all have reported."""
+    if state.eligible or not state.last_known:
+        return None
+    reports = {report.node_id: report for report in state.reports}
+    # If the last known members were all wiped, a stale replica is better than nothing.
+    for candidates in (state.last_known, state.replicas):
+        if any(node not in reports for node in candidates):
+            return None
+        best = max(reports[node] for node in candidates)
+        if best.end_offset > 0:
+            break
+    return _first_available([best.node_id], brokers) if best.intact else None
+
+
+def _any_replica(state: PartitionState, brokers: Brokers) -> Registration | None:
+    """The best replica that is up and has said that its log is intact."""
+    ranked = sorted(state.reports, reverse=True)
+    return _first_available([report.node_id for report in ranked if report.intact], brokers)

@@ -1,0 +1,101 @@
+"""The cluster's metadata as of one revision, indexed for look-ups and updated in place."""
+
+from collections.abc import Iterator
+from typing import TypeVar
+
+from floodmark.metadata import model
+from floodmark.metadata.model import (
+    Cluster,
+    Controllership,
+    Deletion,
+    Node,
+    Overrides,
+    PartitionState,
+    ProducerIds,
+    Record,
+    Registration,
+    Topic,
+)
+from floodmark.metadata.stores.interface import Entry, Update
+from floodmark.protocol.identifiers import PartitionId
+
+K = TypeVar("K")
+R = TypeVar("R", bound=Record)
+
+
+class Image:
+    def __init__(self) -> None:
+        self.revision = 0
+        self.cluster: Cluster | None = None
+        self.controller: Controllership | None = None
+        self.producer_ids = ProducerIds()
+        self.nodes: dict[int, Node] = {}
+        self.brokers: dict[int, Registration] = {}
+        self.topics: dict[str, Topic] = {}
+        self.topics_by_id: dict[bytes, Topic] = {}
+        self.deletions: dict[bytes, Deletion] = {}
+        self.partitions: dict[PartitionId, PartitionState] = {}
+        self._overrides: dict[int | None, Overrides] = {}
+        self._records: dict[str, Record] = {}
+
+    def overrides(self, node_id: int | None) -> Overrides:
+        return self._overrides.get(node_id) or Overrides(node_id)
+
+    def states(self, topic: Topic) -> Iterator[PartitionState]:
+        """Each partition's state. One that the controller has yet to reach has no leader."""
+        for partition, replicas in enumerate(topic.assignment):
+            state = self.partitions.get(PartitionId(topic.topic_id, partition))
+            yield state or PartitionState(topic.topic_id, partition, replicas, min_isr=1)
+
+    def apply(self, update: Update) -> list[Record]:
+        """Return the records that were put or deleted."""
+        changed: list[Record] = []
+        for key, value, revision in update.entries:
+            if old := self._records.pop(key, None):
+                self._index(old, present=False)
+            new = None if value is None else model.parse(key, value, revision)
+            if new:
+                self._records[key] = new
+                self._index(new, present=True)
+            if record := new or old:
+                changed.append(record)
+        self.revision = update.revision
+        return changed
+
+    def load(self, snapshot: Update) -> list[Record]:
+        """Become `snapshot`, and return the records that differ."""
+        present = {entry.key for entry in snapshot.entries}
+        entries = [Entry(key, None, 0) for key in self._records if key not in present]
+        for entry in snapshot.entries:
+            held = self._records.get(entry.key)
+            if held is None or held.revision != entry.revision:
+                entries.append(entry)
+        return self.apply(Update(snapshot.revision, entries))
+
+    def _index(self, record: Record, *, present: bool) -> None:
+        def place(index: dict[K, R], key: K, value: R) -> None:
+            if present:
+                index[key] = value
+            else:
+                index.pop(key, None)
+
+        match record:
+            case PartitionState():
+                place(self.partitions, record.partition_id, record)
+            case Topic():
+                place(self.topics, record.name, record)
+                place(self.topics_by_id, record.topic_id, record)
+            case Deletion():
+                place(self.deletions, record.topic_id, record)
+            case Registration():
+                place(self.brokers, record.node_id, record)
+            case Node():
+                place(self.nodes, record.node_id, record)
+            case Overrides():
+                place(self._overrides, record.node_id, record)
+            case Cluster():
+                self.cluster = record if present else None
+            case Controllership():
+                self.controller = record if present else None
+            case ProducerIds():
+                self.producer_ids = record if present else ProducerIds()

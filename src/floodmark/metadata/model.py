@@ -1,0 +1,212 @@
+"""The records in the metadata store, each a small JSON object under its own key.
+
+A record read from the store knows its `revision`, so that a change to it can be guarded. One that
+has not been stored has revision 0, which guards on the key being absent.
+"""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from floodmark.metadata.stores.interface import Change, Guard
+from floodmark.protocol.identifiers import PartitionId, id_from_text, id_to_text
+
+FORMAT_VERSION = 1
+NO_LEADER = -1
+OFFSETS_TOPIC = "__consumer_offsets"
+INTERNAL_TOPICS = (OFFSETS_TOPIC, "__transaction_state")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Record:
+    revision: int = field(default=0, compare=False)
+
+    @property
+    def key(self) -> str:
+        raise NotImplementedError
+
+    def guard(self) -> Guard:
+        return Guard(self.key, self.revision)
+
+    def put(self, session_id: int = 0) -> Change:
+        content = {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.compare}
+        value = json.dumps(content, default=id_to_text, separators=(",", ":"))
+        return Change(self.key, value.encode(), session_id)
+
+    def delete(self) -> Change:
+        return Change(self.key, None)
+
+
+@dataclass(frozen=True, slots=True)
+class Cluster(Record):
+    cluster_id: str
+    format_version: int = FORMAT_VERSION
+
+    @property
+    def key(self) -> str:
+        return "cluster"
+
+
+@dataclass(frozen=True, slots=True)
+class Node(Record):
+    """A broker that has belonged to the cluster, whether or not it is up."""
+
+    node_id: int
+    directory_id: str
+    #: The data directory counts along. One that is behind has been restored from a backup.
+    starts: int
+
+    @property
+    def key(self) -> str:
+        return f"nodes/{self.node_id}"
+
+
+@dataclass(frozen=True, slots=True)
+class Registration(Record):
+    """A broker that is up. The record lives as long as the broker's session."""
+
+    node_id: int
+    directory_id: str
+    #: The node's count of starts when this process began.
+    incarnation: int
+    host: str
+    port: int
+    rack: str | None = None
+    stopping: bool = False
+
+    @property
+    def key(self) -> str:
+        return f"brokers/{self.node_id}"
+
+
+@dataclass(frozen=True, slots=True)
+class Controllership(Record):
+    """Who the controller is. The record's revision is the controller's epoch."""
+
+    node_id: int
+    incarnation: int
+
+    @property
+    def key(self) -> str:
+        return "controller"
+
+
+@dataclass(frozen=True, slots=True)
+class Topic(Record):
+    name: str
+    topic_id: bytes
+    #: Each partition's first replicas. Once it has a `PartitionState`, that is the authority.
+    assignment: tuple[tuple[int, ...], ...]
+    settings: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def key(self) -> str:
+        return f"topics/{self.name}"
+
+    @property
+    def is_internal(self) -> bool:
+        return self.name in INTERNAL_TOPICS
+
+
+@dataclass(frozen=True, slots=True)
+class Deletion(Record):
+    """The only licence to remove a topic's data. It stays until all of `nodes` have done so."""
+
+    topic_id: bytes
+    name: str
+    nodes: tuple[int, ...]
+
+    @property
+    def key(self) -> str:
+        return f"deletions/{id_to_text(self.topic_id)}"
+
+
+class LogReport(NamedTuple):
+    """How far a replica's log reaches. The best candidate for leader sorts highest."""
+
+    last_epoch: int
+    end_offset: int
+    intact: bool
+    node_id: int
+
+
+@dataclass(frozen=True, slots=True)
+class PartitionState(Record):
+    topic_id: bytes
+    partition: int
+    replicas: tuple[int, ...]
+    #: Kept here, not read from the settings, so that it changes in one commit with `eligible`.
+    min_isr: int
+    leader: int = NO_LEADER
+    #: A restarted leader is another incarnation, and must be elected again, in a new epoch.
+    leader_incarnation: int = 0
+    leader_epoch: int = -1
+    isr: tuple[int, ...] = ()
+    #: Out of the ISR, but holding all that is committed, since the high watermark has stood still.
+    eligible: tuple[int, ...] = ()
+    #: Would be eligible, had they not perhaps lost data.
+    last_known: tuple[int, ...] = ()
+    reports: tuple[LogReport, ...] = ()
+
+    @property
+    def key(self) -> str:
+        return f"partitions/{id_to_text(self.topic_id)}/{self.partition}"
+
+    @property
+    def partition_id(self) -> PartitionId:
+        return PartitionId(self.topic_id, self.partition)
+
+
+@dataclass(frozen=True, slots=True)
+class Overrides(Record):
+    """Broker settings changed at run time: for one node, or for all if `node_id` is None."""
+
+    node_id: int | None
+    settings: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def key(self) -> str:
+        return f"settings/{'cluster' if self.node_id is None else self.node_id}"
+
+
+@dataclass(frozen=True, slots=True)
+class ProducerIds(Record):
+    #: Ids below this one may have been handed out.
+    next_id: int = 0
+
+    @property
+    def key(self) -> str:
+        return "producer-ids"
+
+
+_KINDS: dict[str, type[Record]] = {
+    "cluster": Cluster,
+    "nodes": Node,
+    "brokers": Registration,
+    "controller": Controllership,
+    "topics": Topic,
+    "deletions": Deletion,
+    "partitions": PartitionState,
+    "settings": Overrides,
+    "producer-ids": ProducerIds,
+}
+
+
+def parse(key: str, value: bytes, revision: int) -> Record | None:
+    """The record under `key`. Kinds and fields that a later release added are passed over."""
+    kind = _KINDS.get(key.partition("/")[0])
+    if kind is None:
+        return None
+    known = kind.__dataclass_fields__
+    content = {name: _frozen(item) for name, item in json.loads(value).items() if name in known}
+    if "topic_id" in content:
+        content["topic_id"] = id_from_text(content["topic_id"])
+    if "reports" in content:
+        content["reports"] = tuple(LogReport(*report) for report in content["reports"])
+    return kind(**content, revision=revision)
+
+
+def _frozen(item: Any) -> Any:
+    return tuple(map(_frozen, item)) if isinstance(item, list) else item

@@ -1,0 +1,95 @@
+"""What a metadata store must do: keep ordered revisions, and commit under guards."""
+
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+#: etcd's limits, which every store enforces so that code tested on one works on all.
+OPERATIONS_MAX = 128
+COMMIT_BYTES_MAX = 1536 * 1024
+
+
+class StoreUnavailable(Exception):
+    """The store cannot be reached or used just now."""
+
+
+class Entry(NamedTuple):
+    key: str
+    #: None if the key was deleted.
+    value: bytes | None
+    revision: int
+
+
+class Update(NamedTuple):
+    """Entries that bring a reader up to `revision`. A commit is never split between updates."""
+
+    revision: int
+    entries: Sequence[Entry]
+
+
+class Guard(NamedTuple):
+    key: str
+    #: The revision of the key's last change, or 0 if it must be absent.
+    revision: int
+
+
+class Change(NamedTuple):
+    key: str
+    #: None deletes the key.
+    value: bytes | None
+    #: If not 0, the key goes when this session ends.
+    session_id: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Applied:
+    revision: int
+
+
+@dataclass(frozen=True, slots=True)
+class Conflict:
+    """A guard did not hold, or a session had ended. Nothing changed."""
+
+
+@dataclass(frozen=True, slots=True)
+class Unknown:
+    """The commit may have been applied, and may yet be, as long as its guards hold."""
+
+    reason: str
+
+
+Outcome = Applied | Conflict | Unknown
+
+
+class Session(Protocol):
+    @property
+    def session_id(self) -> int: ...
+
+    async def renew(self) -> bool:
+        """Start the time to live anew. False if the session has ended."""
+
+    async def end(self) -> None: ...
+
+
+class Store(Protocol):
+    """Every call but `commit` raises `StoreUnavailable` when it gets no answer."""
+
+    async def snapshot(self) -> Update: ...
+
+    def watch(self, after_revision: int) -> AsyncIterator[Update]:
+        """Every later change, in order. After a break, begin again from a snapshot."""
+
+    async def commit(self, guards: Sequence[Guard], changes: Sequence[Change]) -> Outcome: ...
+
+    async def session(self, ttl_s: float) -> Session: ...
+
+    async def close(self) -> None: ...
+
+
+def check_limits(guards: Sequence[Guard], changes: Sequence[Change]) -> None:
+    if len(guards) > OPERATIONS_MAX or not 0 < len(changes) <= OPERATIONS_MAX:
+        raise ValueError(f"a commit takes 1 to {OPERATIONS_MAX} changes, and as many guards")
+    if len({change.key for change in changes}) < len(changes):
+        raise ValueError("a commit may change a key only once")
+    if sum(len(change.key) + len(change.value or b"") for change in changes) > COMMIT_BYTES_MAX:
+        raise ValueError(f"a commit takes at most {COMMIT_BYTES_MAX} bytes")

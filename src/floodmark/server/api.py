@@ -1,0 +1,44 @@
+"""What an API declares, and what its handler is given.
+
+A handler returns one of three things, and replies always leave in request order:
+
+- the response (or None for no reply), if it is ready;
+- a future, if the request has had its effects and only the reply must wait. The connection goes on
+  to its next request meanwhile;
+- a coroutine (it is an `async def`). The connection's next request waits for it, and it is
+  cancelled if the client goes away.
+
+An exception closes the connection, so handlers turn each `KafkaError` into their response.
+"""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from floodmark.protocol.schema import Request, Response
+
+if TYPE_CHECKING:
+    from floodmark.server.broker import Broker
+
+Reply = Response | None | asyncio.Future[Any] | Coroutine[Any, Any, Response]
+
+
+class CloseConnection(Exception):
+    """Raised by a handler that can report a problem only by hanging up."""
+
+
+@dataclass(slots=True)
+class Call:
+    broker: "Broker"
+    version: int
+    client_id: str
+    #: The client's IP address.
+    client_host: str
+
+
+@dataclass(frozen=True, slots=True)
+class Api:
+    request: type[Request]
+    versions: range
+    handle: Callable[[Call, Any], Reply]
