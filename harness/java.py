@@ -4,7 +4,7 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
-from harness.programs import find, require, unavailable
+from harness.programs import require, unavailable
 
 CHECKOUT = Path(__file__).resolve().parent.parent
 _LIBS = CHECKOUT / ".kafka" / "libs"
@@ -12,18 +12,35 @@ _LOGGING = CHECKOUT / "tools" / "kafka" / "log4j2.properties"
 
 # For short runs, where starting soon matters more than peak speed.
 QUICK_START_FLAGS = ("-Xmx512M", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1")
+# What kafka-run-class.sh gives every class, apart from the heap.
+START_SCRIPT_FLAGS = (
+    "-server",
+    "-XX:+UseG1GC",
+    "-XX:MaxGCPauseMillis=20",
+    "-XX:InitiatingHeapOccupancyPercent=35",
+    "-XX:+ExplicitGCInvokesConcurrent",
+    "-XX:MaxInlineLevel=15",
+    "-Djava.awt.headless=true",
+)
 
 
-def kafka_is_installed() -> bool:
-    return find("java") is not None and any(_LIBS.glob("kafka-tools-*.jar"))
+def kafka_version() -> str | None:
+    """The release whose jars have been fetched, if any."""
+    jars = _LIBS.glob("kafka-clients-*.jar")
+    return next((jar.stem.removeprefix("kafka-clients-") for jar in jars), None)
 
 
 def require_kafka() -> None:
     """Skip the running test (in CI, fail it) unless Java and Kafka's jars are there."""
     __tracebackhide__ = True
     require("java")
-    if not kafka_is_installed():
+    if kafka_version() is None:
         unavailable("needs Apache Kafka's jars: install Maven and run `make kafka`")
+
+
+def jvm_command(flags: Sequence[str]) -> list[str]:
+    """`java` with Kafka's jars and logging, short of the class to run."""
+    return ["java", *flags, f"-Dlog4j2.configurationFile={_LOGGING}", "-cp", str(_LIBS / "*")]
 
 
 def java_command(
@@ -33,15 +50,7 @@ def java_command(
     starts with `kafka.` or `org.`."""
     if not class_name.startswith(("kafka.", "org.")):
         class_name = f"org.apache.kafka.tools.{class_name}"
-    return [
-        "java",
-        *jvm_flags,
-        f"-Dlog4j2.configurationFile={_LOGGING}",
-        "-cp",
-        str(_LIBS / "*"),
-        class_name,
-        *map(str, arguments),
-    ]
+    return [*jvm_command(jvm_flags), class_name, *map(str, arguments)]
 
 
 def run_java_tool(
