@@ -1,0 +1,90 @@
+"""Writes records to standard output: as they are to a pipe or file, escaped to a terminal."""
+
+import base64
+import json
+import os
+import select
+import stat
+import sys
+
+from confluent_kafka import TIMESTAMP_NOT_AVAILABLE, Message
+
+from floodmark.cli.failures import Failure
+from floodmark.cli.terminal import visible
+
+_BUFFER_BYTES = 64 * 1024
+
+
+class RecordOutput:
+    def __init__(self, key_separator: bytes | None, as_json: bool) -> None:
+        self._descriptor = sys.stdout.fileno()
+        self.is_terminal = os.isatty(self._descriptor)
+        self.is_file = stat.S_ISREG(os.fstat(self._descriptor).st_mode)
+        self._key_separator = key_separator
+        self._as_json = as_json
+        self._buffer = bytearray()
+
+    @property
+    def is_full(self) -> bool:
+        return len(self._buffer) >= _BUFFER_BYTES
+
+    def add(self, message: Message) -> None:
+        if self._as_json:
+            line = json.dumps(_fields(message)).encode()
+        else:
+            line = message.value() or b""
+            if self._key_separator is not None:
+                line = (message.key() or b"") + self._key_separator + line
+            if self.is_terminal:
+                line = visible(line.decode(errors="backslashreplace")).encode()
+        self._buffer += line
+        self._buffer += b"\n"
+
+    def flush(self) -> None:
+        """Returns once the system has taken every byte. Raises BrokenPipeError if nobody reads."""
+        rest, self._buffer = memoryview(self._buffer), bytearray()
+        while rest:
+            try:
+                rest = rest[os.write(self._descriptor, rest) :]
+            except BlockingIOError:
+                select.select([], [self._descriptor], [])
+            except BrokenPipeError:
+                raise
+            except OSError as error:
+                raise Failure(f"Cannot write the output: {error.strerror}.") from None
+
+    def is_abandoned(self) -> bool:
+        """Whether the reader has gone, which no write would show while the topic is quiet."""
+        watch = select.poll()
+        watch.register(self._descriptor, select.POLLOUT)
+        return any(events & (select.POLLERR | select.POLLHUP) for _, events in watch.poll(0))
+
+
+def _fields(message: Message) -> dict[str, object]:
+    kind, timestamp = message.timestamp()
+    try:
+        headers = message.headers() or []
+    except (UnicodeDecodeError, SystemError):  # The second is how the C client wraps the first.
+        raise Failure(
+            f"A header's name at offset {message.offset()} of partition {message.partition()} "
+            "is not UTF-8. Read that record without --json."
+        ) from None
+    pairs = headers.items() if isinstance(headers, dict) else headers
+    return {
+        "topic": message.topic(),
+        "partition": message.partition(),
+        "offset": message.offset(),
+        "timestamp": None if kind == TIMESTAMP_NOT_AVAILABLE else timestamp,
+        "key": _text_or_base64(message.key()),
+        "value": _text_or_base64(message.value()),
+        "headers": [[name, _text_or_base64(value)] for name, value in pairs],
+    }
+
+
+def _text_or_base64(data: bytes | str | None) -> object:
+    if not isinstance(data, bytes):
+        return data
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return {"base64": base64.b64encode(data).decode()}

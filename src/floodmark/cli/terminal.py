@@ -1,0 +1,79 @@
+"""Printing results. Text from a cluster or a file is never allowed to drive the terminal."""
+
+import json
+import re
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+import click
+
+# Controls other than tab, line separators, marks that reorder text, and undecodable bytes.
+_UNSAFE = re.compile(
+    "[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]",
+)
+
+
+def visible(text: str) -> str:
+    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def note(text: str) -> None:
+    click.echo(visible(text), err=True)
+
+
+def print_json(result: object) -> None:
+    click.echo(json.dumps(result, indent=2))
+
+
+def print_outcome(sentence: str, result: object, as_json: bool) -> None:
+    if as_json:
+        print_json(result)
+    else:
+        click.echo(visible(sentence))
+
+
+def print_table(rows: Sequence[dict[str, object]]) -> None:
+    """One line for each row, never wrapped or cut, under the rows' keys as headings."""
+    from rich.cells import cell_len
+
+    if not rows:
+        return
+    lines = [[key.upper() for key in rows[0]], *([_cell(v) for v in row.values()] for row in rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        padded = (c + " " * (width - cell_len(c)) for c, width in zip(line, widths, strict=True))
+        click.echo("  ".join(padded).rstrip())
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, list):
+        value = ",".join(map(str, value))
+    return "-" if value is None or value == "" else visible(str(value)).replace("\t", "\\t")
+
+
+@contextmanager
+def progress(total: int | None, wanted: bool) -> Iterator[Callable[[int, int], None]]:
+    """Yields a function that takes the work done, out of `total`, and the records so far."""
+    if not wanted or not sys.stderr.isatty():
+        yield lambda done, records: None
+        return
+
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TimeElapsedColumn
+
+    with Progress(
+        BarColumn(),
+        "{task.fields[records]:,} records",
+        TimeElapsedColumn(),
+        console=Console(stderr=True, markup=False),
+        transient=True,
+        redirect_stdout=False,
+        redirect_stderr=False,
+    ) as bar:
+        task = bar.add_task("", total=total, records=0)
+        yield lambda done, records: bar.update(task, completed=done, records=records)
