@@ -26,7 +26,7 @@ _LATEST = OffsetSpec.latest()  # type: ignore[no-untyped-call]
 
 
 def admin_client(bootstrap: str) -> AdminClient:
-    return AdminClient({"bootstrap.servers": bootstrap})
+    return AdminClient({"bootstrap.servers": bootstrap, "log_level": 4})
 
 
 def create_topic(
@@ -144,4 +144,11 @@ def committed_offsets(bootstrap: str, group: str, topic: str, partitions: int = 
     """A group's offset in each partition, negative where it has none."""
     with closing(group_consumer(bootstrap, group, {"enable.auto.commit": False})) as consumer:
         wanted = [TopicPartition(topic, index) for index in range(partitions)]
-        return [partition.offset for partition in consumer.committed(wanted, TIMEOUT_S)]
+
+        def ask() -> list[int] | None:
+            try:
+                return [partition.offset for partition in consumer.committed(wanted, 10)]
+            except KafkaException:  # The coordinator takes a moment after a restart.
+                return None
+
+        return wait_until(ask, TIMEOUT_S, f"the offsets of group {group}", interval=0.05)

@@ -27,8 +27,9 @@ LINES = 100_000
 def source_lines():
     """Python's standard library. Bytes split at CR too, as Java's console producer does."""
     lines = []
-    for path in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")):
-        lines += path.read_bytes().splitlines()
+    for package in ("", "asyncio", "email", "logging", "multiprocessing", "unittest"):
+        for path in sorted(Path(sysconfig.get_path("stdlib"), package).glob("*.py")):
+            lines += path.read_bytes().splitlines()
     assert sum(1 for line in lines if line) >= LINES
     return lines
 
