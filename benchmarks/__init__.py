@@ -1,0 +1,1 @@
+"""Floodmark beside Apache Kafka, on one machine, with the same clients. Run `make bench`."""

@@ -1,0 +1,136 @@
+"""What is measured, on which systems, and the targets that the results are held against."""
+
+import base64
+import random
+from dataclasses import dataclass, field
+from typing import Literal
+
+from harness import Settings
+
+KIB = 1024
+MIB = 1024 * KIB
+
+FLOODMARK, KAFKA, KAFKA_SYNCED = SYSTEMS = ("floodmark", "kafka", "kafka-synced")
+LIBRDKAFKA, JAVA = CLIENTS = ("librdkafka", "java")
+
+RATE = "MB/s"
+P99 = "p99 ms"
+LAUNCH = "seconds"
+MEMORY = "resident MB"
+CPU = "CPU s/GB"
+
+# One run's figures, by unit.
+Sample = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Target:
+    """Floodmark's median over the peer's: a floor for a rate, and a ceiling for the rest."""
+
+    unit: str
+    peer: str
+    ratio: float
+
+    @property
+    def is_floor(self) -> bool:
+        return self.unit == RATE
+
+
+@dataclass(frozen=True)
+class Load:
+    name: str
+    method: Literal["produce", "consume", "latency", "launch"]
+    unit: str
+    targets: tuple[Target, ...]
+    systems: tuple[str, ...] = SYSTEMS
+    partitions: int = 6
+    producers: int = 1
+    record_bytes: int = KIB
+    batch_bytes: int = 1_000_000
+    buffer_bytes: int = 32 * MIB  # What each producer may hold unacknowledged.
+    linger_ms: int = 5
+    compression: str = "none"
+    floodmark_topic: Settings = field(default_factory=dict)
+
+    @property
+    def clients(self) -> tuple[str, ...]:
+        return CLIENTS if self.method == "produce" else (LIBRDKAFKA,)
+
+    def producer_config(self) -> dict[str, object]:
+        """The settings that librdkafka and Java's producer spell alike."""
+        return {
+            "acks": "all",
+            "enable.idempotence": True,
+            "batch.size": self.batch_bytes,
+            "linger.ms": self.linger_ms,
+            "compression.type": self.compression,
+        }
+
+    def topic_settings(self, system: str) -> Settings:
+        if system == FLOODMARK:
+            return self.floodmark_topic
+        return {"flush.messages": 1} if system == KAFKA_SYNCED else {}
+
+    def payloads(self) -> list[bytes]:
+        """Random values, printable because ProducerPerformance reads them from a text file.
+
+        Under compression half of each is constant, or librdkafka would send them uncompressed.
+        """
+        noise = random.Random(0)
+        size = self.record_bytes if self.compression == "none" else self.record_bytes // 2
+        return [
+            base64.b85encode(noise.randbytes(size))[:size].ljust(self.record_bytes, b"-")
+            for _ in range(2000)
+        ]
+
+
+# Launch comes while no other broker runs, and fan-out before bulk data has swollen any heap.
+LOADS = (
+    Load("launch", "launch", LAUNCH, (Target(LAUNCH, KAFKA, 0.2),), systems=(FLOODMARK, KAFKA)),
+    Load(
+        "fan-out",
+        "produce",
+        RATE,
+        (Target(RATE, KAFKA_SYNCED, 3), Target(RATE, KAFKA, 0.6), Target(MEMORY, KAFKA, 0.2)),
+        partitions=100,
+        producers=8,
+        batch_bytes=4 * KIB,
+        buffer_bytes=MIB,
+    ),
+    Load("latency", "latency", P99, (Target(P99, KAFKA_SYNCED, 0.5),), partitions=100, linger_ms=0),
+    Load(
+        "small-records",
+        "produce",
+        RATE,
+        (Target(RATE, KAFKA_SYNCED, 0.8),),
+        record_bytes=100,
+        batch_bytes=64 * KIB,
+        buffer_bytes=8 * MIB,
+        compression="lz4",
+    ),
+    Load(
+        "bulk",
+        "produce",
+        RATE,
+        (Target(RATE, KAFKA_SYNCED, 1),),
+        systems=(FLOODMARK, KAFKA_SYNCED),
+        linger_ms=50,
+    ),
+    Load(
+        "bulk-relaxed",
+        "produce",
+        RATE,
+        (Target(RATE, KAFKA, 0.9),),
+        systems=(FLOODMARK, KAFKA),
+        linger_ms=50,
+        floodmark_topic={"durability": "relaxed"},
+    ),
+    Load(
+        "consume",
+        "consume",
+        RATE,
+        (Target(RATE, KAFKA, 0.9),),
+        systems=(FLOODMARK, KAFKA),
+        linger_ms=50,
+    ),
+)

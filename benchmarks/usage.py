@@ -1,0 +1,46 @@
+"""What a stretch of work costs a broker's process: time, CPU and resident memory."""
+
+import threading
+import time
+from typing import Self
+
+import psutil
+
+from benchmarks.loads import CPU, MEMORY, Sample
+
+
+class Usage:
+    """Measures the body of a `with` statement."""
+
+    def __init__(self, pid: int) -> None:
+        self.seconds = 0.0
+        self._process = psutil.Process(pid)
+        self._peak_resident_bytes = 0
+        self._ended = threading.Event()
+        self._sampler = threading.Thread(target=self._sample_memory, daemon=True)
+
+    def __enter__(self) -> Self:
+        self._sampler.start()
+        self._cpu_at_start_s = self._cpu_so_far_s()
+        self._start = time.perf_counter()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.seconds = time.perf_counter() - self._start
+        self._ended.set()
+        self._sampler.join()
+        self._cpu_s = self._cpu_so_far_s() - self._cpu_at_start_s
+
+    def costs(self, payload_bytes: int) -> Sample:
+        return {CPU: self._cpu_s / (payload_bytes / 1e9), MEMORY: self._peak_resident_bytes / 1e6}
+
+    def _cpu_so_far_s(self) -> float:
+        times = self._process.cpu_times()
+        return float(times.user + times.system)
+
+    def _sample_memory(self) -> None:
+        while True:
+            resident_bytes = self._process.memory_info().rss
+            self._peak_resident_bytes = max(self._peak_resident_bytes, resident_bytes)
+            if self._ended.wait(0.2):
+                return
