@@ -10,9 +10,11 @@ import re
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import replace
 
+from floodmark.controller import configuration
+from floodmark.controller.configuration import ResourceType, SettingsEdit
 from floodmark.controller.placement import place
 from floodmark.metadata import settings as declared
-from floodmark.metadata.model import OFFSETS_TOPIC, Deletion, Topic
+from floodmark.metadata.model import OFFSETS_TOPIC, Deletion, Record, Topic
 from floodmark.metadata.stores.interface import COMMIT_BYTES_MAX, Applied, Unknown
 from floodmark.metadata.view import ClusterView
 from floodmark.protocol.errors import ErrorCode, KafkaError
@@ -20,28 +22,37 @@ from floodmark.protocol.identifiers import new_id
 from floodmark.runtime.environment import Environment
 
 Assignment = Sequence[Sequence[int]]
-#: Turns the present overrides into the new ones. It may be called again after a conflict.
-SettingsEdit = Callable[[Mapping[str, str]], Mapping[str, str]]
 
 TOPIC_PARTITIONS_MAX = 100_000
+REQUEST_PARTITIONS_MAX = 10_000
 COMMIT_TIMEOUT_S = 15.0
 
+_KAFKA_METADATA_TOPIC = "__cluster_metadata"
 _NAME_LENGTH_MAX = 249
 _NAME = re.compile(r"[a-zA-Z0-9._-]+")
 
 
-def check_topic_name(name: str) -> None:
+def topic_name_problem(name: str) -> str | None:
     """Names become directory names, so this is also what keeps files in the data directory."""
     if name in ("", ".", ".."):
-        problem = "it may not be empty, '.' or '..'"
-    elif len(name) > _NAME_LENGTH_MAX:
-        problem = f"it is longer than {_NAME_LENGTH_MAX} characters"
-    elif not _NAME.fullmatch(name):
-        problem = "only ASCII letters, digits, '.', '_' and '-' are allowed"
-    else:
-        return
-    reason = f"The topic name {name[:_NAME_LENGTH_MAX]!r} is invalid: {problem}."
-    raise KafkaError(ErrorCode.INVALID_TOPIC_EXCEPTION, reason)
+        return "it may not be empty, '.' or '..'"
+    if len(name) > _NAME_LENGTH_MAX:
+        return f"it is longer than {_NAME_LENGTH_MAX} characters"
+    if not _NAME.fullmatch(name):
+        return "only ASCII letters, digits, '.', '_' and '-' are allowed"
+    return None
+
+
+def check_topic_name(name: str) -> None:
+    if problem := topic_name_problem(name):
+        reason = f"The topic name {name[:_NAME_LENGTH_MAX]!r} is invalid: {problem}."
+        raise KafkaError(ErrorCode.INVALID_TOPIC_EXCEPTION, reason)
+
+
+def check_request_size(new_partitions: int) -> None:
+    if new_partitions > REQUEST_PARTITIONS_MAX:
+        reason = f"One request may create at most {REQUEST_PARTITIONS_MAX} partitions."
+        raise KafkaError(ErrorCode.POLICY_VIOLATION, reason)
 
 
 class Administration:
@@ -64,6 +75,8 @@ class Administration:
     ) -> Topic:
         """Return once the topic is stored. Its partitions get their leaders a moment later."""
         check_topic_name(name)
+        if name == _KAFKA_METADATA_TOPIC:
+            raise KafkaError(ErrorCode.INVALID_REQUEST, f"The topic name {name} is reserved.")
         if name == OFFSETS_TOPIC and partitions is None and assignment is None:
             partitions, replication_factor, settings = self._offsets_topic()
         topic_id = new_id(self._random.randbytes)
@@ -116,15 +129,30 @@ class Administration:
                     attempt = grown
             return topic
 
-    async def delete_topic(self, topic_id: bytes) -> None:
+    def check_deletion_is_enabled(self) -> None:
         if not self._view.settings.delete_topic_enable:
             raise KafkaError(ErrorCode.TOPIC_DELETION_DISABLED, "delete.topic.enable is false.")
+
+    async def delete_topic(self, topic_id: bytes) -> None:
+        self.check_deletion_is_enabled()
         image = self._view.image
         async with self._deadline():
             while topic := image.topics_by_id.get(topic_id):
                 nodes = sorted({node for state in image.states(topic) for node in state.replicas})
                 deletion = Deletion(topic_id, topic.name, tuple(nodes))
                 await self._view.commit([topic.guard()], [topic.delete(), deletion.put()])
+
+    async def configure(
+        self, resource_type: int, name: str, edit: SettingsEdit, *, validate_only: bool = False
+    ) -> None:
+        """Change the settings of a resource, as Kafka's protocol names it."""
+        if resource_type == ResourceType.TOPIC:
+            await self.configure_topic(name, edit, validate_only=validate_only)
+        elif resource_type == ResourceType.BROKER:
+            node_id = configuration.broker_named(name)
+            await self.configure_brokers(node_id, edit, validate_only=validate_only)
+        else:
+            raise configuration.has_no_settings(resource_type)
 
     async def configure_topic(
         self, name: str, edit: SettingsEdit, *, validate_only: bool = False
@@ -141,11 +169,16 @@ class Administration:
         self, node_id: int | None, edit: SettingsEdit, *, validate_only: bool = False
     ) -> None:
         """Change one broker's settings, or with None those of all."""
+        if node_id is not None and node_id not in self._view.image.nodes:
+            raise KafkaError(ErrorCode.INVALID_REQUEST, f"Broker {node_id} is not in the cluster.")
         async with self._deadline():
             while True:
                 overrides = self._view.image.overrides(node_id)
                 edited = replace(overrides, settings=dict(edit(overrides.settings)))
-                _validate(declared.validate_broker_overrides, edited.settings)
+                _validate(
+                    declared.validate_broker_overrides, edited.settings, ErrorCode.INVALID_REQUEST
+                )
+                _check_fits_store(edited)
                 if validate_only:
                     return
                 if isinstance(await self._view.commit([edited.guard()], [edited.put()]), Applied):
@@ -231,20 +264,28 @@ class Administration:
             raise KafkaError(ErrorCode.REQUEST_TIMED_OUT, reason) from None
 
 
-def _validate(check: Callable[[Mapping[str, str]], object], settings: Mapping[str, str]) -> None:
+def _validate(
+    check: Callable[[Mapping[str, str]], object],
+    settings: Mapping[str, str],
+    code: ErrorCode = ErrorCode.INVALID_CONFIG,
+) -> None:
     try:
         check(settings)
     except declared.SettingError as error:
-        raise KafkaError(ErrorCode.INVALID_CONFIG, str(error)) from None
+        raise KafkaError(code, str(error)) from None
 
 
 def _within_limits(topic: Topic) -> Topic:
     if not 0 < len(topic.assignment) <= TOPIC_PARTITIONS_MAX:
         raise _bad_partition_count()
-    if len(topic.put().value or b"") > COMMIT_BYTES_MAX - 1024:
-        reason = "The topic's assignment and settings are too large for the metadata store."
-        raise KafkaError(ErrorCode.POLICY_VIOLATION, reason)
+    _check_fits_store(topic)
     return topic
+
+
+def _check_fits_store(record: Record) -> None:
+    if len(record.put().value or b"") > COMMIT_BYTES_MAX - 1024:
+        reason = "The assignment or the settings are too large for the metadata store."
+        raise KafkaError(ErrorCode.POLICY_VIOLATION, reason)
 
 
 def _bad_partition_count() -> KafkaError:

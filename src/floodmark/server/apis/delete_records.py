@@ -1,0 +1,45 @@
+"""DeleteRecords: moves the start of partitions that this broker leads."""
+
+import asyncio
+from collections.abc import Awaitable
+
+from floodmark.protocol.errors import KafkaError
+from floodmark.protocol.messages.delete_records import (
+    DeleteRecordsPartitionResult,
+    DeleteRecordsRequest,
+    DeleteRecordsResponse,
+    DeleteRecordsTopicResult,
+)
+from floodmark.server.api import Api, Call
+
+
+async def handle(call: Call, request: DeleteRecordsRequest) -> DeleteRecordsResponse:
+    timeout_s = max(request.timeout_ms, 0) / 1000
+    offsets = {
+        (topic.name, partition.partition_index): partition.offset
+        for topic in request.topics
+        for partition in topic.partitions
+    }
+    results: dict[str, list[DeleteRecordsPartitionResult]] = {}
+    deletions = []
+    for (name, partition), offset in offsets.items():
+        result = DeleteRecordsPartitionResult(partition, low_watermark=-1)
+        results.setdefault(name, []).append(result)
+        try:
+            replica = call.broker.replicas.leader(name, partition)
+        except KafkaError as error:
+            result.error_code = error.code
+        else:
+            deletions.append(_record(replica.delete_records(offset, timeout_s), result))
+    await asyncio.gather(*deletions)
+    return DeleteRecordsResponse(topics=[DeleteRecordsTopicResult(*t) for t in results.items()])
+
+
+async def _record(deletion: Awaitable[int], result: DeleteRecordsPartitionResult) -> None:
+    try:
+        result.low_watermark = await deletion
+    except KafkaError as error:
+        result.error_code = error.code
+
+
+API = Api(DeleteRecordsRequest, range(0, 3), handle)

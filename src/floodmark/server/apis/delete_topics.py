@@ -1,0 +1,53 @@
+"""DeleteTopics: by name or by id. The files go once each broker sees the deletion record."""
+
+from floodmark.metadata.model import Topic
+from floodmark.protocol.errors import ErrorCode, KafkaError
+from floodmark.protocol.messages.delete_topics import (
+    DeletableTopicResult,
+    DeleteTopicsRequest,
+    DeleteTopicsResponse,
+    DeleteTopicState,
+)
+from floodmark.protocol.schema import NO_UUID
+from floodmark.server.admin_requests import apply_each, error_of
+from floodmark.server.api import Api, Call
+
+_DISABLED_ERROR_SINCE = 3
+
+
+async def handle(call: Call, request: DeleteTopicsRequest) -> DeleteTopicsResponse:
+    administration, image = call.broker.administration, call.broker.view.image
+    targets = [*request.topics, *map(DeleteTopicState, request.topic_names)]
+
+    def find(target: DeleteTopicState) -> Topic:
+        if (target.name is None) == (target.topic_id == NO_UUID):
+            raise KafkaError(ErrorCode.INVALID_REQUEST, "Give either a topic's name or its id.")
+        if target.name is not None:
+            return administration.topic(target.name)
+        if topic := image.topics_by_id.get(target.topic_id):
+            return topic
+        raise KafkaError(ErrorCode.UNKNOWN_TOPIC_ID, "No topic has this id.")
+
+    def identity(target: DeleteTopicState) -> tuple[str | None, bytes]:
+        """The same for a topic's name and its id, so that giving both counts as a repeat."""
+        if target.name is None and (topic := image.topics_by_id.get(target.topic_id)):
+            return topic.name, NO_UUID
+        return target.name, target.topic_id
+
+    async def delete(target: DeleteTopicState) -> Topic:
+        administration.check_deletion_is_enabled()
+        topic = find(target)
+        await administration.delete_topic(topic.topic_id)
+        return topic
+
+    results = []
+    for target, outcome in await apply_each(targets, identity, delete):
+        code, message = error_of(outcome)
+        if code is ErrorCode.TOPIC_DELETION_DISABLED and call.version < _DISABLED_ERROR_SINCE:
+            code = ErrorCode.INVALID_REQUEST
+        named = outcome if isinstance(outcome, Topic) else target
+        results.append(DeletableTopicResult(named.name, named.topic_id, code, message))
+    return DeleteTopicsResponse(responses=results)
+
+
+API = Api(DeleteTopicsRequest, range(1, 7), handle)

@@ -1,0 +1,42 @@
+"""DescribeCluster: the cluster's id and its brokers."""
+
+from floodmark.protocol.errors import ErrorCode
+from floodmark.protocol.messages.describe_cluster import (
+    DescribeClusterBroker,
+    DescribeClusterRequest,
+    DescribeClusterResponse,
+)
+from floodmark.server import cluster_facts
+from floodmark.server.api import Api, Call
+
+_BROKER_ENDPOINTS = 1
+_CONTROLLER_ENDPOINTS = 2
+
+
+def handle(call: Call, request: DescribeClusterRequest) -> DescribeClusterResponse:
+    if request.endpoint_type != _BROKER_ENDPOINTS:
+        known = request.endpoint_type == _CONTROLLER_ENDPOINTS
+        code = ErrorCode.MISMATCHED_ENDPOINT_TYPE if known else ErrorCode.UNSUPPORTED_ENDPOINT_TYPE
+        return DescribeClusterResponse(
+            error_code=code, error_message="There are only broker endpoints."
+        )
+    image = call.broker.view.image
+    brokers = [
+        DescribeClusterBroker(broker.node_id, broker.host, broker.port, broker.rack)
+        for broker in cluster_facts.live_brokers(image)
+    ]
+    if request.include_fenced_brokers:
+        # A broker's address goes with its session.
+        down = sorted(image.nodes.keys() - image.brokers.keys())
+        brokers += [DescribeClusterBroker(node_id, "", -1, is_fenced=True) for node_id in down]
+    response = DescribeClusterResponse(
+        cluster_id=image.cluster.cluster_id if image.cluster else "",
+        controller_id=cluster_facts.controller_id(call.broker.view),
+        brokers=brokers,
+    )
+    if request.include_cluster_authorized_operations:
+        response.cluster_authorized_operations = cluster_facts.CLUSTER_OPERATIONS
+    return response
+
+
+API = Api(DescribeClusterRequest, range(0, 3), handle)

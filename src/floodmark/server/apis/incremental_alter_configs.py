@@ -1,0 +1,35 @@
+"""IncrementalAlterConfigs: changes some overrides of a topic or broker, and keeps the rest."""
+
+from floodmark.controller.configuration import Alteration, amending
+from floodmark.protocol.messages.incremental_alter_configs import (
+    AlterConfigsResource,
+    AlterConfigsResourceResponse,
+    IncrementalAlterConfigsRequest,
+    IncrementalAlterConfigsResponse,
+)
+from floodmark.server.admin_requests import apply_each, error_of
+from floodmark.server.api import Api, Call
+
+
+async def handle(
+    call: Call, request: IncrementalAlterConfigsRequest
+) -> IncrementalAlterConfigsResponse:
+    async def alter(resource: AlterConfigsResource) -> None:
+        edit = amending([Alteration(c.name, c.value, c.config_operation) for c in resource.configs])
+        await call.broker.administration.configure(
+            *_identity(resource), edit, validate_only=request.validate_only
+        )
+
+    return IncrementalAlterConfigsResponse(
+        responses=[
+            AlterConfigsResourceResponse(*error_of(outcome), *_identity(resource))
+            for resource, outcome in await apply_each(request.resources, _identity, alter)
+        ]
+    )
+
+
+def _identity(resource: AlterConfigsResource) -> tuple[int, str]:
+    return resource.resource_type, resource.resource_name
+
+
+API = Api(IncrementalAlterConfigsRequest, range(0, 2), handle)

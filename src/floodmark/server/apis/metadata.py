@@ -1,0 +1,147 @@
+"""Metadata: the brokers, and who leads each partition. Asking about a topic may create it."""
+
+import asyncio
+import contextlib
+import logging
+
+from floodmark.controller.administration import REQUEST_PARTITIONS_MAX, topic_name_problem
+from floodmark.metadata.image import Image
+from floodmark.metadata.model import (
+    INTERNAL_TOPICS,
+    NO_LEADER,
+    OFFSETS_TOPIC,
+    PartitionState,
+    Topic,
+)
+from floodmark.protocol.errors import ErrorCode, KafkaError
+from floodmark.protocol.messages.metadata import (
+    MetadataRequest,
+    MetadataResponse,
+    MetadataResponseBroker,
+    MetadataResponsePartition,
+    MetadataResponseTopic,
+)
+from floodmark.protocol.schema import NO_UUID
+from floodmark.server import cluster_facts
+from floodmark.server.admin_requests import wait_until_served
+from floodmark.server.api import Api, Call, Reply
+
+logger = logging.getLogger(__name__)
+
+#: Clients ask again for a topic that is not there yet, so a slow store need not hold them up.
+AUTO_CREATE_WAIT_MS = 2000
+
+_TOPIC_IDS_SINCE = 12
+
+
+def handle(call: Call, request: MetadataRequest) -> Reply:
+    asked = request.topics or ()
+    if call.version < _TOPIC_IDS_SINCE and any(
+        topic.name is None or topic.topic_id != NO_UUID for topic in asked
+    ):
+        refused = [
+            MetadataResponseTopic(ErrorCode.INVALID_REQUEST, topic.name or "", topic.topic_id)
+            for topic in asked
+        ]
+        return MetadataResponse(topics=refused)
+    view = call.broker.view
+    if request.topics is None or (call.version == 0 and not asked):
+        return _respond(call, request, _by_name(call, sorted(view.image.topics)))
+    if ids := dict.fromkeys(topic.topic_id for topic in asked if topic.topic_id != NO_UUID):
+        return _respond(call, request, [_by_id(call, topic_id) for topic_id in ids])
+    names = list(dict.fromkeys(topic.name or "" for topic in asked))
+    if request.allow_auto_topic_creation and view.settings.auto_create_topics_enable:
+        missing = [name for name in names if name not in view.image.topics and _may_create(name)]
+        if missing:
+            return _create_and_respond(call, request, names, missing)
+    return _respond(call, request, _by_name(call, names))
+
+
+def _may_create(name: str) -> bool:
+    return not topic_name_problem(name) and (name == OFFSETS_TOPIC or name not in INTERNAL_TOPICS)
+
+
+async def _create_and_respond(
+    call: Call, request: MetadataRequest, names: list[str], missing: list[str]
+) -> MetadataResponse:
+    broker = call.broker
+    missing = missing[: max(1, REQUEST_PARTITIONS_MAX // broker.view.settings.num_partitions)]
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(AUTO_CREATE_WAIT_MS / 1000):
+            for name in missing:
+                try:
+                    await broker.administration.create_topic(name)
+                except KafkaError as error:
+                    if error.code is not ErrorCode.TOPIC_ALREADY_EXISTS:
+                        logger.warning("Cannot create topic %s on demand: %s", name, error)
+    await wait_until_served(broker, map(broker.view.image.topics.get, missing), AUTO_CREATE_WAIT_MS)
+    return _respond(call, request, _by_name(call, names))
+
+
+def _respond(
+    call: Call, request: MetadataRequest, topics: list[MetadataResponseTopic]
+) -> MetadataResponse:
+    image = call.broker.view.image
+    response = MetadataResponse(
+        brokers=[
+            MetadataResponseBroker(broker.node_id, broker.host, broker.port, broker.rack)
+            for broker in cluster_facts.live_brokers(image)
+        ],
+        cluster_id=image.cluster.cluster_id if image.cluster else None,
+        controller_id=cluster_facts.controller_id(call.broker.view),
+        topics=topics,
+    )
+    if request.include_cluster_authorized_operations:
+        response.cluster_authorized_operations = cluster_facts.CLUSTER_OPERATIONS
+    if request.include_topic_authorized_operations:
+        for topic in topics:
+            if topic.name is not None:
+                topic.topic_authorized_operations = cluster_facts.TOPIC_OPERATIONS
+    return response
+
+
+def _by_name(call: Call, names: list[str]) -> list[MetadataResponseTopic]:
+    topics = call.broker.view.image.topics
+    return [
+        _describe(call, topics[name])
+        if name in topics
+        else MetadataResponseTopic(
+            cluster_facts.missing_topic_error(name), name, is_internal=name in INTERNAL_TOPICS
+        )
+        for name in names
+    ]
+
+
+def _by_id(call: Call, topic_id: bytes) -> MetadataResponseTopic:
+    if topic := call.broker.view.image.topics_by_id.get(topic_id):
+        return _describe(call, topic)
+    return MetadataResponseTopic(ErrorCode.UNKNOWN_TOPIC_ID, None, topic_id)
+
+
+def _describe(call: Call, topic: Topic) -> MetadataResponseTopic:
+    image = call.broker.view.image
+    partitions = [_describe_partition(image, state, call.version) for state in image.states(topic)]
+    return MetadataResponseTopic(
+        ErrorCode.NONE, topic.name, topic.topic_id, topic.is_internal, partitions
+    )
+
+
+def _describe_partition(
+    image: Image, state: PartitionState, version: int
+) -> MetadataResponsePartition:
+    leader = cluster_facts.reachable_leader(image, state)
+    offline = cluster_facts.offline_replicas(image, state)
+    replicas, isr, error = state.replicas, state.isr, ErrorCode.NONE
+    if offline and version == 0:
+        # The first clients expect an address for every broker that is named.
+        replicas = tuple(node for node in replicas if node not in offline)
+        isr = tuple(node for node in isr if node not in offline)
+        error = ErrorCode.REPLICA_NOT_AVAILABLE
+    if leader == NO_LEADER:
+        error = ErrorCode.LEADER_NOT_AVAILABLE
+    return MetadataResponsePartition(
+        error, state.partition, leader, state.leader_epoch, replicas, isr, offline
+    )
+
+
+API = Api(MetadataRequest, range(0, 14), handle)
