@@ -10,10 +10,12 @@ from contextlib import contextmanager
 from typing import Any
 
 from floodmark.protocol import varints
-from floodmark.protocol.schema import Kind, Layout, Message, fields_of
+from floodmark.protocol.schema import Buffer, Kind, Layout, Message, fields_of
 
 #: A few bytes on the wire can stand for an object, so the objects need their own bound.
 ELEMENTS_MAX = 1_000_000
+
+_STRING_BYTES_MAX = 2**15 - 1
 
 _FIXED = {
     "bool": "?",
@@ -25,6 +27,15 @@ _FIXED = {
     "float64": "d",
     "uuid": "16s",
 }
+
+
+def _check_string(data: Buffer) -> None:
+    """A byte that is not UTF-8 is read as three, and what is read must fit when sent back."""
+    if (
+        len(data) > _STRING_BYTES_MAX
+        or len(str(data, "utf-8", "replace").encode()) > _STRING_BYTES_MAX
+    ):
+        raise ValueError("a string is too long")
 
 
 class _Source:
@@ -40,6 +51,7 @@ class _Source:
         self._depth = 1
         self._variables = 0
         self._scope: dict[str, Any] = {
+            "check_string": _check_string,
             "read_unsigned": varints.read_unsigned,
             "unsigned": varints.write_unsigned,
         }
@@ -128,7 +140,7 @@ class _Reader(_Source):
                 return
             piece = f"data[at:at + {length}]"
             if kind == "string":
-                self.line(f"if {length} > 32767: raise ValueError('a string is too long')")
+                self.line(f"if {length} > {_STRING_BYTES_MAX // 3}: check_string({piece})")
                 piece = f"str({piece}, 'utf-8', 'replace')"
             elif kind == "bytes":
                 piece = f"bytes({piece})"

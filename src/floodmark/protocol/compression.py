@@ -14,6 +14,15 @@ _XERIAL_MAGIC = b"\x82SNAPPY\x00"
 _XERIAL_HEADER_BYTES = 16
 _BLOCK_LENGTH = struct.Struct(">I")
 
+_LZ4_START = struct.Struct("<IB")
+_LZ4_BLOCK_LENGTH = struct.Struct("<I")
+_LZ4_MAGIC = 0x184D2204
+_LZ4_INDEPENDENT_BLOCKS = 0x20
+_LZ4_BLOCK_CHECKSUMS = 0x10
+_LZ4_CONTENT_SIZE = 0x08
+_LZ4_CONTENT_CHECKSUM = 0x04
+_LZ4_DICTIONARY = 0x01
+
 
 class Compression(enum.IntEnum):
     NONE = 0
@@ -35,6 +44,10 @@ def compress(codec: Compression, data: bytes) -> bytes:
         return data
     if codec is Compression.SNAPPY:
         return bytes(cramjam.snappy.compress_raw(data))
+    if codec is Compression.LZ4:
+        compressor = cramjam.lz4.Compressor(block_linked=False)
+        compressor.compress(data)
+        return bytes(compressor.finish())
     return bytes(_STREAMS[codec].compress(data))
 
 
@@ -44,6 +57,8 @@ def decompress(codec: int, data: Buffer) -> bytearray:
     try:
         if codec == Compression.SNAPPY:
             return _decompress_snappy(data)
+        if codec == Compression.LZ4:
+            _check_lz4_frame(data)
         return _decompress_stream(Compression(codec), data)
     except (cramjam.DecompressionError, struct.error) as error:
         reason = f"The batch is not valid {Compression(codec).name.lower()}: {error}."
@@ -65,6 +80,19 @@ def _decompress_stream(codec: Compression, data: Buffer) -> bytearray:
             capacity *= 4
         else:
             return output
+
+
+def _check_lz4_frame(data: Buffer) -> None:
+    """Java's consumers read less than the format allows: one frame, of independent blocks."""
+    magic, flags = _LZ4_START.unpack_from(data)
+    if magic != _LZ4_MAGIC or flags & _LZ4_DICTIONARY or not flags & _LZ4_INDEPENDENT_BLOCKS:
+        raise cramjam.DecompressionError("it must be a frame of independent blocks")
+    position = 15 if flags & _LZ4_CONTENT_SIZE else 7
+    block_overhead = 8 if flags & _LZ4_BLOCK_CHECKSUMS else 4
+    while length := _LZ4_BLOCK_LENGTH.unpack_from(data, position)[0]:
+        position += block_overhead + (length & 0x7FFFFFFF)
+    if position + (8 if flags & _LZ4_CONTENT_CHECKSUM else 4) != len(data):
+        raise cramjam.DecompressionError("it must be exactly one frame")
 
 
 def _decompress_snappy(data: Buffer) -> bytearray:

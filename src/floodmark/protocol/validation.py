@@ -5,10 +5,15 @@ from typing import NamedTuple
 from floodmark.protocol import batches, compression
 from floodmark.protocol.batches import HEADER_BYTES, NO_TIMESTAMP, BatchHeader
 from floodmark.protocol.errors import ErrorCode, KafkaError
-from floodmark.protocol.varints import read_signed, read_unsigned
+from floodmark.protocol.varints import read_unsigned
 
 _INT64_MAX = 2**63 - 1
 _MAGIC_POSITION = 16
+_NULL = 1
+#: By a length's first byte: the size of the whole field, or 0 if that byte does not settle it.
+_FIELD_BYTES = tuple(
+    1 if byte == _NULL else 0 if byte & 0x81 else 1 + (byte >> 1) for byte in range(256)
+)
 
 
 class BatchRules(NamedTuple):
@@ -36,12 +41,13 @@ def admit(batch: memoryview, rules: BatchRules, now_ms: int) -> BatchHeader:
         raise _invalid(f"The batch's records are malformed: {reason}.") from None
 
     if rules.log_append_time:
+        if attributes & batches.LOG_APPEND_TIME:
+            raise KafkaError(ErrorCode.INVALID_TIMESTAMP, "Only a broker may set LogAppendTime.")
         attributes |= batches.LOG_APPEND_TIME
         max_timestamp = now_ms
     else:
+        attributes &= ~batches.LOG_APPEND_TIME
         max_timestamp = header.base_timestamp + delta_max
-        if attributes & batches.LOG_APPEND_TIME:
-            raise KafkaError(ErrorCode.INVALID_TIMESTAMP, "Only a broker may set LogAppendTime.")
         _check_timestamps(header.base_timestamp + delta_min, max_timestamp, rules, now_ms)
     if max_timestamp != header.max_timestamp or attributes != header.attributes:
         mended = header._replace(max_timestamp=max_timestamp, attributes=attributes)
@@ -83,6 +89,7 @@ def _check_records(data: bytes | bytearray, count: int) -> tuple[int, int]:
     This is the broker's hottest loop, so varints of one and two bytes are read inline, and values
     stay zigzag-encoded: twice the number, or odd if it is negative.
     """
+    field_bytes = _FIELD_BYTES
     at = 0
     previous_delta = -1
     delta_min, delta_max = _INT64_MAX, -_INT64_MAX
@@ -94,12 +101,14 @@ def _check_records(data: bytes | bytearray, count: int) -> tuple[int, int]:
             value += (high << 7) - 128
             at += 2
         else:
-            value, at = read_unsigned(data, at)
+            value, at = _read_varint(data, at)
         if value & 1:
             raise ValueError("one has a negative length")
         end = at + (value >> 1)
 
-        value = data[at + 1]  # The timestamp delta, after an unused byte of attributes.
+        if data[at] > 127:  # The attributes are unused, but some clients read them as a varint.
+            raise ValueError("one has unknown attributes")
+        value = data[at + 1]  # The timestamp delta.
         if value < 128:
             at += 2
         elif (high := data[at + 2]) < 128:
@@ -107,6 +116,8 @@ def _check_records(data: bytes | bytearray, count: int) -> tuple[int, int]:
             at += 3
         else:
             value, at = read_unsigned(data, at + 1)
+            if value >> 64:
+                raise ValueError("a timestamp has more than 64 bits")
         if value != previous_delta:
             previous_delta = value
             delta = (value >> 1) ^ -(value & 1)
@@ -122,20 +133,19 @@ def _check_records(data: bytes | bytearray, count: int) -> tuple[int, int]:
             value += (high << 7) - 128
             at += 2
         else:
-            value, at = read_unsigned(data, at)
+            value, at = _read_varint(data, at)
         if value != expected_offset:
             raise ValueError("their offsets are not consecutive")
 
-        value = data[at]  # The key.
-        if value < 128:
-            at += 1 if value & 1 else 1 + (value >> 1)
+        if size := field_bytes[data[at]]:  # The key.
+            at += size
         else:
             at = _skip_bytes(data, at)
 
         value = data[at]  # The value.
-        if value < 128:
-            at += 1 if value & 1 else 1 + (value >> 1)
-        elif (high := data[at + 1]) < 128 and not value & 1:
+        if size := field_bytes[value]:
+            at += size
+        elif not value & 1 and (high := data[at + 1]) < 128:
             at += (high << 6) + (value >> 1) - 62
         else:
             at = _skip_bytes(data, at)
@@ -148,19 +158,34 @@ def _check_records(data: bytes | bytearray, count: int) -> tuple[int, int]:
     return delta_min, delta_max
 
 
+def _read_varint(data: bytes | bytearray, at: int) -> tuple[int, int]:
+    value, end = read_unsigned(data, at)
+    if end - at > 5:  # Java's reader gives up here, even on a number that is only padded.
+        raise ValueError("a length or offset takes more than five bytes")
+    return value, end
+
+
 def _skip_bytes(data: bytes | bytearray, at: int) -> int:
-    length, at = read_signed(data, at)
-    return at + max(length, 0)
+    value, at = _read_varint(data, at)
+    if value & 1 and value != _NULL:
+        raise ValueError("a field has a negative length")
+    return at + (value >> 1)
 
 
 def _skip_headers(data: bytes | bytearray, at: int) -> int:
-    count, at = read_signed(data, at)
-    if count < 0:
+    count, at = (data[at], at + 1) if data[at] < 128 else _read_varint(data, at)
+    if count & 1:
         raise ValueError("one has a negative number of headers")
-    for _ in range(count):
-        if data[at] & 1:
+    for _ in range(count >> 1):
+        size, start = (data[at], at + 1) if data[at] < 128 else _read_varint(data, at)
+        if size & 1:
             raise ValueError("a header has no name")
-        at = _skip_bytes(data, _skip_bytes(data, at))
+        at = start + (size >> 1)
+        try:
+            data[start:at].decode()
+        except UnicodeDecodeError:
+            raise ValueError("a header's name is not UTF-8") from None
+        at = at + size if (size := _FIELD_BYTES[data[at]]) else _skip_bytes(data, at)
     return at
 
 
