@@ -1,0 +1,101 @@
+"""Random messages built from kio's schemas, each with its counterpart in our classes."""
+
+import dataclasses
+import importlib
+import io
+import uuid
+from datetime import UTC, datetime, timedelta
+
+from kio.schema.errors import ErrorCode
+from kio.schema.index import schema_name_map
+from kio.serial import entity_reader, entity_writer
+
+from floodmark.protocol.schema import NO_UUID
+from tools.generate_messages import field_name, load_schema, unwrap
+
+_BITS = {"int8": 8, "int16": 16, "int32": 32, "int64": 64}
+_ERROR_CODES = list(ErrorCode)
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+
+
+def schemas(api):
+    """Every (kio's class, our class, version) of an API."""
+    module = importlib.import_module(f"floodmark.protocol.messages.{api}")
+    for version in sorted(schema_name_map[api]):
+        for side in ("request", "response"):
+            theirs = load_schema(api, version, side)
+            yield theirs, getattr(module, theirs.__name__), version
+
+
+def kio_encode(entity):
+    buffer = io.BytesIO()
+    entity_writer(type(entity))(buffer, entity)
+    return buffer.getvalue()
+
+
+def kio_decode(kind, data):
+    """The entity, and the bytes after it."""
+    entity, size = entity_reader(kind)(bytes(data), 0)
+    return entity, bytes(data[size:])
+
+
+def sample(theirs, ours, random):
+    """One random value, as kio's class and as ours. Fields of other versions keep defaults."""
+    module = importlib.import_module(ours.__module__)
+    their_fields, our_fields = {}, {}
+    for field in dataclasses.fields(theirs):
+        tagged = "tag" in field.metadata
+        if tagged and field.default is not dataclasses.MISSING and random.random() < 0.4:
+            continue
+        element, is_array, optional = unwrap(field.type)
+        kafka_type = field.metadata.get("kafka_type")
+        if optional and not tagged and random.random() < 0.25:
+            null = {"uuid": NO_UUID, "datetime_i64": -1}.get(kafka_type)
+            pair = None, None if is_array else null
+        else:
+            pairs = [
+                _primitive(kafka_type, random)
+                if kafka_type
+                else sample(element, getattr(module, element.__name__), random)
+                for _ in range(_length(kafka_type, tagged, random) if is_array else 1)
+            ]
+            pair = (tuple(p[0] for p in pairs), [p[1] for p in pairs]) if is_array else pairs[0]
+        their_fields[field.name], our_fields[field_name(field)] = pair
+    entity = theirs(**their_fields)
+    for field in dataclasses.fields(theirs):
+        # A tagged structure that holds only defaults is not sent, which we show as None.
+        if "tag" in field.metadata and getattr(entity, field.name) == field.default:
+            our_fields.pop(field_name(field), None)
+    return entity, ours(**our_fields)
+
+
+def _length(kafka_type, tagged, random):
+    if kafka_type == "int32" and random.random() < 0.05:
+        return 130  # Takes two bytes as a compact length.
+    return random.randint(1 if tagged else 0, 2)
+
+
+def _primitive(kafka_type, random):
+    match kafka_type:
+        case "bool":
+            value = random.random() < 0.5
+        case "string":
+            value = "".join(random.choices("az._-é✓\0", k=random.choice([0, 1, 5, 5, 130])))
+        case "bytes" | "records":
+            value = random.randbytes(random.choice([0, 1, 126, 127]))
+        case "uuid":
+            value = random.randbytes(16)
+            return uuid.UUID(bytes=value), value
+        case "error_code":
+            code = random.choice(_ERROR_CODES)
+            return code, code.value
+        case "timedelta_i32" | "timedelta_i64":
+            value = random.randrange(-1, 2**31)
+            return timedelta(milliseconds=value), value
+        case "datetime_i64":
+            value = random.randrange(2**31)
+            return _EPOCH + timedelta(seconds=value), value * 1000
+        case _:
+            limit = 2 ** (_BITS[kafka_type] - 1)
+            value = random.choice([-limit, -1, 0, limit - 1, random.randrange(-limit, limit)])
+    return value, value
