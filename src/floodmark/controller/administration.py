@@ -157,6 +157,7 @@ class Administration:
     async def configure_topic(
         self, name: str, edit: SettingsEdit, *, validate_only: bool = False
     ) -> None:
+        check_topic_name(name)
         async with self._deadline():
             while True:
                 topic = self.topic(name)
