@@ -1,0 +1,1 @@
+"""The coordinator of consumer groups, for the classic protocol, and of their offsets."""

@@ -1,0 +1,41 @@
+"""Which of a group's offsets are in use, and which have expired (KIP-211, KIP-496)."""
+
+from collections.abc import Container, Iterator, Mapping
+
+from floodmark.coordinators.groups.group import Group, State
+from floodmark.coordinators.groups.records import NO_TIMESTAMP, OffsetValue, Subscription
+from floodmark.protocol import codec
+
+CONSUMER = "consumer"
+
+
+def subscribed_topics(group: Group) -> Container[str] | None:
+    """The topics that the members read, or None if that cannot be told."""
+    if group.state is State.EMPTY:
+        return ()
+    if group.protocol_type != CONSUMER:
+        return None
+    topics: set[str] = set()
+    for member in group.roster:
+        try:
+            metadata = member.protocols.get(group.protocol, b"")
+            topics.update(codec.decode(Subscription, 0, metadata).topics)
+        except codec.MalformedMessage:
+            return None
+    return topics
+
+
+def expired(
+    group: Group, offsets: Mapping[tuple[str, int], OffsetValue], now_ms: int, retention_ms: int
+) -> Iterator[tuple[str, int]]:
+    in_use = subscribed_topics(group)
+    if in_use is None or group.state not in (State.EMPTY, State.STABLE):
+        return
+    emptied = group.state is State.EMPTY and group.state_timestamp != NO_TIMESTAMP
+    for (topic, partition), value in offsets.items():
+        deadline = max(value.expire_timestamp, value.v1_expire_timestamp)
+        if deadline == NO_TIMESTAMP:
+            since = group.state_timestamp if emptied else value.commit_timestamp
+            deadline = since + retention_ms
+        if now_ms >= deadline and topic not in in_use:
+            yield topic, partition

@@ -1,0 +1,28 @@
+"""DeleteGroups: removes empty groups, with their offsets."""
+
+import asyncio
+from functools import partial
+
+from floodmark.coordinators.groups.core import GroupCore
+from floodmark.protocol.messages.delete_groups import (
+    DeletableGroupResult,
+    DeleteGroupsRequest,
+    DeleteGroupsResponse,
+)
+from floodmark.server.api import Api, Call
+
+
+async def handle(call: Call, request: DeleteGroupsRequest) -> DeleteGroupsResponse:
+    answers = [
+        call.broker.groups.submit(name, partial(_delete, name), partial(DeletableGroupResult, name))
+        for name in dict.fromkeys(request.groups_names)
+    ]
+    return DeleteGroupsResponse(results=await asyncio.gather(*answers))
+
+
+def _delete(group_id: str, core: GroupCore) -> DeletableGroupResult:
+    core.delete_group(group_id)
+    return DeletableGroupResult(group_id)
+
+
+API = Api(DeleteGroupsRequest, range(0, 3), handle)

@@ -1,0 +1,64 @@
+"""DescribeGroups. Subscriptions and assignments are shown only while a group is stable."""
+
+import asyncio
+from functools import partial
+
+from floodmark.coordinators.groups.core import GroupCore
+from floodmark.coordinators.groups.group import State
+from floodmark.protocol.errors import ErrorCode
+from floodmark.protocol.messages.describe_groups import (
+    DescribedGroup,
+    DescribedGroupMember,
+    DescribeGroupsRequest,
+    DescribeGroupsResponse,
+)
+from floodmark.server.api import Api, Call
+
+#: A bit for each of read, delete, describe, describe configs and alter configs.
+ALL_GROUP_OPERATIONS = sum(1 << operation for operation in (3, 6, 8, 10, 11))
+
+
+async def handle(call: Call, request: DescribeGroupsRequest) -> DescribeGroupsResponse:
+    answers = [
+        call.broker.groups.submit(name, partial(_describe, name), partial(_refuse, call, name))
+        for name in request.groups
+    ]
+    groups = await asyncio.gather(*answers)
+    for group in groups:
+        if request.include_authorized_operations and not group.error_code:
+            group.authorized_operations = ALL_GROUP_OPERATIONS
+    return DescribeGroupsResponse(groups=groups)
+
+
+def _describe(group_id: str, core: GroupCore) -> DescribedGroup:
+    group = core.group(group_id)
+    stable = group.state is State.STABLE
+    members = [
+        DescribedGroupMember(
+            member.member_id,
+            member.instance_id,
+            member.client_id,
+            member.client_host,
+            member.protocols[group.protocol] if stable else b"",
+            member.assignment if stable else b"",
+        )
+        for member in group.roster
+    ]
+    return DescribedGroup(
+        group_id=group_id,
+        group_state=group.state,
+        protocol_type=group.protocol_type,
+        protocol_data=group.protocol if stable else "",
+        members=members,
+    )
+
+
+def _refuse(call: Call, group_id: str, error: ErrorCode) -> DescribedGroup:
+    if error != ErrorCode.GROUP_ID_NOT_FOUND:
+        return DescribedGroup(error, group_id=group_id)
+    if call.version < 6:
+        return DescribedGroup(group_id=group_id, group_state="Dead")
+    return DescribedGroup(error, f"Group {group_id[:1000]} not found.", group_id, "Dead")
+
+
+API = Api(DescribeGroupsRequest, range(0, 7), handle)

@@ -1,0 +1,20 @@
+"""Heartbeat: keeps a member in its group, and tells it of a rebalance."""
+
+from floodmark.protocol.errors import ErrorCode, KafkaError
+from floodmark.protocol.messages.heartbeat import HeartbeatRequest, HeartbeatResponse
+from floodmark.server.api import Api, Call
+
+
+def handle(call: Call, request: HeartbeatRequest) -> HeartbeatResponse:
+    if not request.group_id:
+        return HeartbeatResponse(error_code=ErrorCode.INVALID_GROUP_ID)
+    try:
+        code = call.broker.groups.machine(request.group_id).heartbeat(request)
+    except KafkaError as error:
+        code = error.code
+    if code == ErrorCode.COORDINATOR_LOAD_IN_PROGRESS:
+        code = ErrorCode.NONE  # As Kafka does: Java's consumer would take that code for fatal.
+    return HeartbeatResponse(error_code=code)
+
+
+API = Api(HeartbeatRequest, range(0, 5), handle)

@@ -1,0 +1,28 @@
+"""JoinGroup. As in Kafka, a member whose connection goes away still counts as having joined."""
+
+import asyncio
+from functools import partial
+
+from floodmark.coordinators.groups.group import join_refusal
+from floodmark.coordinators.groups.joining import Join
+from floodmark.coordinators.shards import resolve
+from floodmark.protocol.errors import KafkaError
+from floodmark.protocol.messages.join_group import JoinGroupRequest, JoinGroupResponse
+from floodmark.server.api import Api, Call
+
+
+async def handle(call: Call, request: JoinGroupRequest) -> JoinGroupResponse:
+    answer: asyncio.Future[JoinGroupResponse] = asyncio.get_running_loop().create_future()
+    join = Join(request, call.version, call.client_id, call.client_host, partial(resolve, answer))
+    try:
+        join.check(call.broker.view.settings)
+        call.broker.groups.machine(request.group_id).join(join)
+    except KafkaError as error:
+        join.reply(join_refusal(error.code, request.member_id))
+    response = await answer
+    if call.version < 7 and response.protocol_name is None:
+        response.protocol_name = ""
+    return response
+
+
+API = Api(JoinGroupRequest, range(0, 10), handle)

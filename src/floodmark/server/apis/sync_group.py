@@ -1,0 +1,26 @@
+"""SyncGroup: the leader hands in the assignments, and each member gets its own."""
+
+import asyncio
+from functools import partial
+
+from floodmark.coordinators.shards import resolve
+from floodmark.protocol.errors import ErrorCode, KafkaError
+from floodmark.protocol.messages.sync_group import SyncGroupRequest, SyncGroupResponse
+from floodmark.server.api import Api, Call
+
+
+async def handle(call: Call, request: SyncGroupRequest) -> SyncGroupResponse:
+    if not request.group_id:
+        return SyncGroupResponse(error_code=ErrorCode.INVALID_GROUP_ID)
+    answer: asyncio.Future[SyncGroupResponse] = asyncio.get_running_loop().create_future()
+    try:
+        call.broker.groups.machine(request.group_id).sync(request, partial(resolve, answer))
+    except KafkaError as error:
+        if error.code == ErrorCode.COORDINATOR_LOAD_IN_PROGRESS:
+            # The rebalance did not survive the move, and old clients take that code for fatal.
+            return SyncGroupResponse(error_code=ErrorCode.REBALANCE_IN_PROGRESS)
+        return SyncGroupResponse(error_code=error.code)
+    return await answer
+
+
+API = Api(SyncGroupRequest, range(0, 6), handle)
