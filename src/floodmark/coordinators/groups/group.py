@@ -151,8 +151,11 @@ class Group:
 
     def members_changed(self) -> None:
         """Begin a rebalance, or end the one under way if it waits for nobody now."""
-        if self.state in (State.COMPLETING, State.STABLE):
+        if self.state is State.COMPLETING:
             self._answer_syncs(ErrorCode.REBALANCE_IN_PROGRESS)
+            for member in self.roster:
+                member.assignment = b""
+        if self.state in (State.COMPLETING, State.STABLE):
             self._enter(State.PREPARING)
             self._set_phase_timer(self.roster.rebalance_timeout_ms(), self._end_joining)
         self._end_joining_if_all_joined()

@@ -1,4 +1,4 @@
-"""DescribeGroups. Subscriptions and assignments are shown only while a group is stable."""
+"""DescribeGroups. As in Kafka, subscriptions are shown only while a group is stable."""
 
 import asyncio
 from functools import partial
@@ -40,7 +40,7 @@ def _describe(group_id: str, core: GroupCore) -> DescribedGroup:
             member.client_id,
             member.client_host,
             member.protocols[group.protocol] if stable else b"",
-            member.assignment if stable else b"",
+            member.assignment,
         )
         for member in group.roster
     ]
