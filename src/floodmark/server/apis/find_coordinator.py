@@ -24,7 +24,7 @@ async def handle(call: Call, request: FindCoordinatorRequest) -> FindCoordinator
     except KafkaError as error:
         found = [Coordinator(key, -1, "", -1, error.code, error.message) for key in keys]
     else:
-        await call.broker.view.until(lambda: all(_leader(call, k) for k in keys), LEADER_WAIT_S)
+        await call.broker.view.until(lambda: all(_is_up(call, k) for k in keys), LEADER_WAIT_S)
         found = [_coordinator(call, key) for key in keys]
     if call.version >= 4:
         return FindCoordinatorResponse(coordinators=found)
@@ -66,6 +66,14 @@ def _leader(call: Call, key: str) -> Registration | None:
     partition = call.broker.groups.partition_for(key)
     state = image.partitions.get(PartitionId(topic.topic_id, partition))
     return image.brokers.get(state.leader) if state else None
+
+
+def _is_up(call: Call, key: str) -> bool:
+    """Whether there is a leader which, if it is this broker, has taken up the partition."""
+    leader, groups = _leader(call, key), call.broker.groups
+    if leader and leader.node_id == call.broker.node_id:
+        return groups.partition_for(key) in groups.led
+    return leader is not None
 
 
 def _coordinator(call: Call, key: str) -> Coordinator:
