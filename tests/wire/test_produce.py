@@ -141,10 +141,12 @@ def test_zstd_needs_version_7(wire, topic):
     assert wire.produce(topic, batch, version=7).base_offset == 0
 
 
-def test_batch_may_not_be_larger_than_a_segment(wire, topic_name):
+@pytest.mark.floodmark_only
+def test_batch_may_be_larger_than_a_segment(wire, topic_name):
     settings = {"segment.bytes": str(MIB), "max.message.bytes": str(2 * MIB)}
     topic = wire.create(topic_name, settings=settings)
-    assert wire.produce(topic, batch_of(bytes(MIB))).error_code == ErrorCode.RECORD_LIST_TOO_LARGE
+    assert [wire.write(topic, value) for value in (b"a", bytes(MIB), b"b")] == [0, 1, 2]
+    assert values_in(wire.fetch(topic, 1))[0] == bytes(MIB)
 
 
 def test_clients_may_not_write_to_the_offsets_topic(wire):

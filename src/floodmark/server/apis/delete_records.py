@@ -3,7 +3,8 @@
 import asyncio
 from collections.abc import Awaitable
 
-from floodmark.protocol.errors import KafkaError
+from floodmark.metadata.model import INTERNAL_TOPICS
+from floodmark.protocol.errors import ErrorCode, KafkaError
 from floodmark.protocol.messages.delete_records import (
     DeleteRecordsPartitionResult,
     DeleteRecordsRequest,
@@ -26,6 +27,8 @@ async def handle(call: Call, request: DeleteRecordsRequest) -> DeleteRecordsResp
         result = DeleteRecordsPartitionResult(partition, low_watermark=-1)
         results.setdefault(name, []).append(result)
         try:
+            if name in INTERNAL_TOPICS:
+                raise KafkaError(ErrorCode.INVALID_TOPIC_EXCEPTION)
             replica = call.broker.replicas.leader(name, partition)
         except KafkaError as error:
             result.error_code = error.code
