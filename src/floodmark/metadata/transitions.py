@@ -49,10 +49,15 @@ def without_leader(state: PartitionState) -> PartitionState:
 
 
 def disqualified(state: PartitionState, node_id: int) -> PartitionState:
-    """Take a replica that may have lost data out of both sets (KIP-966)."""
+    """Take a replica that may have lost data out of both sets (KIP-966).
+
+    The epoch rises too, to fence the fetches in which the replica still claimed that data.
+    """
     state = replace(state, reports=tuple(r for r in state.reports if r.node_id != node_id))
     if state.leader == node_id:
         state = without_leader(state)
+    elif state.leader != NO_LEADER:
+        state = replace(state, leader_epoch=state.leader_epoch + 1)
     state = with_isr(state, [node for node in state.isr if node != node_id])
     if node_id not in state.eligible:
         return state

@@ -13,6 +13,10 @@ from typing import Protocol
 Bytes = bytes | bytearray | memoryview
 
 
+class SyncError(OSError):
+    """A sync failed. The pages it could not write now count as clean, so a retry proves nothing."""
+
+
 class File(Protocol):
     def read(self, position: int, size: int) -> bytes:
         """Fewer than `size` bytes come back only at the end of the file."""
@@ -63,6 +67,13 @@ class Disk(Protocol):
 
 def is_out_of_space(error: OSError) -> bool:
     return error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
+def is_shortage(error: OSError) -> bool:
+    """Whether the call lacked space or file descriptors, and may safely be made again."""
+    if isinstance(error, SyncError):
+        return False
+    return is_out_of_space(error) or error.errno in (errno.EMFILE, errno.ENFILE)
 
 
 def read_file(disk: Disk, path: str) -> bytes | None:

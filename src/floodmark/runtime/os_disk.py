@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from floodmark.runtime.disk import Bytes
+from floodmark.runtime.disk import Bytes, SyncError
 
 _ZEROS_BYTES = 1 << 20
 
@@ -79,8 +79,7 @@ class OsFile:
         try:
             _sync(self._descriptor)
         except OSError as error:
-            error.filename = self._path
-            raise
+            raise SyncError(error.errno, error.strerror, self._path) from None
 
     def lock(self) -> None:
         fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -127,6 +126,8 @@ class OsDisk:
         descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_CLOEXEC)
         try:
             _sync_directory(descriptor)
+        except OSError as error:
+            raise SyncError(error.errno, error.strerror, path) from None
         finally:
             os.close(descriptor)
 

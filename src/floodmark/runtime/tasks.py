@@ -23,11 +23,18 @@ class TaskScope:
     async def close(self) -> None:
         """Cancel the tasks, newest first, and wait for them."""
         while self._tasks:
-            tasks = list(reversed(self._tasks))
-            for task in tasks:
+            for task in reversed(self._tasks):
                 task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
-            await asyncio.sleep(0)  # Lets `_forget` run for tasks that had already ended.
+            await self._join()
+
+    async def drain(self) -> None:
+        """Wait for the tasks to end by themselves."""
+        while self._tasks:
+            await self._join()
+
+    async def _join(self) -> None:
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await asyncio.sleep(0)  # Lets `_forget` run for tasks that had already ended.
 
     def _forget(self, task: asyncio.Task[Any]) -> None:
         del self._tasks[task]

@@ -35,6 +35,9 @@ class Call:
     client_id: str
     #: The client's IP address.
     client_host: str
+    #: Whether another request waits behind this one, and whom to tell when one arrives.
+    is_followed: bool = False
+    on_followed: Callable[[], None] | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,0 +1,163 @@
+"""An asyncio event loop on virtual time, on which the same program always runs the same way.
+
+Callbacks with equal deadlines run in the order in which they were scheduled. Each belongs to the
+`Process` that scheduled it, which can be paused or killed without running any of its code.
+"""
+
+import asyncio
+import collections
+import contextlib
+import contextvars
+import heapq
+import itertools
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_owner: contextvars.ContextVar["Process | None"] = contextvars.ContextVar("owner", default=None)
+
+
+class Stalled(Exception):
+    """Everything waits, and no timer is left, or time stands still while callbacks run."""
+
+
+class Process:
+    """Stands for an operating-system process on the loop."""
+
+    def __init__(self) -> None:
+        self.is_alive = True
+        self.parked: list[asyncio.Handle] | None = None
+        self.context = contextvars.copy_context()
+        self.context.run(_owner.set, self)
+        self._loop: Any = asyncio.get_running_loop()
+
+    def start(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        task: asyncio.Task[T] = self._loop.create_task(work, context=self.context.copy())
+        return task
+
+    def kill(self) -> None:
+        """Unlike cancelling its tasks, this runs no `finally` block that could flush."""
+        self.is_alive = False
+
+    def pause(self) -> None:
+        self.parked = self.parked or []
+
+    def resume(self) -> None:
+        self._loop.ready.extend(self.parked or ())
+        self.parked = None
+
+
+class VirtualLoop:
+    """The part of asyncio's loop interface that tasks, futures and timers use."""
+
+    _CALLBACKS_PER_INSTANT_MAX = 2_000_000
+
+    def __init__(self) -> None:
+        self.ready: collections.deque[asyncio.Handle] = collections.deque()
+        self._now = 0.0
+        self._timers: list[tuple[float, int, asyncio.TimerHandle]] = []
+        self._sequence = itertools.count()
+        self._error: BaseException | None = None
+        #: Held so that garbage collection, which has no fixed timing, never unwinds a task.
+        self._tasks: dict[asyncio.Task[Any], None] = {}
+
+    def time(self) -> float:
+        return self._now
+
+    def call_soon(
+        self: Any, callback: Callable[..., object], *args: object, context: Any = None
+    ) -> asyncio.Handle:
+        self.ready.append(handle := asyncio.Handle(callback, args, self, context))
+        return handle
+
+    def call_at(
+        self: Any, when: float, callback: Callable[..., object], *args: object, context: Any = None
+    ) -> asyncio.TimerHandle:
+        handle = asyncio.TimerHandle(when, callback, args, self, context)
+        heapq.heappush(self._timers, (when, next(self._sequence), handle))
+        return handle
+
+    def call_later(
+        self, delay: float, callback: Callable[..., object], *args: object, context: Any = None
+    ) -> asyncio.TimerHandle:
+        return self.call_at(self._now + delay, callback, *args, context=context)
+
+    def create_future(self: Any) -> asyncio.Future[Any]:
+        return asyncio.Future(loop=self)
+
+    def create_task(self: Any, coro: Any, **options: Any) -> asyncio.Task[Any]:
+        task: asyncio.Task[Any] = asyncio.Task(coro, loop=self, **options)
+        self._tasks[task] = None
+        task.add_done_callback(self._tasks.pop)
+        return task
+
+    def call_exception_handler(self, context: dict[str, Any]) -> None:
+        """An exception that escapes a live process's callback ends the run."""
+        if handle := context.get("handle"):
+            owner = handle._context.get(_owner)
+            if owner is None or owner.is_alive:
+                self._error = self._error or context["exception"]
+
+    def get_debug(self) -> bool:
+        return False
+
+    def is_running(self) -> bool:
+        return True
+
+    def is_closed(self) -> bool:
+        return False
+
+    def _timer_handle_cancelled(self, handle: asyncio.TimerHandle) -> None:
+        pass
+
+    def drive(self, main: asyncio.Future[Any]) -> None:
+        ready, timers = self.ready, self._timers
+        budget = self._CALLBACKS_PER_INSTANT_MAX
+        while not main.done():
+            if not ready:
+                if not timers:
+                    raise Stalled(f"nothing is left to run at {self._now:.3f} s")
+                when, _, timer = heapq.heappop(timers)
+                if timer.cancelled():
+                    continue
+                if when > self._now:
+                    self._now, budget = when, self._CALLBACKS_PER_INSTANT_MAX
+                ready.append(timer)
+            handle: Any = ready.popleft()
+            owner = handle._context.get(_owner)
+            if handle._cancelled or (owner is not None and not owner.is_alive):
+                continue
+            if owner is not None and owner.parked is not None:
+                owner.parked.append(handle)
+                continue
+            handle._run()
+            if self._error:
+                raise self._error
+            if not (budget := budget - 1):
+                raise Stalled(f"something spins at {self._now:.3f} s: {handle}")
+
+    def unwind(self) -> None:
+        for task in list(self._tasks):
+            coroutine: Any = task.get_coro()
+            for _ in range(10):  # A `finally` block that awaits needs another push.
+                with contextlib.suppress(BaseException):
+                    coroutine.close()
+                    break
+
+
+_AsyncioLoop: Any = type("AsyncioLoop", (VirtualLoop, asyncio.AbstractEventLoop), {})
+
+
+def run(main: Coroutine[Any, Any, T]) -> T:
+    """Run `main` on a new virtual loop. Whatever it leaves behind is dropped."""
+    loop = _AsyncioLoop()
+    outer = asyncio.events._get_running_loop()
+    asyncio.events._set_running_loop(loop)
+    try:
+        task: asyncio.Task[T] = loop.create_task(main, context=contextvars.Context())
+        loop.drive(task)
+        return task.result()
+    finally:
+        loop.unwind()
+        asyncio.events._set_running_loop(outer)

@@ -1,0 +1,137 @@
+"""A broker as a process: its listeners, signals and log, and a short message for each failure."""
+
+import asyncio
+import contextlib
+import errno
+import gc
+import importlib
+import logging
+import os
+import resource
+import signal
+
+import click
+
+from floodmark.controller.membership import MembershipError
+from floodmark.metadata.settings import Endpoint, StaticSettings
+from floodmark.metadata.stores.interface import StoreUnavailable
+from floodmark.metadata.stores.location import locate
+from floodmark.metadata.view import ForeignStore
+from floodmark.runtime import system
+from floodmark.runtime.disk import SyncError, is_out_of_space
+from floodmark.runtime.environment import Environment
+from floodmark.runtime.network import Listener
+from floodmark.server.broker import Broker, BrokerOptions
+from floodmark.storage.errors import DirectoryError
+from floodmark.storage.storage import StorageOptions
+
+logger = logging.getLogger("floodmark")
+
+_STOP_TIMEOUT_S = 60
+_OPEN_FILES_WANTED = 65_536
+
+
+def run_broker(static: StaticSettings) -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING)
+    logger.setLevel(logging.INFO)
+    for notice in static.notices:
+        logger.warning("%s", notice)
+    _raise_file_limit()
+    try:
+        system.run(_serve(static))
+    except (DirectoryError, MembershipError) as error:
+        raise click.ClickException(str(error)) from None
+    except StoreUnavailable as error:
+        raise click.ClickException(f"Cannot use the metadata store: {error}.") from None
+    except ForeignStore as error:
+        raise click.ClickException(f"Stopped, because {error}. No data was removed.") from None
+    except OSError as error:
+        raise click.ClickException(_describe(error)) from None
+
+
+async def _serve(static: StaticSettings) -> None:
+    settings = static.broker()
+    environment = system.system_environment()
+    data_dir = os.path.abspath(os.path.expanduser(settings.log_dirs))
+    location = locate(settings.metadata_store, data_dir)
+    storage = StorageOptions(
+        data_dir,
+        settings.node_id,
+        settings.journal_bytes,
+        settings.log_flush_offset_checkpoint_interval_ms,
+    )
+    options = BrokerOptions(
+        static, storage, lambda: location.open(environment), location.replication_factor
+    )
+    # Bind first, so that a port in use is reported before any data is touched.
+    listener = _listen(environment, settings.listener, "--listen")
+    http = settings.http_endpoint
+    http_listener = _listen(environment, http, "--http") if http else None
+    broker = Broker(environment, options, listener)
+    places = f"Kafka on {settings.listener._replace(port=listener.port)}"
+    if http and http_listener:
+        places += f", HTTP on {http._replace(port=http_listener.port)}"
+    _stop_on_signals(broker)
+
+    async def announce() -> None:
+        await broker.ready.wait()
+        gc.freeze()  # What start-up made lives on, and need not be looked at by every collection.
+        click.echo(f"Floodmark node {broker.node_id} is ready: {places}, data in {data_dir}")
+
+    announcing = asyncio.create_task(announce())
+    running = asyncio.create_task(broker.run())
+    async with contextlib.AsyncExitStack() as stack:
+        stack.callback(announcing.cancel)
+        if http_listener:
+            # aiohttp is slow to import, so let the broker get going first.
+            await asyncio.wait([announcing, running], timeout=1, return_when="FIRST_COMPLETED")
+            if not running.done():
+                await asyncio.to_thread(importlib.import_module, "floodmark.console.http")
+                from floodmark.console.http import serving_http
+
+                await stack.enter_async_context(serving_http(broker, http_listener))
+        await running
+    logger.info("Stopped")
+
+
+def _listen(environment: Environment, address: Endpoint, flag: str) -> Listener:
+    try:
+        return environment.network.listen(*address)
+    except OSError as error:
+        cause = "the port is in use" if error.errno == errno.EADDRINUSE else error.strerror
+        raise click.ClickException(
+            f"Cannot listen on {address}: {cause}. Choose another address with {flag}."
+        ) from None
+
+
+def _stop_on_signals(broker: Broker) -> None:
+    loop = asyncio.get_running_loop()
+
+    def stop() -> None:
+        logger.info("Stopping")
+        broker.stop()
+        loop.call_later(_STOP_TIMEOUT_S, give_up)
+
+    def give_up() -> None:
+        logger.error("The disk did not finish in time. The next start will recover the data")
+        os._exit(1)
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(number, stop)
+
+
+def _raise_file_limit() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES_WANTED if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES_WANTED)
+    if 0 <= soft < wanted:
+        with contextlib.suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def _describe(error: OSError) -> str:
+    cause = f"{error.filename}: {error.strerror}" if error.filename else str(error)
+    if isinstance(error, SyncError):
+        return f"Stopped, because a sync failed ({cause}). Check the disk before starting again."
+    if is_out_of_space(error):
+        return f"The disk is full ({cause}). Make room, or lower journal.bytes."
+    return f"Cannot use the data directory ({cause}). Check its path, permissions and disk."

@@ -1,0 +1,168 @@
+"""A broker's place in the cluster: proving who it is, registering, and keeping its lease.
+
+The lease gives liveness only. A broker that cannot reach the store goes on serving, because
+nothing that is safe depends on holding it.
+"""
+
+import asyncio
+import contextlib
+import logging
+from dataclasses import replace
+
+from floodmark.metadata import model
+from floodmark.metadata.model import Cluster, Node, Registration
+from floodmark.metadata.settings import Endpoint
+from floodmark.metadata.stores.interface import Session, StoreUnavailable
+from floodmark.metadata.view import RETRY_INTERVAL_S, ClusterView
+from floodmark.protocol.identifiers import id_to_text, new_id
+from floodmark.runtime.environment import Environment
+from floodmark.runtime.tasks import TaskScope
+from floodmark.storage.storage import Storage
+
+logger = logging.getLogger(__name__)
+
+_RENEWALS_PER_TTL = 4
+
+
+class MembershipError(Exception):
+    """This broker may not be part of this cluster. The message says why, and what to do."""
+
+
+class Membership:
+    def __init__(self, environment: Environment, view: ClusterView, storage: Storage) -> None:
+        self._random = environment.random
+        self._view = view
+        self._storage = storage
+        self._node_id = view.node_id
+        self._ttl_s = view.settings.broker_session_timeout_ms / 1000
+        self._session: Session | None = None
+        self._wanted: Registration | None = None
+        self.incarnation = 0
+        #: False if the directory is new or stale, and so may lack what this node once had.
+        self.is_trusted = False
+
+    @property
+    def session_id(self) -> int:
+        return self._session.session_id if self._session else 0
+
+    @property
+    def is_registered(self) -> bool:
+        return self._wanted is not None and self._registration() == self._wanted
+
+    @property
+    def is_available(self) -> bool:
+        """Registered, with a session, and not stopping."""
+        wanted = self._wanted
+        return bool(wanted and not wanted.stopping and self._session and self.is_registered)
+
+    async def identify(self) -> None:
+        """Check that the directory belongs here, and end this node's previous incarnation."""
+        await self._check_cluster()
+        await self._end_previous()
+        identity = self._storage.identity
+        node = self._view.image.nodes.get(self._node_id)
+        self.is_trusted = node is None or self._is_current(node.directory_id, node.starts)
+        self.incarnation = max(identity.starts, node.starts if node else 0) + 1
+        if not self.is_trusted:
+            logger.warning(
+                "%s is not the data directory that node %d last had, or is an older copy of it",
+                *(self._storage.data_dir, self._node_id),
+            )
+
+    async def register(self, address: Endpoint, tasks: TaskScope) -> None:
+        """Call once no replica that may have lost data is electable any more."""
+        cluster = self._view.image.cluster
+        assert cluster is not None
+        identity = self._storage.identity
+        # The directory counts first, so that a crash cannot leave it behind the store.
+        await self._storage.set_identity(
+            replace(identity, cluster_id=cluster.cluster_id, starts=self.incarnation)
+        )
+        rack = self._view.settings.broker_rack
+        self._wanted = Registration(
+            self._node_id, identity.directory_id, self.incarnation, *address, rack
+        )
+        tasks.spawn(self._keep_session())
+        tasks.spawn(self._keep_registered())
+        await self._view.until(lambda: self.is_registered)
+
+    def announce_stop(self) -> None:
+        """Ask the controller to move this broker's leaderships away."""
+        if self._wanted:
+            self._wanted = replace(self._wanted, stopping=True)
+            self._view.recheck()
+
+    async def leave(self) -> None:
+        """Call once the tasks have stopped."""
+        if self._session:
+            with contextlib.suppress(StoreUnavailable):
+                await self._session.end()
+
+    def _registration(self) -> Registration | None:
+        return self._view.image.brokers.get(self._node_id)
+
+    def _is_current(self, directory_id: str, starts: int) -> bool:
+        identity = self._storage.identity
+        return identity.directory_id == directory_id and identity.starts >= starts
+
+    async def _check_cluster(self) -> None:
+        image, own = self._view.image, self._storage.identity.cluster_id
+        while image.cluster is None and own is None:
+            founded = Cluster(id_to_text(new_id(self._random.randbytes)))
+            await self._view.commit([founded.guard()], [founded.put()])
+        cluster = image.cluster
+        if cluster is None or own not in (None, cluster.cluster_id):
+            held = f"holds cluster {cluster.cluster_id}" if cluster else "is empty"
+            raise MembershipError(
+                f"The data directory {self._storage.data_dir} belongs to cluster {own}, but the"
+                f" metadata store {held}. Point --metadata at that cluster's store, or restore it."
+            )
+        if cluster.format_version > model.FORMAT_VERSION:
+            raise MembershipError("The cluster's metadata is of a newer format. Upgrade Floodmark.")
+
+    async def _end_previous(self) -> None:
+        image = self._view.image
+        while old := self._registration():
+            if self._is_current(old.directory_id, old.incarnation):
+                # This process holds the directory's lock, so that one is gone.
+                ended: list[model.Record] = [old]
+                if image.controller and image.controller.node_id == self._node_id:
+                    ended.append(image.controller)
+                await self._view.commit([r.guard() for r in ended], [r.delete() for r in ended])
+            elif not await self._view.until(lambda: not self._registration(), 2 * self._ttl_s + 2):
+                raise MembershipError(
+                    f"Node id {self._node_id} is in use by the broker at"
+                    f" {Endpoint(old.host, old.port)}. Give this one its own --node-id."
+                )
+
+    async def _keep_session(self) -> None:
+        while True:
+            pause_s = self._ttl_s / _RENEWALS_PER_TTL
+            try:
+                if self._session and not await self._session.renew():
+                    logger.warning("This broker's lease ran out. It registers again")
+                    self._session = None
+                if self._session is None:
+                    self._session = await self._view.store.session(self._ttl_s)
+                    self._view.recheck()
+            except StoreUnavailable as error:
+                logger.debug("Cannot renew the lease: %s", error)
+                pause_s = RETRY_INTERVAL_S
+            await asyncio.sleep(pause_s)
+
+    async def _keep_registered(self) -> None:
+        view = self._view
+        while True:
+            await view.until(lambda: self._session and not self.is_registered)
+            assert self._wanted is not None
+            node, old = view.image.nodes.get(self._node_id), self._registration()
+            own = Node(self._node_id, self._wanted.directory_id, self.incarnation)
+            if node and node != own and node.starts >= self.incarnation:
+                raise MembershipError(
+                    f"Another process has registered as node {self._node_id}."
+                    " Give each broker its own --node-id and data directory."
+                )
+            own = replace(own, revision=node.revision if node else 0)
+            wanted = replace(self._wanted, revision=old.revision if old else 0)
+            changes = [own.put(), wanted.put(self.session_id)]
+            await view.commit([own.guard(), wanted.guard()], changes)

@@ -1,0 +1,166 @@
+"""What a fetcher has asked for, kept between its requests (KIP-227).
+
+A session hears from its replicas, so a fetch looks only at the partitions that have news. A fetch
+without a session gets one that lasts for that request.
+"""
+
+import asyncio
+from typing import NamedTuple
+
+from floodmark.protocol.errors import ErrorCode, KafkaError
+from floodmark.protocol.messages.fetch import FetchPartition, FetchRequest
+from floodmark.replication.replica import Replica
+from floodmark.runtime.environment import Environment
+
+SESSIONS_MAX = 1000
+#: In all the sessions of consumers.
+PARTITIONS_MAX = 200_000
+IDLE_MAX_S = 120.0
+
+_NO_SESSION = -1
+_EPOCH_MAX = 2**31 - 1
+
+#: A topic's name or, in later versions, its id.
+TopicKey = str | bytes
+
+
+class Follower(NamedTuple):
+    node_id: int
+    incarnation: int
+
+
+class Interest:
+    """One partition of a session."""
+
+    __slots__ = ("replica", "session", "told", "topic", "wanted")
+
+    def __init__(self, session: "FetchSession", topic: TopicKey, wanted: FetchPartition) -> None:
+        self.session = session
+        self.topic = topic
+        self.wanted = wanted
+        self.replica: Replica | None = None
+        #: The high watermark and log start that the fetcher last got.
+        self.told: tuple[int, int] | None = None
+
+    def notify(self, *, urgent: bool) -> None:
+        session = self.session
+        session.pending[self] = None
+        if urgent:
+            session.woken.set()
+
+    def watch(self, replica: Replica | None) -> None:
+        if replica is not self.replica:
+            is_follower = self.session.follower is not None
+            if old := self.replica:
+                del (old.followers if is_follower else old.consumers)[self]
+            if replica:
+                (replica.followers if is_follower else replica.consumers)[self] = None
+            self.replica = replica
+
+
+class FetchSession:
+    def __init__(self, follower: Follower | None, *, uses_topic_ids: bool) -> None:
+        self.session_id = 0
+        self.follower = follower
+        self.uses_topic_ids = uses_topic_ids
+        self.next_epoch = 1
+        self.used_at = 0.0
+        self.is_closed = False
+        self.interests: dict[tuple[TopicKey, int], Interest] = {}
+        #: The partitions that may have something to tell, in the order in which to serve them.
+        self.pending: dict[Interest, None] = {}
+        self.woken = asyncio.Event()
+
+    def update(self, request: FetchRequest) -> None:
+        for topic in request.topics:
+            key = topic.topic_id if self.uses_topic_ids else topic.topic
+            for wanted in topic.partitions:
+                interest = self.interests.get((key, wanted.partition))
+                if interest is None:
+                    interest = self.interests[key, wanted.partition] = Interest(self, key, wanted)
+                interest.wanted = wanted
+                self.pending[interest] = None
+        for forgotten in request.forgotten_topics_data:
+            key = forgotten.topic_id if self.uses_topic_ids else forgotten.topic
+            for partition in forgotten.partitions:
+                if interest := self.interests.pop((key, partition), None):
+                    interest.watch(None)
+                    self.pending.pop(interest, None)
+
+    def close(self) -> None:
+        self.is_closed = True
+        for interest in self.interests.values():
+            interest.watch(None)
+        self.woken.set()
+
+
+class FetchSessions:
+    def __init__(self, environment: Environment) -> None:
+        self._clock = environment.clock
+        self._random = environment.random
+        #: Least recently used first.
+        self._sessions: dict[int, FetchSession] = {}
+        self._partitions = 0
+
+    def resolve(self, request: FetchRequest, version: int) -> FetchSession:
+        """The request's session, brought up to date. One with id 0 is the caller's to close."""
+        uses_topic_ids = version >= 13
+        if request.session_epoch in (0, _NO_SESSION):
+            self._close(request.session_id)
+            session = FetchSession(_follower(request), uses_topic_ids=uses_topic_ids)
+            session.update(request)
+            if request.session_epoch == 0 and session.interests:
+                self._admit(session)
+            return session
+
+        found = self._sessions.get(request.session_id)
+        if found is None or found.follower != _follower(request):
+            raise KafkaError(ErrorCode.FETCH_SESSION_ID_NOT_FOUND)
+        if request.session_epoch != found.next_epoch:
+            raise KafkaError(ErrorCode.INVALID_FETCH_SESSION_EPOCH)
+        if uses_topic_ids != found.uses_topic_ids:
+            raise KafkaError(ErrorCode.FETCH_SESSION_TOPIC_ID_ERROR)
+        self._unlist(found)
+        found.next_epoch = found.next_epoch % _EPOCH_MAX + 1
+        found.update(request)
+        self._list(found)
+        if not found.follower and self._partitions > PARTITIONS_MAX:
+            self._close(found.session_id)
+            raise KafkaError(ErrorCode.FETCH_SESSION_ID_NOT_FOUND)
+        return found
+
+    def _admit(self, session: FetchSession) -> None:
+        now = self._clock.monotonic()
+        node_id = session.follower.node_id if session.follower else None
+        for old in list(self._sessions.values()):
+            if now - old.used_at > IDLE_MAX_S or (old.follower and old.follower.node_id == node_id):
+                self._close(old.session_id)
+        if session.follower and len(self._sessions) >= SESSIONS_MAX:
+            self._close(next(iter(self._sessions)))
+        has_room = session.follower or self._partitions + len(session.interests) <= PARTITIONS_MAX
+        if has_room and len(self._sessions) < SESSIONS_MAX:
+            while not session.session_id or session.session_id in self._sessions:
+                session.session_id = self._random.getrandbits(31)
+            self._list(session)
+
+    def _list(self, session: FetchSession) -> None:
+        session.used_at = self._clock.monotonic()
+        self._sessions[session.session_id] = session
+        self._partitions += 0 if session.follower else len(session.interests)
+
+    def _unlist(self, session: FetchSession) -> None:
+        del self._sessions[session.session_id]
+        self._partitions -= 0 if session.follower else len(session.interests)
+
+    def _close(self, session_id: int) -> None:
+        if session := self._sessions.get(session_id):
+            self._unlist(session)
+            session.close()
+
+
+def _follower(request: FetchRequest) -> Follower | None:
+    """A follower must say which incarnation it is. Whoever does not is served as a consumer."""
+    state = request.replica_state
+    if state is None or state.replica_id < 0 or state.replica_epoch < 0:
+        return None
+    return Follower(state.replica_id, state.replica_epoch)

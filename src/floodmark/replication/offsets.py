@@ -1,0 +1,41 @@
+"""Finds offsets in a leader's log, by position or by time."""
+
+from floodmark.protocol.batches import NO_TIMESTAMP
+from floodmark.protocol.errors import ErrorCode, KafkaError
+from floodmark.replication.replica import Replica
+from floodmark.storage.epochs import NO_EPOCH
+from floodmark.storage.reading import Reads, Stamp
+
+LATEST, EARLIEST, MAX_TIMESTAMP, EARLIEST_LOCAL = -1, -2, -3, -4
+NOT_FOUND = Stamp(NO_TIMESTAMP, -1, NO_EPOCH)
+
+
+async def find_offset(replica: Replica, reads: Reads, timestamp: int) -> Stamp:
+    leadership, log = replica.check_leader(), replica.log
+    if timestamp in (EARLIEST, EARLIEST_LOCAL):
+        is_empty = log.start_offset == log.end_offset
+        epoch = leadership.epoch if is_empty else log.epochs.span_at(log.start_offset)[0]
+        return Stamp(NO_TIMESTAMP, log.start_offset, epoch)
+    if timestamp < EARLIEST_LOCAL:
+        return NOT_FOUND  # The rest concern tiered storage.
+    high_watermark = log.high_watermark
+    if timestamp >= 0 and (found := await reads.first_at(log, timestamp, high_watermark)):
+        return found
+    if high_watermark < leadership.start_offset:
+        # The leader before may have given a higher answer (KIP-207).
+        raise KafkaError(ErrorCode.OFFSET_NOT_AVAILABLE)
+    if timestamp == LATEST:
+        return Stamp(NO_TIMESTAMP, high_watermark, leadership.epoch)
+    if timestamp == MAX_TIMESTAMP:
+        return await reads.newest(log, high_watermark) or NOT_FOUND
+    return NOT_FOUND
+
+
+def end_of_epoch(replica: Replica, epoch: int) -> tuple[int, int]:
+    """The largest epoch at or below `epoch` and its end, or (-1, -1) for one that is unknown."""
+    leadership, log = replica.check_leader(), replica.log
+    if not 0 <= epoch <= leadership.epoch:
+        return NO_EPOCH, -1
+    if epoch == leadership.epoch:
+        return epoch, log.end_offset
+    return log.epochs.end_of(epoch, log.end_offset)

@@ -1,0 +1,124 @@
+"""Commits the changes that this broker's replicas ask for, each guarded on the state it saw.
+
+A leader changes its ISR or resigns. Any replica owns up to a possible loss of data, and says how
+far its log reaches when the partition has no leader.
+"""
+
+import asyncio
+import itertools
+import logging
+from dataclasses import replace
+
+from floodmark.metadata import transitions
+from floodmark.metadata.model import NO_LEADER, LogReport
+from floodmark.metadata.stores.interface import OPERATIONS_MAX, Applied, Conflict, Guard
+from floodmark.metadata.view import ClusterView
+from floodmark.replication.leadership import Proposal
+from floodmark.replication.replica import Replica
+from floodmark.runtime.tasks import wait_for_event
+from floodmark.storage.storage import Storage
+
+logger = logging.getLogger(__name__)
+
+#: Leaves room for guards on the registrations.
+_BATCH_MAX = OPERATIONS_MAX // 2
+
+
+class Proposals:
+    def __init__(self, view: ClusterView, storage: Storage) -> None:
+        self._view = view
+        self._storage = storage
+        self._to_review: dict[Replica, None] = {}
+        self._woken = asyncio.Event()
+
+    def review(self, replica: Replica) -> None:
+        self._to_review[replica] = None
+        self._woken.set()
+
+    async def run(self) -> None:
+        while True:
+            await wait_for_event(self._woken, None)
+            while self._to_review:
+                if batch := self._take_batch():
+                    await self._commit(batch)
+
+    def _take_batch(self) -> dict[Replica, Proposal]:
+        batch: dict[Replica, Proposal] = {}
+        guarded: set[int] = set()
+        for replica in list(itertools.islice(self._to_review, _BATCH_MAX)):
+            if proposal := self._proposal(replica):
+                guarded.update(broker.node_id for broker in proposal.brokers)
+                if batch and len(batch) + len(guarded) >= OPERATIONS_MAX:
+                    break
+                batch[replica] = proposal
+            del self._to_review[replica]
+        return batch
+
+    def _proposal(self, replica: Replica) -> Proposal | None:
+        state, log, node_id = replica.state, replica.log, self._view.node_id
+        if replica.is_closed:
+            return None
+        if replica.unreported_losses:
+            return Proposal(transitions.disqualified(state, node_id))
+        if replica.leadership:
+            return replica.leadership.desire(self._view.image.brokers, log.high_watermark)
+        if replica.is_elected and state.leader_epoch < log.epochs.last:
+            # The metadata was restored from a backup. An epoch must never be used twice.
+            return Proposal(replace(state, leader_epoch=log.epochs.last + 1))
+        is_electable = node_id in state.isr or node_id in state.eligible
+        if state.leader == NO_LEADER and not is_electable and not log.is_frozen:
+            # A corrupt log reports what it once had, so that a shorter one does not win unnoticed.
+            record = log.record
+            report = (
+                LogReport(record.epochs.last, record.durable_offset, False, node_id)
+                if log.damage
+                else LogReport(log.epochs.last, log.end_offset, True, node_id)
+            )
+            if report not in state.reports:
+                return Proposal(transitions.with_report(state, report))
+        return None
+
+    async def _commit(self, batch: dict[Replica, Proposal]) -> None:
+        guards: dict[Guard, None] = {}
+        leaderships = {replica: replica.leadership for replica in batch}
+        losses = {replica: replica.unreported_losses for replica in batch}
+        for replica, proposal in batch.items():
+            guards[proposal.state.guard()] = None
+            guards.update(dict.fromkeys(broker.guard() for broker in proposal.brokers))
+            if replica.leadership:
+                replica.leadership.note_proposed(proposal.state)
+        outcome = await self._view.commit(list(guards), [p.state.put() for p in batch.values()])
+        reported = []
+        for replica, proposal in batch.items():
+            if isinstance(outcome, Applied):
+                _explain(replica, proposal)
+                if losses[replica]:
+                    replica.unreported_losses -= losses[replica]
+                    reported.append(replica)
+            elif leadership := leaderships[replica]:
+                leadership.note_not_applied(
+                    proposal.state, is_certain=isinstance(outcome, Conflict)
+                )
+                replica.advance_high_watermark()
+            self.review(replica)
+        cleared = [r for r in reported if not r.unreported_losses and not r.is_closed]
+        self._storage.note_reported([replica.log for replica in cleared])
+        for replica in cleared:
+            replica.update(replica.state)
+        self._view.recheck()
+
+
+def _explain(replica: Replica, proposal: Proposal) -> None:
+    if proposal.reason:
+        state = proposal.state
+        level = logging.WARNING if len(state.isr) < state.min_isr else logging.INFO
+        message = "%s: leader %d in epoch %d, ISR %s, as %s"
+        logger.log(
+            level,
+            message,
+            replica,
+            state.leader,
+            state.leader_epoch,
+            list(state.isr),
+            proposal.reason,
+        )

@@ -1,0 +1,278 @@
+"""One partition on this broker: its log, its role, and its high watermark.
+
+Only what is below the high watermark is acknowledged or shown to consumers.
+"""
+
+import asyncio
+import bisect
+import collections
+import operator
+from collections.abc import Callable
+from typing import Protocol
+
+from floodmark.metadata.model import INTERNAL_TOPICS, PartitionState
+from floodmark.metadata.settings import TopicSettings
+from floodmark.protocol import batches, validation
+from floodmark.protocol.batches import BatchHeader
+from floodmark.protocol.errors import ErrorCode, KafkaError
+from floodmark.protocol.schema import Buffer
+from floodmark.protocol.validation import BatchRules
+from floodmark.replication.leadership import Leadership
+from floodmark.runtime.environment import Clock
+from floodmark.storage.log import Log, LogPolicy
+from floodmark.storage.reading import Span
+from floodmark.storage.storage import Storage
+
+Waiter = Callable[[ErrorCode], None]
+
+_end_offset = operator.itemgetter(0)
+
+
+class Watcher(Protocol):
+    def notify(self, *, urgent: bool) -> None:
+        """The replica has something new to tell. If it is not urgent, it can go with other news."""
+
+
+class Host(Protocol):
+    """What a replica needs from the broker's collection of them."""
+
+    node_id: int
+    incarnation: int
+    clock: Clock
+    storage: Storage
+
+    def role_changed(self, replica: "Replica") -> None: ...
+
+    def review(self, replica: "Replica") -> None:
+        """See whether the replica has a change to commit to the store."""
+
+
+class Replica:
+    def __init__(
+        self, host: Host, log: Log, state: PartitionState, settings: TopicSettings
+    ) -> None:
+        self._host = host
+        self.log = log
+        self.partition_id = log.record.partition_id
+        self.partition = self.partition_id.partition
+        self.topic_name = log.record.topic_name
+        self.is_internal = self.topic_name in INTERNAL_TOPICS
+        self.state = state
+        self.leadership: Leadership | None = None
+        #: Counts possible losses of data that the cluster has yet to be told of.
+        self.unreported_losses = int(log.record.suspect)
+        self.is_closed = False
+        self.consumers: dict[Watcher, None] = {}
+        self.followers: dict[Watcher, None] = {}
+        self._waiters: collections.deque[tuple[int, Waiter]] = collections.deque()
+        self._local_waiters: list[tuple[int, Waiter]] = []
+        self._short_reigns = 0
+        log.on_stable = self.advance_high_watermark
+        log.on_damage = self._note_damage
+        self.configure(settings)
+
+    def __str__(self) -> str:
+        return f"{self.topic_name}-{self.partition}"
+
+    @property
+    def is_leader(self) -> bool:
+        return self.leadership is not None
+
+    @property
+    def leader_epoch(self) -> int:
+        return self.state.leader_epoch
+
+    @property
+    def high_watermark(self) -> int:
+        return self.log.high_watermark
+
+    def configure(self, settings: TopicSettings) -> None:
+        self.settings = settings
+        self.is_strict = settings.durability == "strict"
+        self._rules = BatchRules(
+            settings.max_message_bytes,
+            settings.message_timestamp_type == "LogAppendTime",
+            settings.message_timestamp_before_max_ms,
+            settings.message_timestamp_after_max_ms,
+        )
+        policy = LogPolicy(
+            self.is_strict,
+            settings.segment_bytes,
+            settings.segment_ms,
+            settings.index_interval_bytes,
+            settings.flush_messages,
+            settings.flush_ms,
+        )
+        self.log.configure(policy)
+
+    def update(self, state: PartitionState) -> None:
+        """Take the role that `state` gives, as far as the log is fit for it."""
+        host, log, old = self._host, self.log, self.leadership
+        previous, self.state = self.state, state
+        leads = self.is_elected and state.leader_epoch >= log.epochs.last and self.is_fit
+        if old and leads and old.epoch == state.leader_epoch:
+            old.update(state)
+        elif old or leads:
+            if old:
+                self._short_reigns = 0 if old.has_quorum else self._short_reigns + 1
+            patience = 1 << min(self._short_reigns, 8)
+            self.leadership = Leadership(state, log.end_offset, patience) if leads else None
+            waiters = [*self._waiters, *self._local_waiters]
+            self._waiters.clear()
+            self._local_waiters.clear()
+            for _, waiter in waiters:
+                waiter(ErrorCode.NOT_LEADER_OR_FOLLOWER)
+        self.advance_high_watermark()
+        if len(state.isr) < state.min_isr <= len(previous.isr):
+            host.storage.remember_high_watermark(log)  # It may stand still over a restart.
+        if self.leadership is not old:
+            self.wake_watchers()
+            host.role_changed(self)
+        host.review(self)
+
+    @property
+    def is_elected(self) -> bool:
+        """Whether the store names this very process as the leader."""
+        state, host = self.state, self._host
+        return (state.leader, state.leader_incarnation) == (host.node_id, host.incarnation)
+
+    @property
+    def is_fit(self) -> bool:
+        log = self.log
+        return not (self.is_closed or self.unreported_losses or log.damage or log.is_frozen)
+
+    def close(self) -> None:
+        self.is_closed = True
+        self.update(self.state)
+
+    def check_leader(self, current_leader_epoch: int = -1) -> Leadership:
+        """Raise unless this replica leads, and in the epoch that the caller knows (KIP-320)."""
+        if current_leader_epoch >= 0 and current_leader_epoch != self.state.leader_epoch:
+            if current_leader_epoch < self.state.leader_epoch:
+                raise KafkaError(ErrorCode.FENCED_LEADER_EPOCH)
+            raise KafkaError(ErrorCode.UNKNOWN_LEADER_EPOCH)
+        if self.leadership is None:
+            if self.log.damage:
+                raise KafkaError(ErrorCode.KAFKA_STORAGE_ERROR, "This replica is corrupt.")
+            raise KafkaError(ErrorCode.NOT_LEADER_OR_FOLLOWER)
+        return self.leadership
+
+    def append(self, batch: memoryview, *, needs_quorum: bool = True) -> BatchHeader:
+        """Append as the leader. A retry is not written again, and gets its original's offsets.
+
+        If this raises, nothing was written.
+        """
+        leadership = self.leadership or self.check_leader()
+        log = self.log
+        now_ms = self._host.clock.wall_ms()
+        header = validation.admit(batch, self._rules, now_ms)
+        if header.attributes & batches.TRANSACTIONAL:
+            raise KafkaError(ErrorCode.INVALID_TXN_STATE, "Transactions are not supported.")
+        if header.producer_id >= 0 and (
+            original := log.producers.check(header, ever_written=log.end_offset > 0)
+        ):
+            return header._replace(
+                base_offset=original.base_offset, max_timestamp=original.max_timestamp
+            )
+        if needs_quorum and not leadership.has_quorum:
+            state = self.state
+            reason = f"{self} has {len(state.isr)} replicas in sync, and needs {state.min_isr}."
+            raise KafkaError(ErrorCode.NOT_ENOUGH_REPLICAS, reason)
+        header = batches.place(batch, log.end_offset, leadership.epoch)
+        log.append(batch, (header,), now_ms)
+        for follower in self.followers:
+            follower.notify(urgent=True)
+        if not self.is_strict:
+            self.advance_high_watermark()
+        return header
+
+    def when_committed(self, end_offset: int, waiter: Waiter) -> None:
+        """Call `waiter` once: when the high watermark gets there, or when this leadership ends."""
+        waiters = self._waiters
+        if self.leadership is None:
+            waiter(ErrorCode.NOT_LEADER_OR_FOLLOWER)
+        elif end_offset <= self.log.high_watermark and not (
+            waiters and waiters[0][0] <= end_offset
+        ):
+            waiter(ErrorCode.NONE)
+        elif not waiters or waiters[-1][0] <= end_offset:
+            waiters.append((end_offset, waiter))
+        else:
+            bisect.insort(waiters, (end_offset, waiter), key=_end_offset)
+
+    def when_stable(self, end_offset: int, waiter: Waiter) -> None:
+        """Call `waiter` once: when this replica alone has got there, or this leadership ends."""
+        bisect.insort(self._local_waiters, (end_offset, waiter), key=_end_offset)
+
+    def forget(self, waiter: Waiter) -> None:
+        for waiters in (self._waiters, self._local_waiters):
+            for entry in waiters:
+                if entry[1] is waiter:
+                    waiters.remove(entry)
+                    return
+
+    def advance_high_watermark(self) -> None:
+        leadership, log = self.leadership, self.log
+        if leadership is None:
+            return
+        stable = log.stable_end_offset
+        while self._local_waiters and self._local_waiters[0][0] <= stable:
+            self._local_waiters.pop(0)[1](ErrorCode.NONE)
+        committed = leadership.committed_offset(stable)
+        if committed <= log.high_watermark:
+            return
+        log.high_watermark = committed
+        while self._waiters and self._waiters[0][0] <= log.high_watermark:
+            self._waiters.popleft()[1](ErrorCode.NONE)
+        for consumer in self.consumers:
+            consumer.notify(urgent=True)
+        for follower in self.followers:
+            follower.notify(urgent=False)
+
+    def note_fetch(self, node_id: int, incarnation: int, offset: int, start_offset: int) -> None:
+        leadership = self.check_leader()
+        if node_id not in leadership.progress or node_id == leadership.node_id:
+            raise KafkaError(ErrorCode.NOT_LEADER_OR_FOLLOWER)
+        leadership.note_fetch(node_id, incarnation, offset, start_offset)
+        self.advance_high_watermark()
+        if node_id not in self.state.isr:
+            self._host.review(self)
+
+    def wake_watchers(self) -> None:
+        for watcher in (*self.consumers, *self.followers):
+            watcher.notify(urgent=True)
+
+    async def read(self, offset: int, max_bytes: int, *, uncommitted: bool = False) -> Buffer:
+        self.check_leader()
+        log = self.log
+        if not log.start_offset <= offset <= log.end_offset:
+            raise KafkaError(ErrorCode.OFFSET_OUT_OF_RANGE)
+        span = Span(offset, log.end_offset if uncommitted else log.high_watermark, max_bytes)
+        return (await self._host.storage.reads.read(log, span)).records
+
+    async def delete_records(self, offset: int, timeout_s: float) -> int:
+        """Delete below `offset`, on every replica in sync, and return the lowest log start."""
+        leadership, log = self.check_leader(), self.log
+        if self.is_internal:
+            raise KafkaError(ErrorCode.POLICY_VIOLATION, "Internal topics keep their records.")
+        if offset == -1:
+            offset = log.high_watermark
+        if not 0 <= offset <= log.high_watermark:
+            raise KafkaError(ErrorCode.OFFSET_OUT_OF_RANGE)
+        if offset > log.start_offset:
+            await self._host.storage.advance_start(log, offset)
+            self.wake_watchers()
+        deadline = self._host.clock.monotonic() + timeout_s
+        while self.leadership is leadership:
+            others = (n for n in self.state.isr if n != leadership.node_id)
+            starts = [log.start_offset, *(leadership.progress[n].start_offset for n in others)]
+            if min(starts) >= offset:
+                return min(starts)
+            if self._host.clock.monotonic() >= deadline:
+                raise KafkaError(ErrorCode.REQUEST_TIMED_OUT)
+            await asyncio.sleep(0.02)
+        raise KafkaError(ErrorCode.NOT_LEADER_OR_FOLLOWER)
+
+    def _note_damage(self) -> None:
+        self.unreported_losses += 1
+        self.update(self.state)

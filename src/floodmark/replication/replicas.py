@@ -1,0 +1,192 @@
+"""This broker's replicas, kept in line with the cluster's image.
+
+Data is removed only for a deletion record. A log that the metadata does not mention is left alone.
+"""
+
+import asyncio
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+
+from floodmark.metadata.model import (
+    NO_LEADER,
+    Deletion,
+    Overrides,
+    PartitionState,
+    Record,
+    Registration,
+    Topic,
+)
+from floodmark.metadata.stores.interface import OPERATIONS_MAX
+from floodmark.metadata.view import ClusterView
+from floodmark.protocol.errors import ErrorCode, KafkaError
+from floodmark.protocol.identifiers import PartitionId
+from floodmark.replication.proposals import Proposals
+from floodmark.replication.replica import Replica
+from floodmark.runtime.environment import Environment
+from floodmark.runtime.tasks import TaskScope, wait_for_event
+from floodmark.storage.storage import Storage
+
+
+class Replicas:
+    def __init__(
+        self, environment: Environment, view: ClusterView, storage: Storage, incarnation: int
+    ) -> None:
+        self._view = view
+        self.clock = environment.clock
+        self.storage = storage
+        self.node_id = view.node_id
+        self.incarnation = incarnation
+        self.local: dict[PartitionId, Replica] = {}
+        #: Called when a replica starts or stops leading, or leads in a new epoch.
+        self.leadership_listeners: list[Callable[[Replica], None]] = []
+        #: Called whenever a replica's state or fitness may have changed.
+        self.listeners: list[Callable[[Replica], None]] = []
+        self._proposals = Proposals(view, storage)
+        self._by_name: dict[tuple[str, int], Replica] = {}
+        self._missing: dict[PartitionId, None] = {}
+        self._woken = asyncio.Event()
+        self._has_deletions = asyncio.Event()
+
+    async def start(self, tasks: TaskScope, *, is_trusted: bool) -> None:
+        """Take up the replicas, and tell the cluster of any that may have lost data.
+
+        `is_trusted` is false for a new directory, or one that is older than the cluster knows.
+        """
+        self._view.listeners.append(self._note)
+        self._reconcile(list(self._view.image.partitions))
+        await self._create_missing()
+        if not is_trusted:
+            for replica in self.local.values():
+                replica.unreported_losses += 1
+                self.review(replica)
+        self._has_deletions.set()
+        tasks.spawn(self._proposals.run())
+        tasks.spawn(self._keep_creating())
+        tasks.spawn(self._keep_deleting())
+        await self._view.until(lambda: not any(r.unreported_losses for r in self.local.values()))
+
+    def close(self) -> None:
+        if self._note in self._view.listeners:
+            self._view.listeners.remove(self._note)
+        for replica in self.local.values():
+            replica.close()
+
+    def leader(self, topic_name: str, partition: int, current_leader_epoch: int = -1) -> Replica:
+        replica = self._by_name.get((topic_name, partition))
+        if replica is None:
+            raise _absence(self._view.image.topics.get(topic_name), partition)
+        replica.check_leader(current_leader_epoch)
+        return replica
+
+    def leader_by_id(
+        self, topic_id: bytes, partition: int, current_leader_epoch: int = -1
+    ) -> Replica:
+        replica = self.local.get(tuple.__new__(PartitionId, (topic_id, partition)))
+        if replica is None:
+            topic = self._view.image.topics_by_id.get(topic_id)
+            raise _absence(topic, partition) if topic else KafkaError(ErrorCode.UNKNOWN_TOPIC_ID)
+        replica.check_leader(current_leader_epoch)
+        return replica
+
+    def is_settled(self, topic: Topic) -> bool:
+        """Whether every partition has a leader, and this broker has taken up its own replicas."""
+        return all(
+            state.leader != NO_LEADER
+            and (self.node_id not in state.replicas or state.partition_id in self.local)
+            for state in self._view.image.states(topic)
+        )
+
+    def role_changed(self, replica: Replica) -> None:
+        for listener in self.leadership_listeners:
+            listener(replica)
+
+    def review(self, replica: Replica) -> None:
+        self._proposals.review(replica)
+        for listener in self.listeners:
+            listener(replica)
+
+    def _note(self, changed: Sequence[Record]) -> None:
+        affected: dict[PartitionId, None] = {}
+        if any(isinstance(record, Overrides | Registration | Deletion) for record in changed):
+            affected = dict.fromkeys(self.local)
+            self._has_deletions.set()
+        for record in changed:
+            if isinstance(record, PartitionState):
+                affected[record.partition_id] = None
+            elif isinstance(record, Topic):
+                for partition in range(len(record.assignment)):
+                    affected[PartitionId(record.topic_id, partition)] = None
+        self._reconcile(affected)
+
+    def _reconcile(self, partition_ids: Iterable[PartitionId]) -> None:
+        image = self._view.image
+        for partition_id in partition_ids:
+            topic = image.topics_by_id.get(partition_id.topic_id)
+            state = image.partitions.get(partition_id)
+            replica = self.local.get(partition_id)
+            if topic is None or state is None or self.node_id not in state.replicas:
+                if replica:
+                    self._drop(replica)
+                continue
+            settings = self._view.topic_settings(topic)
+            if replica is None:
+                log = self.storage.logs.get(partition_id)
+                if log is None:
+                    self._missing[partition_id] = None
+                    self._woken.set()
+                    continue
+                replica = self.local[partition_id] = Replica(self, log, state, settings)
+                self._by_name[topic.name, partition_id.partition] = replica
+            elif replica.settings is not settings:
+                replica.configure(settings)
+            replica.update(state)
+
+    def _drop(self, replica: Replica) -> None:
+        del self.local[replica.partition_id]
+        name = replica.topic_name, replica.partition
+        if self._by_name.get(name) is replica:
+            del self._by_name[name]
+        replica.close()
+
+    async def _keep_creating(self) -> None:
+        while True:
+            await wait_for_event(self._woken, None)
+            await self._create_missing()
+
+    async def _create_missing(self) -> None:
+        while self._missing:
+            missing, self._missing = self._missing, {}
+            topics = self._view.image.topics_by_id
+            wanted = [
+                (partition_id, topics[partition_id.topic_id].name)
+                for partition_id in missing
+                if partition_id.topic_id in topics and partition_id not in self.storage.logs
+            ]
+            await self.storage.create(wanted)
+            self._reconcile(missing)
+            self._view.recheck()
+
+    async def _keep_deleting(self) -> None:
+        image = self._view.image
+        while True:
+            await wait_for_event(self._has_deletions, None)
+            while True:
+                await self.storage.settle()  # A log that is being created must go too.
+                logs = self.storage.logs
+                if doomed := [log for key, log in logs.items() if key.topic_id in image.deletions]:
+                    await self.storage.delete(doomed)
+                    continue
+                owed = [d for d in image.deletions.values() if self.node_id in d.nodes]
+                if not owed:
+                    break
+                done = [
+                    replace(deletion, nodes=tuple(n for n in deletion.nodes if n != self.node_id))
+                    for deletion in owed[:OPERATIONS_MAX]
+                ]
+                await self._view.commit([d.guard() for d in done], [d.put() for d in done])
+
+
+def _absence(topic: Topic | None, partition: int) -> KafkaError:
+    if topic is None or not 0 <= partition < len(topic.assignment):
+        return KafkaError(ErrorCode.UNKNOWN_TOPIC_OR_PARTITION)
+    return KafkaError(ErrorCode.NOT_LEADER_OR_FOLLOWER)

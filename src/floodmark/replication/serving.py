@@ -1,0 +1,186 @@
+"""Answers a fetch: waits until there is enough to tell, then reads within the size limits.
+
+A consumer reads up to the high watermark. A follower reads up to the log's end, synced or not, so
+that its sync can overlap the leader's.
+"""
+
+from typing import NamedTuple
+
+from floodmark.protocol.errors import ErrorCode, KafkaError
+from floodmark.protocol.messages.fetch import EpochEndOffset, PartitionData
+from floodmark.replication.fetch_sessions import FetchSession, Interest
+from floodmark.replication.replica import Replica
+from floodmark.replication.replicas import Replicas
+from floodmark.runtime.tasks import wait_for_event
+from floodmark.storage.log import Log
+from floodmark.storage.reading import Span
+
+Answers = dict[Interest, PartitionData]
+
+
+class FetchLimits(NamedTuple):
+    wait_max_s: float
+    bytes_min: int
+    bytes_max: int
+
+
+class Fetch:
+    def __init__(self, replicas: Replicas, session: FetchSession, limits: FetchLimits) -> None:
+        self._replicas = replicas
+        self._session = session
+        self._limits = limits
+        self._is_due = limits.wait_max_s <= 0 or limits.bytes_min <= 0 or not session.interests
+        #: Errors and divergences, which the fetcher should hear of at once.
+        self._refusals: Answers = {}
+        self._readable: dict[Interest, Replica] = {}
+        self._current: dict[Interest, Replica] = {}
+
+    def hurry(self) -> None:
+        self._is_due = True
+        self._session.woken.set()
+
+    async def answer(self) -> Answers:
+        """The partitions that have something to tell, which is all that are new to the session."""
+        session, limits, clock = self._session, self._limits, self._replicas.clock
+        deadline = clock.monotonic() + limits.wait_max_s
+        while not session.is_closed:
+            session.woken.clear()
+            self._examine()
+            is_due = self._is_due or bool(self._refusals)
+            if is_due or self._may_be_enough():
+                answers, is_enough = await self._read()
+                if is_due or is_enough:
+                    return self._conclude(answers)
+            if not await wait_for_event(session.woken, deadline - clock.monotonic()):
+                self._is_due = True
+        raise KafkaError(ErrorCode.FETCH_SESSION_ID_NOT_FOUND)
+
+    def give_back(self) -> None:
+        """Leave in the session whatever the next fetch must look at again."""
+        session = self._session
+        for interest in (*self._refusals, *self._readable):
+            if session.interests.get((interest.topic, interest.wanted.partition)) is interest:
+                session.pending[interest] = None
+
+    def _examine(self) -> None:
+        session = self._session
+        while session.pending:
+            pending, session.pending = session.pending, {}
+            for interest in pending:
+                self._readable.pop(interest, None)
+                self._current.pop(interest, None)
+                try:
+                    self._classify(interest)
+                except KafkaError as error:
+                    self._refuse(interest, error)
+
+    def _classify(self, interest: Interest) -> None:
+        wanted, follower = interest.wanted, self._session.follower
+        replica = self._find(interest)
+        log, offset = replica.log, wanted.fetch_offset
+        if wanted.last_fetched_epoch >= 0 and offset >= log.start_offset:
+            epoch, end_offset = log.epochs.end_of(wanted.last_fetched_epoch, log.end_offset)
+            if epoch < wanted.last_fetched_epoch or end_offset < offset:
+                # This is no progress, however high the offset.
+                answer = self._refusals[interest] = _answer(interest, log)
+                answer.diverging_epoch = EpochEndOffset(epoch, end_offset)
+                return
+        if not log.start_offset <= offset <= log.end_offset:
+            raise KafkaError(ErrorCode.OFFSET_OUT_OF_RANGE)
+        if follower:
+            replica.note_fetch(*follower, offset, wanted.log_start_offset)
+            if interest.told and interest.told[1] != log.start_offset:
+                self._is_due = True
+        if offset < self._end_offset(log):
+            self._readable[interest] = replica
+        else:
+            self._current[interest] = replica
+
+    def _find(self, interest: Interest) -> Replica:
+        wanted, replica = interest.wanted, interest.replica
+        if replica is not None and not replica.is_closed:
+            replica.check_leader(wanted.current_leader_epoch)
+            return replica
+        topic, epoch = interest.topic, wanted.current_leader_epoch
+        if isinstance(topic, str):
+            replica = self._replicas.leader(topic, wanted.partition, epoch)
+        else:
+            replica = self._replicas.leader_by_id(topic, wanted.partition, epoch)
+        interest.watch(replica)
+        return replica
+
+    def _refuse(self, interest: Interest, error: KafkaError) -> None:
+        answer = PartitionData(interest.wanted.partition, error.code, -1, aborted_transactions=())
+        if self._session.follower and error.code == ErrorCode.OFFSET_OUT_OF_RANGE:
+            assert interest.replica is not None
+            answer = _answer(interest, interest.replica.log)  # It needs the range to recover.
+            answer.error_code = error.code
+        self._refusals[interest] = answer
+
+    def _end_offset(self, log: Log) -> int:
+        return log.end_offset if self._session.follower else log.high_watermark
+
+    def _may_be_enough(self) -> bool:
+        if self._limits.bytes_min == 1:
+            return bool(self._readable)
+        available = 0
+        for interest, replica in self._readable.items():
+            log, offset = replica.log, interest.wanted.fetch_offset
+            segment = log.segment_at(offset)
+            if segment.index is None or segment is not log.segments[-1]:
+                return True
+            available += segment.size - segment.index.before(offset - segment.base_offset)[1]
+        return available >= self._limits.bytes_min
+
+    async def _read(self) -> tuple[Answers, bool]:
+        reads = self._replicas.storage.reads
+        answers: Answers = {}
+        total = 0
+        is_cut_short = False
+        for interest, replica in list(self._readable.items()):
+            log, wanted = replica.log, interest.wanted
+            room = min(wanted.partition_max_bytes, self._limits.bytes_max - total)
+            try:
+                replica.check_leader(
+                    wanted.current_leader_epoch
+                )  # An earlier read may have waited.
+                if not log.start_offset <= wanted.fetch_offset <= log.end_offset:
+                    raise KafkaError(ErrorCode.OFFSET_OUT_OF_RANGE)
+                answer = _answer(interest, log)
+                span = Span(wanted.fetch_offset, self._end_offset(log), room, not total)
+                if room > 0 or not total:
+                    found = reads.cached(log, span) or await reads.read(log, span)
+                    answer.records = found.records
+                    total += len(found.records)
+                    is_cut_short |= found.next_offset < span.end_offset
+                answers[interest] = answer
+            except KafkaError as error:
+                del self._readable[interest]
+                self._refuse(interest, error)
+        return answers, is_cut_short or total >= self._limits.bytes_min or bool(self._refusals)
+
+    def _conclude(self, read: Answers) -> Answers:
+        for interest, replica in self._current.items():
+            log = replica.log
+            if interest.told != (log.high_watermark, log.start_offset) and replica.is_leader:
+                read[interest] = _answer(interest, log)
+            elif interest.told is None:
+                self._refuse(interest, KafkaError(ErrorCode.NOT_LEADER_OR_FOLLOWER))
+        answers: Answers = {}
+        for interest, answer in read.items():
+            told = answer.high_watermark, answer.log_start_offset
+            if answer.records:
+                # To the back of the queue, so that a busy partition cannot starve the others.
+                self._readable[interest] = self._readable.pop(interest)
+            if answer.records or interest.told != told:
+                interest.told, answers[interest] = told, answer
+        for interest, answer in self._refusals.items():
+            interest.told, answers[interest] = None, answer
+        return answers
+
+
+def _answer(interest: Interest, log: Log) -> PartitionData:
+    high_watermark = log.high_watermark
+    return PartitionData(
+        interest.wanted.partition, 0, high_watermark, high_watermark, log.start_offset
+    )

@@ -1,0 +1,51 @@
+"""ListOffsets v1-11."""
+
+from collections import Counter
+
+from floodmark.protocol.errors import ErrorCode, KafkaError
+from floodmark.protocol.messages.list_offsets import (
+    ListOffsetsPartition,
+    ListOffsetsPartitionResponse,
+    ListOffsetsRequest,
+    ListOffsetsResponse,
+    ListOffsetsTopicResponse,
+)
+from floodmark.replication.offsets import find_offset
+from floodmark.server.api import Api, Call
+
+#: The version in which each special timestamp appeared.
+_SINCE = {-1: 1, -2: 1, -3: 7, -4: 8, -5: 9, -6: 11}
+
+
+async def handle(call: Call, request: ListOffsetsRequest) -> ListOffsetsResponse:
+    asked = Counter((t.name, p.partition_index) for t in request.topics for p in t.partitions)
+    topics = []
+    for topic in request.topics:
+        answers = []
+        for wanted in topic.partitions:
+            answer = ListOffsetsPartitionResponse(wanted.partition_index)
+            if asked[topic.name, wanted.partition_index] > 1:
+                answer.error_code = ErrorCode.INVALID_REQUEST
+            else:
+                await _look_up(call, topic.name, wanted, answer)
+            answers.append(answer)
+        topics.append(ListOffsetsTopicResponse(topic.name, answers))
+    return ListOffsetsResponse(topics=topics)
+
+
+async def _look_up(
+    call: Call, topic: str, wanted: ListOffsetsPartition, answer: ListOffsetsPartitionResponse
+) -> None:
+    broker = call.broker
+    try:
+        if wanted.timestamp < 0 and call.version < _SINCE.get(wanted.timestamp, call.version + 1):
+            raise KafkaError(ErrorCode.UNSUPPORTED_VERSION)
+        replica = broker.replicas.leader(topic, wanted.partition_index, wanted.current_leader_epoch)
+        found = await find_offset(replica, broker.storage.reads, wanted.timestamp)
+        answer.timestamp, answer.offset, answer.leader_epoch = found
+    except KafkaError as error:
+        is_too_new = error.code == ErrorCode.OFFSET_NOT_AVAILABLE and call.version < 5
+        answer.error_code = ErrorCode.LEADER_NOT_AVAILABLE if is_too_new else error.code
+
+
+API = Api(ListOffsetsRequest, range(1, 12), handle)

@@ -1,0 +1,31 @@
+"""OffsetForLeaderEpoch v2-4, by which a consumer learns that its position was truncated."""
+
+from floodmark.protocol.errors import KafkaError
+from floodmark.protocol.messages.offset_for_leader_epoch import (
+    EpochEndOffset,
+    OffsetForLeaderEpochRequest,
+    OffsetForLeaderEpochResponse,
+    OffsetForLeaderPartition,
+    OffsetForLeaderTopicResult,
+)
+from floodmark.replication.offsets import end_of_epoch
+from floodmark.server.api import Api, Call
+
+
+def handle(call: Call, request: OffsetForLeaderEpochRequest) -> OffsetForLeaderEpochResponse:
+    topics = [
+        OffsetForLeaderTopicResult(t.topic, [_look_up(call, t.topic, p) for p in t.partitions])
+        for t in request.topics
+    ]
+    return OffsetForLeaderEpochResponse(topics=topics)
+
+
+def _look_up(call: Call, topic: str, wanted: OffsetForLeaderPartition) -> EpochEndOffset:
+    try:
+        replica = call.broker.replicas.leader(topic, wanted.partition, wanted.current_leader_epoch)
+    except KafkaError as error:
+        return EpochEndOffset(error.code, wanted.partition)
+    return EpochEndOffset(0, wanted.partition, *end_of_epoch(replica, wanted.leader_epoch))
+
+
+API = Api(OffsetForLeaderEpochRequest, range(2, 5), handle)

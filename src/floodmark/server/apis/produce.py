@@ -1,0 +1,145 @@
+"""Produce v3-13: append now, and reply once the batches are committed."""
+
+import asyncio
+
+from floodmark.protocol import batches
+from floodmark.protocol.compression import Compression
+from floodmark.protocol.errors import ErrorCode, KafkaError
+from floodmark.protocol.messages.produce import (
+    LeaderIdAndEpoch,
+    NodeEndpoint,
+    PartitionProduceData,
+    PartitionProduceResponse,
+    ProduceRequest,
+    ProduceResponse,
+    TopicProduceData,
+    TopicProduceResponse,
+)
+from floodmark.replication.replica import Replica
+from floodmark.server.api import Api, Call, CloseConnection, Reply
+from floodmark.server.deadlines import Deadlines
+from floodmark.server.redirection import current_leader
+
+_CODEC_POSITION = 22
+
+
+class _Reply:
+    """A response that waits for some of its partitions."""
+
+    __slots__ = ("deadlines", "future", "response", "waiting")
+
+    def __init__(self, response: ProduceResponse, deadlines: Deadlines) -> None:
+        self.response = response
+        self.deadlines = deadlines
+        self.waiting: dict[_Commit, None] = {}
+        self.future: asyncio.Future[ProduceResponse] | None = None
+
+    def expire(self) -> None:
+        for commit in list(self.waiting):
+            commit.replica.forget(commit)
+            commit(ErrorCode.REQUEST_TIMED_OUT)
+
+
+class _Commit:
+    """Waits for one partition's batch."""
+
+    __slots__ = ("answer", "replica", "reply")
+
+    def __init__(self, reply: _Reply, replica: Replica, answer: PartitionProduceResponse) -> None:
+        self.reply = reply
+        self.replica = replica
+        self.answer = answer
+        reply.waiting[self] = None
+
+    def __call__(self, outcome: ErrorCode) -> None:
+        if outcome:
+            # The batch is in the log and may yet commit. Clients take NOT_LEADER_OR_FOLLOWER to
+            # mean that it was not written, and this code to mean that nobody knows.
+            answer = self.answer
+            answer.error_code = ErrorCode.REQUEST_TIMED_OUT
+            answer.base_offset = answer.log_append_time_ms = -1
+        reply = self.reply
+        del reply.waiting[self]
+        if not reply.waiting and reply.future is not None:
+            reply.deadlines.discard(reply)
+            reply.future.set_result(reply.response)
+
+
+def handle(call: Call, request: ProduceRequest) -> Reply:
+    topics: list[TopicProduceResponse] = []
+    reply = _Reply(ProduceResponse(topics), call.broker.deadlines)
+    refusal: KafkaError | None = None
+    for topic in request.topic_data:
+        answers = []
+        for data in topic.partition_data:
+            try:
+                answers.append(_append(call, request.acks, topic, data, reply))
+            except KafkaError as error:
+                refusal = error
+                answers.append(_refuse(call, topic, data.index, error, reply.response))
+        topics.append(TopicProduceResponse(topic.name, topic.topic_id, answers))
+    if request.acks == 0:
+        if refusal:
+            raise CloseConnection(f"a produce request with acks=0 failed: {refusal}")
+        return None
+    if not reply.waiting:
+        return reply.response
+    reply.future = asyncio.get_running_loop().create_future()
+    reply.deadlines.add(reply, request.timeout_ms / 1000)
+    return reply.future
+
+
+def _append(
+    call: Call, acks: int, topic: TopicProduceData, data: PartitionProduceData, reply: _Reply
+) -> PartitionProduceResponse:
+    if not -1 <= acks <= 1:
+        raise KafkaError(ErrorCode.INVALID_REQUIRED_ACKS)
+    if call.version >= 13:
+        replica = call.broker.replicas.leader_by_id(topic.topic_id, data.index)
+    else:
+        replica = call.broker.replicas.leader(topic.name, data.index)
+    if replica.is_internal:
+        raise KafkaError(ErrorCode.INVALID_TOPIC_EXCEPTION, "Clients may not write to this topic.")
+    batch = memoryview(data.records or b"")
+    if call.version < 7 and _is_zstd(batch):
+        raise KafkaError(ErrorCode.UNSUPPORTED_COMPRESSION_TYPE, "zstd needs Produce v7.")
+    # Many clients default to acks=1, and under `strict` they too get the promise.
+    must_commit = acks == -1 or (acks == 1 and replica.is_strict)
+    header = replica.append(batch, needs_quorum=must_commit)
+    append_time = header.max_timestamp if header.attributes & batches.LOG_APPEND_TIME else -1
+    log = replica.log
+    answer = PartitionProduceResponse(
+        data.index, 0, header.base_offset, append_time, log.start_offset
+    )
+    end_offset = header.base_offset + header.last_offset_delta + 1
+    if must_commit:
+        replica.when_committed(end_offset, _Commit(reply, replica, answer))
+    elif acks == 1 and log.stable_end_offset < end_offset:
+        replica.when_stable(end_offset, _Commit(reply, replica, answer))
+    return answer
+
+
+def _is_zstd(batch: memoryview) -> bool:
+    if len(batch) < batches.HEADER_BYTES:
+        return False
+    return batch[_CODEC_POSITION] & batches.COMPRESSION_MASK == Compression.ZSTD
+
+
+def _refuse(
+    call: Call, topic: TopicProduceData, partition: int, error: KafkaError, whole: ProduceResponse
+) -> PartitionProduceResponse:
+    code = error.code
+    if code == ErrorCode.KAFKA_STORAGE_ERROR and call.version < 4:
+        code = ErrorCode.NOT_LEADER_OR_FOLLOWER  # Such clients do not know that it is retriable.
+    answer = PartitionProduceResponse(partition, code, -1, error_message=error.message)
+    key = topic.topic_id if call.version >= 13 else topic.name
+    if found := current_leader(call.broker.view.image, key, partition, error.code):
+        leader, epoch = found
+        answer.current_leader = LeaderIdAndEpoch(leader.node_id, epoch)
+        endpoint = NodeEndpoint(leader.node_id, leader.host, leader.port, leader.rack)
+        if endpoint not in whole.node_endpoints:
+            whole.node_endpoints = [*whole.node_endpoints, endpoint]
+    return answer
+
+
+API = Api(ProduceRequest, range(3, 14), handle)

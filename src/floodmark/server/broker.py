@@ -1,0 +1,186 @@
+"""One broker: its parts, and the order in which they start and stop."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable
+from typing import NamedTuple
+
+from floodmark.controller.administration import Administration
+from floodmark.controller.loop import Controller
+from floodmark.controller.membership import Membership
+from floodmark.controller.producer_ids import ProducerIdSource
+from floodmark.coordinators.groups.coordinator import GroupCoordinator
+from floodmark.metadata.settings import Endpoint, StaticSettings
+from floodmark.metadata.stores.interface import Store
+from floodmark.metadata.view import ClusterView
+from floodmark.replication.fetch_sessions import FetchSessions
+from floodmark.replication.housekeeping import keep_house
+from floodmark.replication.replicas import Replicas
+from floodmark.runtime.environment import Environment
+from floodmark.runtime.network import Listener
+from floodmark.runtime.tasks import TaskScope
+from floodmark.server.connection import Connection
+from floodmark.server.deadlines import Deadlines
+from floodmark.storage.storage import Storage, StorageOptions, open_storage
+
+logger = logging.getLogger(__name__)
+
+_ELECTION_WAIT_S = 10.0
+_HAND_OVER_WAIT_S = 10.0
+_REPLIES_WAIT_S = 2.0
+_LEAVE_WAIT_S = 2.0
+
+
+class BrokerOptions(NamedTuple):
+    settings: StaticSettings
+    storage: StorageOptions
+    #: Called once the data directory exists and is locked.
+    open_store: Callable[[], Store]
+    #: For topics that name none, unless `default.replication.factor` is set.
+    replication_factor: int = 1
+
+
+class Broker:
+    """`run` is its whole life. Its parts are there for handlers once it is ready."""
+
+    storage: Storage
+    view: ClusterView
+    membership: Membership
+    replicas: Replicas
+    administration: Administration
+    producer_ids: ProducerIdSource
+    groups: GroupCoordinator
+    address: Endpoint
+
+    def __init__(
+        self, environment: Environment, options: BrokerOptions, listener: Listener
+    ) -> None:
+        self.environment = environment
+        self.node_id = options.storage.node_id
+        self.data_dir = options.storage.data_dir
+        self.tasks = TaskScope(self._fail)
+        #: A handler's failure is its connection's to report, and does not stop the broker.
+        self.handlers = TaskScope(lambda error: None)
+        self.connections: dict[Connection, None] = {}
+        self.fetch_sessions = FetchSessions(environment)
+        self.deadlines = Deadlines(environment.clock)
+        self.ready = asyncio.Event()
+        self._options = options
+        self._listener = listener
+        self._stopping = asyncio.Event()
+        self._failure: BaseException | None = None
+        self._life: asyncio.Task[None] | None = None
+
+    @property
+    def is_serving(self) -> bool:
+        return self.ready.is_set() and not self._stopping.is_set()
+
+    def stop(self) -> None:
+        self._stopping.set()
+        if self._life and not self.ready.is_set():
+            self._life.cancel()
+
+    async def run(self) -> None:
+        """Serve until `stop`, or raise what made it impossible."""
+        async with contextlib.AsyncExitStack() as resources:
+            resources.callback(self._listener.close)
+            self._life = TaskScope(self._fail).spawn(self._live(resources))
+            try:
+                await asyncio.gather(self._life, return_exceptions=True)
+            finally:
+                self._life = None
+                await self._halt()
+        if self._failure:
+            raise self._failure
+
+    def _fail(self, error: BaseException) -> None:
+        if self._failure is None:
+            self._failure = error
+            self._stopping.set()
+            for connection in list(self.connections):
+                connection.abort()
+            if self._life:
+                self._life.cancel()
+
+    async def _live(self, resources: contextlib.AsyncExitStack) -> None:
+        await self._join(resources)
+        await self._listener.accept(lambda: Connection(self))
+        await self.view.until(self._has_taken_up_its_work, _ELECTION_WAIT_S)
+        self.ready.set()
+        await self._stopping.wait()
+
+        self.membership.announce_stop()
+        await self.view.until(self._has_handed_over, _HAND_OVER_WAIT_S)
+        await self._end_connections()
+        await self._halt()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_LEAVE_WAIT_S):
+                await self.membership.leave()
+        await self.storage.close()
+
+    async def _join(self, resources: contextlib.AsyncExitStack) -> None:
+        environment, options, tasks = self.environment, self._options, self.tasks
+        self.storage = await open_storage(environment, options.storage, self._fail)
+        resources.push_async_callback(self.storage.abandon)
+        store = options.open_store()
+        resources.push_async_callback(store.close)
+        self.view = view = ClusterView(store, options.settings)
+        await view.reload()
+        tasks.spawn(view.follow())
+
+        self.membership = Membership(environment, view, self.storage)
+        await self.membership.identify()
+        self.replicas = Replicas(environment, view, self.storage, self.membership.incarnation)
+        self.groups = GroupCoordinator(environment, view, self.replicas, tasks)
+        replication_factor = view.settings.default_replication_factor or options.replication_factor
+        self.administration = Administration(environment, view, replication_factor)
+        self.producer_ids = ProducerIdSource(view)
+        await self.replicas.start(tasks, is_trusted=self.membership.is_trusted)
+
+        self.address = self._advertised_address()
+        await self.membership.register(self.address, tasks)
+        tasks.spawn(Controller(view, self.membership).run())
+        tasks.spawn(keep_house(view, self.replicas))
+
+    def _advertised_address(self) -> Endpoint:
+        settings = self.view.settings
+        host, port = address = settings.advertised_listener or settings.listener
+        if address.is_wildcard:
+            host = self.environment.network.host_name()
+        return Endpoint(host, port or self._listener.port)
+
+    def _has_taken_up_its_work(self) -> bool:
+        """Whether it leads the partitions that have no other replica."""
+        return self.view.image.controller is not None and all(
+            replica.is_leader or replica.log.damage or len(replica.state.replicas) > 1
+            for replica in self.replicas.local.values()
+        )
+
+    def _has_handed_over(self) -> bool:
+        """Whether it is in no ISR that has another member."""
+        return not any(
+            self.node_id in replica.state.isr and len(replica.state.isr) > 1
+            for replica in self.replicas.local.values()
+        )
+
+    async def _end_connections(self) -> None:
+        self._listener.close()
+        for connection in list(self.connections):
+            connection.end()
+        clock = self.environment.clock
+        deadline = clock.monotonic() + _REPLIES_WAIT_S
+        while self.connections and clock.monotonic() < deadline:
+            await asyncio.sleep(0.01)
+
+    async def _halt(self) -> None:
+        """Stop everything that could touch a log."""
+        self._listener.close()
+        for connection in list(self.connections):
+            connection.abort()
+        await self.handlers.close()
+        if hasattr(self, "groups"):
+            self.replicas.close()
+            self.groups.close()
+        self.deadlines.close()
+        await self.tasks.close()

@@ -1,0 +1,197 @@
+"""One client's connection. Requests take effect in order, and replies leave in that order.
+
+It goes on reading and appending while earlier replies wait for a sync, or a commit round would have
+nothing to group. Budgets bound what waits, and past them the socket is left unread.
+"""
+
+import asyncio
+import collections
+import logging
+from typing import TYPE_CHECKING, Any, cast
+
+from floodmark.protocol import framing
+from floodmark.protocol.codec import MalformedMessage
+from floodmark.protocol.schema import Buffer, Response
+from floodmark.server import registry
+from floodmark.server.api import Call, CloseConnection
+
+if TYPE_CHECKING:
+    from floodmark.server.broker import Broker
+
+logger = logging.getLogger(__name__)
+
+#: Requests that have had their effect and wait for their reply.
+UNANSWERED_BYTES_MAX = 16 << 20
+UNANSWERED_MAX = 1024
+#: Requests that have been read and wait for their turn.
+BACKLOG_BYTES_MAX = 1 << 20
+
+_JOIN_BYTES_MAX = 64 << 10
+
+#: The response or its future, the version, the correlation id, and the request's size.
+_Unanswered = tuple[Response | asyncio.Future[Any], int, int, int]
+
+
+class Connection(asyncio.Protocol):
+    def __init__(self, broker: "Broker") -> None:
+        self._broker = broker
+        self._splitter = framing.FrameSplitter(broker.view.settings.socket_request_max_bytes)
+        self._transport: asyncio.Transport | None = None
+        self._host = ""
+        self._backlog: collections.deque[memoryview] = collections.deque()
+        self._backlog_bytes = 0
+        self._unanswered: collections.deque[_Unanswered] = collections.deque()
+        self._unanswered_bytes = 0
+        #: The request that the next one must wait for.
+        self._blocking: tuple[Call, asyncio.Task[Any]] | None = None
+        self._is_reading = True
+        self._is_writable = True
+        self._is_ending = False
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._host = (transport.get_extra_info("peername") or ("",))[0]
+        self._broker.connections[self] = None
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._broker.connections.pop(self, None)
+        self._transport = None
+        self._backlog.clear()
+        self._unanswered.clear()
+        if self._blocking:
+            self._blocking[1].cancel()
+
+    def data_received(self, data: bytes) -> None:
+        if self._is_ending:
+            return
+        try:
+            frames = self._splitter.feed(data)
+        except MalformedMessage as error:
+            self._hang_up(error)
+            return
+        if frames:
+            self._backlog.extend(frames)
+            self._backlog_bytes += sum(map(len, frames))
+            self._advance()
+
+    def eof_received(self) -> bool:
+        # A producer with acks=0 may leave as soon as it has sent, and its requests still count.
+        self._is_ending = True
+        return bool(self._backlog)
+
+    def pause_writing(self) -> None:
+        self._is_writable = False
+
+    def resume_writing(self) -> None:
+        self._is_writable = True
+        asyncio.get_running_loop().call_soon(self._advance)
+
+    def end(self) -> None:
+        """Take no more requests, and close once the acknowledgements that are due have left."""
+        self._is_ending = True
+        self._backlog.clear()
+        if self._blocking:
+            self._blocking[1].cancel()
+        self._advance()
+
+    def abort(self) -> None:
+        if transport := self._transport:
+            self._transport = None
+            transport.abort()
+
+    def _advance(self, _finished: object = None) -> None:
+        try:
+            self._send_ready()
+            while self._backlog and self._may_begin():
+                frame = self._backlog.popleft()
+                self._backlog_bytes -= len(frame)
+                self._begin(frame)
+                self._send_ready()
+        except (MalformedMessage, CloseConnection) as error:
+            self._hang_up(error)
+        except Exception:
+            logger.exception("Closing the connection from %s after an internal error", self._host)
+            self.abort()
+        transport = self._transport
+        if transport is None:
+            return
+        if self._blocking and self._backlog:
+            call = self._blocking[0]
+            call.is_followed = True
+            if call.on_followed:
+                call.on_followed()
+        if self._is_ending:
+            if not self._backlog and not self._unanswered:
+                transport.close()
+        elif self._is_reading != (self._backlog_bytes < BACKLOG_BYTES_MAX):
+            self._is_reading = not self._is_reading
+            transport.resume_reading() if self._is_reading else transport.pause_reading()
+
+    def _may_begin(self) -> bool:
+        if self._blocking and self._blocking[1].done():
+            self._blocking = None
+        return (
+            self._blocking is None
+            and self._transport is not None
+            and self._is_writable
+            and self._unanswered_bytes < UNANSWERED_BYTES_MAX
+            and len(self._unanswered) < UNANSWERED_MAX
+        )
+
+    def _begin(self, frame: memoryview) -> None:
+        header = framing.read_request_header(frame)
+        api_key, version, correlation_id, client_id, _ = header
+        api = registry.APIS.get(api_key)
+        reply: Any
+        if api is None or version not in api.versions:
+            reply, version = registry.refuse(api_key, version), 0
+        else:
+            call = Call(self._broker, version, client_id, self._host)
+            reply = api.handle(call, framing.read_request(api.request, header, frame))
+            if reply is None:
+                return
+            if not isinstance(reply, Response):
+                if not isinstance(reply, asyncio.Future):
+                    reply = self._broker.handlers.spawn(reply)
+                    self._blocking = call, reply
+                reply.add_done_callback(self._advance)
+        self._unanswered.append((reply, version, correlation_id, len(frame)))
+        self._unanswered_bytes += len(frame)
+
+    def _send_ready(self) -> None:
+        unanswered = self._unanswered
+        parts: list[Buffer] = []
+        try:
+            while unanswered:
+                reply, version, correlation_id, size = unanswered[0]
+                if not isinstance(reply, Response) and not reply.done():
+                    break
+                unanswered.popleft()
+                self._unanswered_bytes -= size
+                if not isinstance(reply, Response):
+                    if reply.cancelled():
+                        raise CloseConnection
+                    reply = cast(Response, reply.result())
+                parts += framing.write_response(reply, version, correlation_id)
+        finally:
+            if parts and self._transport and not self._transport.is_closing():
+                self._transport.writelines(_gathered(parts))
+
+    def _hang_up(self, error: Exception) -> None:
+        """Drop the later requests. The earlier ones were sound, and still get their replies."""
+        if str(error):
+            logger.warning("Closing the connection from %s: %s", self._host, error)
+        self.end()
+
+
+def _gathered(parts: list[Buffer]) -> list[Buffer]:
+    """Join the small parts, and leave large ones uncopied."""
+    if sum(map(len, parts)) <= _JOIN_BYTES_MAX:
+        return [b"".join(parts)]
+    gathered: list[Buffer] = []
+    start = 0
+    for index, part in enumerate(parts):
+        if len(part) > _JOIN_BYTES_MAX:
+            gathered += b"".join(parts[start:index]), part
+            start = index + 1
+    return [*gathered, b"".join(parts[start:])]

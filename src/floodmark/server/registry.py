@@ -1,0 +1,50 @@
+"""Every API that the broker serves. What it advertises is derived from this list."""
+
+import importlib
+
+from floodmark.protocol.codec import MalformedMessage
+from floodmark.protocol.errors import ErrorCode
+from floodmark.protocol.framing import API_VERSIONS_KEY
+from floodmark.protocol.messages.api_versions import (
+    ApiVersion,
+    ApiVersionsRequest,
+    ApiVersionsResponse,
+)
+from floodmark.protocol.messages.produce import ProduceRequest
+from floodmark.server.api import Api, Call
+
+_MODULES = (
+    *("metadata", "produce", "fetch", "list_offsets", "init_producer_id"),
+    *("offset_for_leader_epoch", "find_coordinator", "join_group", "sync_group", "heartbeat"),
+    *("leave_group", "offset_commit", "offset_fetch", "describe_groups", "list_groups"),
+    *("delete_groups", "offset_delete", "create_topics", "delete_topics", "create_partitions"),
+    *("delete_records", "describe_configs", "alter_configs", "incremental_alter_configs"),
+    *("list_config_resources", "describe_cluster", "describe_topic_partitions"),
+    "describe_log_dirs",
+)
+
+
+def _list_versions(call: Call, request: ApiVersionsRequest) -> ApiVersionsResponse:
+    return ApiVersionsResponse(api_keys=[_advertised(APIS[key]) for key in sorted(APIS)])
+
+
+APIS: dict[int, Api] = {
+    api.request.API_KEY: api
+    for api in (
+        Api(ApiVersionsRequest, range(0, 5), _list_versions),
+        *(importlib.import_module(f"floodmark.server.apis.{name}").API for name in _MODULES),
+    )
+}
+
+
+def refuse(api_key: int, version: int) -> ApiVersionsResponse:
+    """Only ApiVersions has a way to refuse a version: a v0 reply with the range that works."""
+    if api_key != API_VERSIONS_KEY:
+        raise MalformedMessage(f"version {version} of API {api_key} is not supported")
+    return ApiVersionsResponse(ErrorCode.UNSUPPORTED_VERSION, [_advertised(APIS[api_key])])
+
+
+def _advertised(api: Api) -> ApiVersion:
+    # librdkafka before 2.11.1 turns compression off unless it sees Produce v0 (KAFKA-18659).
+    lowest = 0 if api.request is ProduceRequest else api.versions[0]
+    return ApiVersion(api.request.API_KEY, lowest, api.versions[-1])

@@ -1,0 +1,80 @@
+"""Takes checkpoints: syncs the dirty logs, stores the ledger, and so frees the journal."""
+
+import asyncio
+
+from floodmark.runtime.environment import Environment
+from floodmark.runtime.tasks import TaskScope, wait_for_event
+from floodmark.storage import checkpoint
+from floodmark.storage.commits import Commits
+
+#: How much of a segment a start after a crash may have to scan, besides what the journal holds.
+SUMMARY_INTERVAL_BYTES = 8 << 20
+
+_LANES = 2
+_LOGS_PER_JOB = 8
+
+
+class Checkpointer:
+    """One is taken when the journal is half full, when a segment is sealed, and at intervals."""
+
+    def __init__(
+        self, environment: Environment, data_dir: str, commits: Commits, interval_ms: int
+    ) -> None:
+        self._environment = environment
+        self._data_dir = data_dir
+        self._commits = commits
+        self._interval_s = interval_ms / 1000
+        self._lock = asyncio.Lock()
+        self.tasks = TaskScope(commits.fail)
+        self.tasks.spawn(self._run())
+
+    async def take(self, *, summarize_all: bool = False, clean: bool = False) -> None:
+        commits, disk = self._commits, self._environment.disk
+        async with self._lock:
+            for log in commits.logs.values():
+                if not log.is_frozen:
+                    log.record.high_watermark = min(log.high_watermark, log.durable_end_offset)
+            # The mark comes first: every append journaled before it is in a log that is dirty now.
+            mark = commits.journal.mark
+            captured = checkpoint.capture(commits.ledger, mark, clean=clean)
+            await self._sync_dirty(0 if summarize_all else SUMMARY_INTERVAL_BYTES)
+            await commits.run(lambda: checkpoint.write(disk, self._data_dir, captured))
+            commits.journal.release(mark)
+
+    async def finish(self) -> None:
+        """Take the last one, which tells the next start that there is nothing to recover."""
+        await self.take(summarize_all=True)
+        await self._commits.journal.flush()
+        async with self._lock:
+            await self.tasks.close()
+        await self.take(summarize_all=True, clean=True)
+
+    async def _run(self) -> None:
+        commits, clock = self._commits, self._environment.clock
+        due = clock.monotonic() + self._interval_s
+        while True:
+            if not await wait_for_event(commits.checkpoint_wanted, due - clock.monotonic()):
+                due = 0
+            if is_due := clock.monotonic() >= due:
+                due = clock.monotonic() + self._interval_s
+            has_changed = commits.dirty or not commits.journal.is_empty
+            if commits.journal.is_filling or commits.has_rolled or (is_due and has_changed):
+                commits.has_rolled = False
+                await self.take(summarize_all=is_due)
+
+    async def _sync_dirty(self, summarize_from_bytes: int) -> None:
+        commits = self._commits
+        logs, commits.dirty = list(commits.dirty), {}
+        for log in logs:
+            log.is_dirty = False
+        jobs = (logs[start : start + _LOGS_PER_JOB] for start in range(0, len(logs), _LOGS_PER_JOB))
+
+        async def lane() -> None:
+            for job in jobs:
+                await commits.sync(job, summarize_from_bytes)
+
+        await asyncio.gather(*(commits.tasks.spawn(lane()) for _ in range(_LANES)))
+        for log in logs:
+            last = log.segments[-1]
+            if last.summarized_size < last.size and not log.record.deleted:
+                commits.note_dirty(log)

@@ -1,0 +1,199 @@
+"""Makes appends durable, by the cheaper of two ways.
+
+Small appends share the journal's rounds. A large one syncs its own segment, so that it is written
+once, and then journals only the offset that it reached. Either way the ledger's durable offset
+moves when a journal round is synced, and at no other time.
+"""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from floodmark.runtime.disk import File, is_out_of_space, is_shortage
+from floodmark.runtime.environment import Environment
+from floodmark.runtime.tasks import TaskScope
+from floodmark.storage.checkpoint import JournalMark
+from floodmark.storage.files import OpenFiles
+from floodmark.storage.journal import Journal
+from floodmark.storage.ledger import Entry, Kind, Ledger
+from floodmark.storage.log import Log
+from floodmark.storage.space import SpaceReserve
+from floodmark.storage.syncing import LogSync
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+DIRECT_SYNC_BYTES = 256 << 10
+
+_BACKLOG_BYTES_MAX = 1 << 20
+_SYNC_THREADS = 8
+_RETRY_INTERVAL_S = 0.5
+
+
+class _DirectSync:
+    """A log whose own files are being synced, and the small appends that came meanwhile."""
+
+    def __init__(self) -> None:
+        self.again = True
+        self.backlog: list[Entry] = []
+        self.backlog_bytes = 0
+
+
+class Commits:
+    def __init__(
+        self,
+        environment: Environment,
+        ledger: Ledger,
+        journal_file: File,
+        mark: JournalMark,
+        space: SpaceReserve,
+        on_failure: Callable[[BaseException], None],
+    ) -> None:
+        self._disk = environment.disk
+        self._journal_file = journal_file
+        self._on_failure = on_failure
+        self._journal_worker = environment.workers("journal", 1)
+        self._workers = environment.workers("sync", _SYNC_THREADS)
+        self.ledger = ledger
+        self.space = space
+        self.files = OpenFiles(environment.disk)
+        self.tasks = TaskScope(self.fail)
+        self.checkpoint_wanted = asyncio.Event()
+        self.has_rolled = False
+        self.journal = Journal(
+            journal_file,
+            mark,
+            self._journal_worker,
+            self._synced,
+            self.checkpoint_wanted.set,
+            self.fail,
+        )
+        self.add: Callable[[Entry], None] = self.journal.add
+        self.logs: dict[int, Log] = {}
+        self.failure: BaseException | None = None
+        self.dirty: dict[Log, None] = {}
+        self._direct: dict[Log, _DirectSync] = {}
+        self._timers: dict[Log, asyncio.TimerHandle] = {}
+
+    def commit(self, log: Log, entry: Entry) -> None:
+        """Make the log durable up to the end of the append that `entry` describes."""
+        size = len(entry.payload)
+        is_small = size < DIRECT_SYNC_BYTES and self.journal.has_room_for(size)
+        direct = self._direct.get(log) if self._direct else None
+        base_offset = int.from_bytes(entry.payload[:8])
+        if direct is None and is_small and log.committed_to == base_offset:
+            log.committed_to = entry.offset
+            self.add(entry)
+        elif direct and is_small and direct.backlog_bytes < _BACKLOG_BYTES_MAX:
+            direct.backlog.append(entry)
+            direct.backlog_bytes += size
+        else:
+            self._sync_directly(log)
+
+    def commit_later(self, log: Log, delay_ms: int) -> None:
+        if not delay_ms:
+            self._sync_directly(log)
+        elif log not in self._timers:
+            loop = asyncio.get_running_loop()
+            self._timers[log] = loop.call_later(delay_ms / 1000, self._flush_is_due, log)
+
+    def note_dirty(self, log: Log) -> None:
+        log.is_dirty = True
+        self.dirty[log] = None
+
+    def note_roll(self) -> None:
+        self.has_rolled = True
+        self.checkpoint_wanted.set()
+
+    def note_error(self, error: OSError) -> None:
+        if not is_shortage(error):
+            self.fail(error)
+        elif is_out_of_space(error):
+            self.space.ran_out()
+
+    def fail(self, error: BaseException) -> None:
+        """Stop for good. After a failed sync, a later one could succeed and mean nothing."""
+        self.journal.halt()
+        if self.failure is None:
+            self.failure = error
+            self._on_failure(error)
+
+    async def run(self, job: Callable[[], T]) -> T:
+        """Run a job that changes files. It is tried again if it lacked space or descriptors."""
+        while self.failure is None:
+            try:
+                return await self._workers.run(job)
+            except OSError as error:
+                self.note_error(error)
+                if self.failure is None:
+                    logger.debug("Storage waits for room: %s", error)
+                    await asyncio.sleep(_RETRY_INTERVAL_S)
+        raise self.failure
+
+    async def sync(self, logs: Sequence[Log], summarize_from_bytes: int | None = None) -> None:
+        """Sync the logs' own files. One sync of a log at a time, so that no failure is missed."""
+        async with contextlib.AsyncExitStack() as locks:
+            for log in sorted(logs, key=lambda log: log.record.number):
+                await locks.enter_async_context(log.file_lock)
+            planned = (LogSync(log, summarize_from_bytes=summarize_from_bytes) for log in logs)
+            syncs = [sync for sync in planned if sync.is_needed and not sync.log.record.deleted]
+            if syncs:
+                await self.run(lambda: self._run_syncs(syncs))
+            for sync in syncs:
+                sync.finish()
+                log = sync.log
+                is_current = sync.generation == log.generation and not log.is_frozen
+                if is_current and sync.end_offset > log.committed_to:
+                    log.committed_to = sync.end_offset
+                    self.add(Entry(Kind.SYNCED, log.record.number, sync.end_offset))
+
+    async def close(self) -> None:
+        self.journal.halt()
+        for timer in self._timers.values():
+            timer.cancel()
+        await self.tasks.close()
+        await self._journal_worker.close()
+        await self._workers.close()
+        self.files.close_all()
+        self._journal_file.close()
+
+    def _run_syncs(self, syncs: Sequence[LogSync]) -> None:
+        for sync in syncs:
+            sync.run(self._disk)
+
+    def _flush_is_due(self, log: Log) -> None:
+        del self._timers[log]
+        self._sync_directly(log)
+
+    def _sync_directly(self, log: Log) -> None:
+        direct = self._direct.get(log)
+        if direct is None:
+            direct = self._direct[log] = _DirectSync()
+            self.tasks.spawn(self._keep_syncing(log, direct))
+        direct.again = True
+
+    async def _keep_syncing(self, log: Log, direct: _DirectSync) -> None:
+        while direct.again:
+            direct.again, direct.backlog, direct.backlog_bytes = False, [], 0
+            generation = log.generation
+            await self.sync([log])
+            if direct.backlog and (generation != log.generation or log.is_frozen):
+                direct.again = True
+        del self._direct[log]
+        # Without this way back to the journal, a busy log would sync its own files for ever.
+        for entry in direct.backlog:
+            if entry.offset > log.committed_to:
+                self.commit(log, entry)
+
+    def _synced(self, entries: Sequence[Entry]) -> None:
+        logs, apply = self.logs, self.ledger.apply
+        touched: dict[int, None] = {}
+        for entry in entries:
+            apply(entry)
+            touched[entry.log_number] = None
+        for number in touched:
+            if log := logs.get(number):
+                log.on_stable()

@@ -1,0 +1,93 @@
+"""The data directory: its lock, and the file that says whose it is and in what format."""
+
+import dataclasses
+import json
+from dataclasses import dataclass
+
+from floodmark.runtime.disk import Disk, File, make_directories, read_file, replace_file
+from floodmark.storage.errors import DirectoryError
+
+FORMAT_VERSION = 1
+
+IDENTITY_FILE = "identity.json"
+CHECKPOINT_FILE = "checkpoint"
+JOURNAL_FILE = "journal"
+RESERVE_FILE = "reserve"
+_LOCK_FILE = ".lock"
+_KAFKA_IDENTITY_FILE = "meta.properties"
+
+
+@dataclass(frozen=True, slots=True)
+class Identity:
+    node_id: int
+    directory_id: str
+    #: None until the broker has first reached its metadata store.
+    cluster_id: str | None = None
+    starts: int = 0
+    format_version: int = FORMAT_VERSION
+
+
+def lock(disk: Disk, path: str) -> File:
+    try:
+        return disk.lock(f"{path}/{_LOCK_FILE}")
+    except BlockingIOError:
+        raise DirectoryError(
+            f"The data directory {path} is locked by another Floodmark process."
+            " Stop that process, or choose another directory."
+        ) from None
+
+
+def read_identity(disk: Disk, path: str) -> Identity | None:
+    data = read_file(disk, f"{path}/{IDENTITY_FILE}")
+    if data is None:
+        return None
+    try:
+        content = json.loads(data)
+        if content["format_version"] > FORMAT_VERSION:
+            raise DirectoryError(
+                f"The data directory {path} has format {content['format_version']}, and this"
+                f" release reads up to format {FORMAT_VERSION}. Upgrade Floodmark."
+            )
+        identity = Identity(**content)
+        if not isinstance(identity.node_id, int) or not isinstance(identity.starts, int):
+            raise TypeError("node_id and starts must be numbers")
+    except (ValueError, TypeError, KeyError) as error:
+        raise DirectoryError(
+            f"{path}/{IDENTITY_FILE} is damaged ({error}). Mend it, or restore it from a backup."
+        ) from None
+    return identity
+
+
+def write_identity(disk: Disk, path: str, identity: Identity) -> None:
+    text = json.dumps(dataclasses.asdict(identity), indent=2) + "\n"
+    replace_file(disk, f"{path}/{IDENTITY_FILE}", text.encode())
+
+
+def claim(disk: Disk, path: str, fresh: Identity) -> tuple[File, Identity]:
+    """Lock the directory for the node `fresh` names. If it is new, give it that identity."""
+    make_directories(disk, path)
+    if disk.exists(f"{path}/{_KAFKA_IDENTITY_FILE}"):
+        raise DirectoryError(
+            f"{path} is a data directory of Apache Kafka, which Floodmark cannot take over."
+            " Choose another directory."
+        )
+    held = lock(disk, path)
+    try:
+        identity = read_identity(disk, path)
+        if identity is None:
+            for name in (CHECKPOINT_FILE, JOURNAL_FILE, RESERVE_FILE):
+                if disk.exists(f"{path}/{name}"):
+                    raise DirectoryError(
+                        f"{path} has a file named {name} but no {IDENTITY_FILE}."
+                        f" Restore {IDENTITY_FILE}, or choose another directory."
+                    )
+            write_identity(disk, path, identity := fresh)
+        if identity.node_id != fresh.node_id:
+            raise DirectoryError(
+                f"The data directory {path} belongs to node {identity.node_id}, not to node"
+                f" {fresh.node_id}. Use --node-id {identity.node_id}, or another directory."
+            )
+    except BaseException:
+        held.close()
+        raise
+    return held, identity

@@ -1,0 +1,138 @@
+"""Group commit. One thread writes and syncs a round; the next takes whatever came meanwhile.
+
+An entry counts only once the sync that began after its write has finished.
+"""
+
+import asyncio
+import collections
+from collections.abc import Callable, Sequence
+
+from floodmark.runtime.disk import File
+from floodmark.runtime.environment import Workers
+from floodmark.storage import rounds
+from floodmark.storage.checkpoint import JournalMark
+from floodmark.storage.ledger import Entry, Kind
+from floodmark.storage.rounds import ENTRY_OVERHEAD_BYTES, ROUND_OVERHEAD_BYTES
+
+_ROUND_BYTES_MAX = 8 << 20
+_QUEUE_BYTES_MAX = 32 << 20
+
+
+class Journal:
+    def __init__(
+        self,
+        file: File,
+        mark: JournalMark,
+        worker: Workers,
+        on_synced: Callable[[Sequence[Entry]], None],
+        on_filling: Callable[[], None],
+        on_failure: Callable[[BaseException], None],
+    ) -> None:
+        self._file = file
+        self._salt = mark.salt
+        self._capacity = mark.capacity
+        self._worker = worker
+        self._on_synced = on_synced
+        self._on_filling = on_filling
+        self._on_failure = on_failure
+        self._loop = asyncio.get_running_loop()
+        self._round_bytes_max = min(_ROUND_BYTES_MAX, mark.capacity // 4)
+        #: The ring holds the positions from `_needed_from` to `_synced_to`.
+        self._needed_from = self._synced_to = mark.position
+        self._queue: list[Entry] = []
+        self._queued_bytes = 0
+        self._writing: list[Entry] = []
+        self._is_busy = False
+        self._is_halted = False
+        self._synced_entries = 0
+        self._waiters: collections.deque[tuple[int, asyncio.Future[None]]] = collections.deque()
+
+    @property
+    def mark(self) -> JournalMark:
+        """The position up to which `on_synced` has seen every entry."""
+        return JournalMark(self._salt, self._capacity, self._synced_to)
+
+    @property
+    def is_empty(self) -> bool:
+        return self._needed_from == self._synced_to
+
+    @property
+    def is_filling(self) -> bool:
+        """Whether half the ring or more waits for a checkpoint."""
+        return self._synced_to - self._needed_from >= self._capacity // 2
+
+    def has_room_for(self, size: int) -> bool:
+        """Whether a payload may wait here. One that may not must be synced in its segment."""
+        return size <= self._round_bytes_max and self._queued_bytes < _QUEUE_BYTES_MAX
+
+    def add(self, entry: Entry) -> None:
+        self._queue.append(entry)
+        self._queued_bytes += _size(entry)
+        if not self._is_busy:
+            # Not at once: the requests that this turn of the loop has yet to read can join in.
+            self._is_busy = True
+            self._loop.call_soon(self._begin_round)
+
+    async def flush(self) -> None:
+        """Wait until every entry added so far is synced."""
+        if unsynced := len(self._writing) + len(self._queue):
+            done = self._loop.create_future()
+            self._waiters.append((self._synced_entries + unsynced, done))
+            await done
+
+    def release(self, mark: JournalMark) -> None:
+        """A checkpoint has made everything before `mark` needless."""
+        self._needed_from = mark.position
+        if not self._is_busy:
+            self._begin_round()
+
+    def halt(self) -> None:
+        """Write nothing more, and report nothing more as synced."""
+        self._is_halted = True
+
+    def _begin_round(self) -> None:
+        count, size = len(self._queue), self._queued_bytes
+        if size > self._round_bytes_max:
+            count = size = 0
+            while size < self._round_bytes_max // 2:
+                size += _size(self._queue[count])
+                count += 1
+        room = self._capacity - (self._synced_to - self._needed_from)
+        # A full ring pushes back: acknowledgements wait for the checkpoint that is under way.
+        self._is_busy = bool(count) and size + ROUND_OVERHEAD_BYTES <= room and not self._is_halted
+        if self._is_busy:
+            self._writing, self._queue = self._queue[:count], self._queue[count:]
+            self._queued_bytes -= size
+            data = rounds.encode(self._salt, self._synced_to, self._writing)
+            self._worker.run(lambda: self._write(data)).add_done_callback(self._end_round)
+
+    def _write(self, data: bytes) -> int:
+        rounds.write_ring(self._file, self._capacity, self._synced_to, data)
+        self._file.sync()
+        return len(data)
+
+    def _end_round(self, written: asyncio.Future[int]) -> None:
+        try:
+            size = written.result()
+            if self._is_halted:
+                return
+            entries, self._writing = self._writing, []
+            self._synced_to += size
+            self._synced_entries += len(entries)
+            if self.is_filling:
+                self._on_filling()
+            self._begin_round()  # First, so that the disk works while the replies go out.
+            self._on_synced(entries)
+        except Exception as error:
+            self.halt()
+            self._on_failure(error)
+            return
+        while self._waiters and self._waiters[0][0] <= self._synced_entries:
+            _, done = self._waiters.popleft()
+            if not done.cancelled():
+                done.set_result(None)
+
+
+def _size(entry: Entry) -> int:
+    copies = 1 if entry.kind == Kind.APPEND else 2
+    return ENTRY_OVERHEAD_BYTES + copies * len(entry.payload)

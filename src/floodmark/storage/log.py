@@ -1,0 +1,211 @@
+"""One partition's log: its segments, and appending to them.
+
+An append reaches the page cache at once and moves `end_offset`. It counts for replication and
+acknowledgements only when `stable_end_offset` passes it, which `on_stable` announces.
+"""
+
+import asyncio
+import bisect
+import collections
+import operator
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
+
+from floodmark.protocol.batches import BatchHeader
+from floodmark.protocol.errors import ErrorCode, KafkaError
+from floodmark.protocol.schema import Buffer
+from floodmark.storage.epochs import LeaderEpochs
+from floodmark.storage.errors import Damage
+from floodmark.storage.files import OpenFiles
+from floodmark.storage.ledger import Entry, Kind, LogRecord
+from floodmark.storage.producers import ProducerStates
+from floodmark.storage.segment import RELATIVE_MAX, Segment
+from floodmark.storage.space import SpaceReserve
+
+NEVER = 2**63 - 1
+
+_base_offset = operator.attrgetter("base_offset")
+_APPEND = int(Kind.APPEND)
+
+
+class LogPolicy(NamedTuple):
+    strict: bool = True
+    segment_bytes: int = 1 << 30
+    segment_ms: int = NEVER
+    index_interval_bytes: int = 4096
+    flush_messages: int = NEVER
+    flush_ms: int = NEVER
+
+
+class LogContent(NamedTuple):
+    """What recovery found in a log's directory."""
+
+    #: Never empty. The last one's file exists unless it has no content.
+    segments: list[Segment]
+    producers: ProducerStates
+    epochs: LeaderEpochs
+    damage: Damage | None = None
+
+
+class Committer(Protocol):
+    """How a log gets its data made durable."""
+
+    files: OpenFiles
+    space: SpaceReserve
+    add: Callable[[Entry], None]
+
+    def commit(self, log: "Log", entry: Entry) -> None: ...
+
+    def commit_later(self, log: "Log", delay_ms: int) -> None: ...
+
+    def note_dirty(self, log: "Log") -> None: ...
+
+    def note_roll(self) -> None: ...
+
+    def note_error(self, error: OSError) -> None: ...
+
+
+class Log:
+    def __init__(
+        self, record: LogRecord, directory: str, content: LogContent, committer: Committer
+    ) -> None:
+        self.record = record
+        self.directory = directory
+        self.policy = LogPolicy()
+        #: Its replica's to move. Checkpoints carry it along.
+        self.high_watermark = max(record.high_watermark, record.start_offset)
+        self.on_stable: Callable[[], None] = _nothing
+        self.on_damage: Callable[[], None] = _nothing
+        #: Rises when the log is cut or deleted. Work begun in an older one counts for nothing.
+        self.generation = 0
+        #: While the log is being cut, and once it is deleted, it is neither read nor written.
+        self.is_frozen = False
+        #: Held while another thread syncs or changes the log's files.
+        self.file_lock = asyncio.Lock()
+        self.is_dirty = False
+        #: Counts the files made, and how many of them a sync of the directory has covered.
+        self.files_made = self.files_synced = 0
+        self._committer = committer
+        self._is_relaxing = False
+        self.adopt(content)
+
+    def adopt(self, content: LogContent) -> None:
+        self.segments, self.producers, self.epochs, self.damage = content
+        self.end_offset = self.segments[-1].end_offset
+        self.start_offset = min(self.record.start_offset, self.end_offset)
+        self.high_watermark = min(self.high_watermark, self.end_offset)
+        #: Journal entries that are queued or synced make the log durable up to here.
+        self.committed_to = self.end_offset
+        self._flushed_to = self.end_offset
+        #: Under `relaxed`, the offset ranges that `flush.messages` holds back until synced.
+        self._held: collections.deque[tuple[int, int]] = collections.deque()
+
+    @property
+    def durable_end_offset(self) -> int:
+        durable = self.record.durable_offset
+        return durable if durable < self.end_offset else self.end_offset
+
+    @property
+    def stable_end_offset(self) -> int:
+        """How far this replica has the log: synced under `strict`, appended under `relaxed`."""
+        if self.policy.strict or not self.record.relaxed:
+            return self.durable_end_offset
+        held = self._held
+        while held and held[0][1] <= self.record.durable_offset:
+            held.popleft()
+        return held[0][0] if held else self.end_offset
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(segment.size for segment in self.segments)
+
+    def configure(self, policy: LogPolicy) -> None:
+        self.policy = policy
+        if policy.strict and self.committed_to < self.end_offset:
+            self._committer.commit_later(self, 0)
+
+    def segment_at(self, offset: int) -> Segment:
+        last = self.segments[-1]
+        if offset >= last.base_offset:
+            return last
+        return self.segments[bisect.bisect_right(self.segments, offset, key=_base_offset) - 1]
+
+    def append(self, data: Buffer, headers: Sequence[BatchHeader], now_ms: int) -> None:
+        """Write batches that are valid and placed at `end_offset`. On an error, none is written."""
+        assert headers[0].base_offset == self.end_offset and not self.is_frozen and not self.damage
+        policy, committer = self.policy, self._committer
+        if committer.space.is_full:
+            raise KafkaError(ErrorCode.KAFKA_STORAGE_ERROR, "The broker's disk is full.")
+        segment = self.segments[-1]
+        if segment.size and self._must_roll(segment, len(data), headers[-1], now_ms):
+            segment = self.roll()
+        position = segment.size
+        self._write(segment, data)
+
+        number = self.record.number
+        for header in headers:
+            if header.leader_epoch != self.epochs.last:
+                self.epochs.begin(header.leader_epoch, header.base_offset)
+                committer.add(Entry(Kind.EPOCH, number, header.base_offset, 0, header.leader_epoch))
+            segment.note(header, now_ms, policy.index_interval_bytes)
+            if header.producer_id >= 0:
+                self.producers.record(header, now_ms)
+        base_offset, self.end_offset = self.end_offset, segment.end_offset
+        if not self.is_dirty:
+            committer.note_dirty(self)
+        if policy.strict or self._must_flush(base_offset):
+            entry = (_APPEND, number, self.end_offset, segment.base_offset, position, data)
+            committer.commit(self, tuple.__new__(Entry, entry))
+
+    def roll(self) -> Segment:
+        """Seal the last segment. The new one gets its file with its first batch."""
+        self.segments[-1].seal(self.producers.encode())
+        self.segments.append(segment := Segment(self.directory, self.end_offset))
+        self._committer.note_dirty(self)
+        self._committer.note_roll()
+        return segment
+
+    def _must_roll(self, segment: Segment, size: int, last: BatchHeader, now_ms: int) -> bool:
+        timestamp = last.max_timestamp if last.max_timestamp >= 0 else now_ms
+        return (
+            segment.size + size > self.policy.segment_bytes
+            or timestamp - segment.first_timestamp > self.policy.segment_ms
+            or last.base_offset + last.last_offset_delta - segment.base_offset > RELATIVE_MAX
+        )
+
+    def _must_flush(self, base_offset: int) -> bool:
+        policy = self.policy
+        if not self._is_relaxing:
+            # Nothing unsynced counts until the journal says that it might, so recovery will know.
+            self._is_relaxing = True
+            self._committer.add(Entry(Kind.RELAXED, self.record.number))
+        if self.end_offset - self._flushed_to >= policy.flush_messages or not policy.flush_ms:
+            self._flushed_to = self.end_offset
+            self._held.append((base_offset, self.end_offset))
+            return True
+        if policy.flush_ms != NEVER:
+            self._committer.commit_later(self, policy.flush_ms)
+        return False
+
+    def _write(self, segment: Segment, data: Buffer) -> None:
+        files = self._committer.files
+        file = None
+        try:
+            if not segment.size:
+                self.files_made += 1
+                files.disk.make_directory(self.directory)
+            file = files.get(segment.path, create=not segment.size)
+            file.write(segment.size, data)
+        except OSError as error:
+            self._committer.note_error(error)
+            try:
+                if file is not None:
+                    file.truncate(segment.size)
+            except OSError as second:
+                self._committer.note_error(second)
+            reason = f"The broker cannot write to its disk: {error.strerror}."
+            raise KafkaError(ErrorCode.KAFKA_STORAGE_ERROR, reason) from None
+
+
+def _nothing() -> None:
+    pass

@@ -1,0 +1,212 @@
+"""Loads one log from its directory, at a start and after a truncation. Blocks.
+
+Above the ledger's durable offset, the first bad batch is a torn write and is cut. Below it, the log
+is corrupt, and its files are left as they are. Whatever is kept is synced, but for the
+directory's own name.
+"""
+
+import contextlib
+import logging
+import sys
+
+from floodmark.protocol.batches import BatchHeader
+from floodmark.runtime.disk import Disk, File
+from floodmark.storage import segment as segments
+from floodmark.storage.errors import Damage, DamageFound
+from floodmark.storage.ledger import LogRecord
+from floodmark.storage.log import LogContent, LogPolicy
+from floodmark.storage.producers import ProducerStates
+from floodmark.storage.scanning import CHUNK_BYTES, Cursor
+from floodmark.storage.segment import LOG, SUMMARY, Segment
+from floodmark.storage.summary import read_index, read_summary
+
+logger = logging.getLogger(__name__)
+
+
+def recover_log(
+    disk: Disk,
+    directory: str,
+    record: LogRecord,
+    now_ms: int,
+    *,
+    clean: bool = False,
+    rewrite_from: int | None = None,
+) -> LogContent:
+    """`rewrite_from` is the offset from which the page cache may hold what the disk does not."""
+    return _Recovery(disk, directory, record, now_ms, rewrite_from).run(clean)
+
+
+def remove_segments_before(disk: Disk, directory: str, first_segment: int) -> None:
+    """The last one's summary stays: it knows the producers, which outlive their data."""
+    files = _list_files(disk, directory)
+    earlier = [base for base, extension in files if base < first_segment and extension == SUMMARY]
+    for base, extension in files:
+        if base < first_segment and not (extension == SUMMARY and base == earlier[-1]):
+            disk.remove(f"{directory}/{segments.file_name(base, extension)}")
+
+
+def _list_files(disk: Disk, directory: str) -> list[tuple[int, str]]:
+    names = disk.list_directory(directory) if disk.exists(directory) else ()
+    return [parsed for name in names if (parsed := segments.parse_file_name(name))]
+
+
+class _Recovery:
+    def __init__(
+        self, disk: Disk, directory: str, record: LogRecord, now_ms: int, rewrite_from: int | None
+    ) -> None:
+        self._disk = disk
+        self._directory = directory
+        self._record = record
+        self._now_ms = now_ms
+        self._durable = record.durable_offset
+        self._rewrite_from = self._durable if rewrite_from is None else rewrite_from
+        self._limit = sys.maxsize if record.truncating_to is None else record.truncating_to
+        self._files = _list_files(disk, directory)
+        self._epochs = record.epochs.copy()
+        self._epochs.truncate(self._durable)
+        self._producers: ProducerStates | bytes = b""
+        self._unsynced: list[Segment] = []
+        self._stale_summaries: list[str] = []
+        self._stopped: Damage | None = None
+        self._reached_limit = False
+
+    def run(self, clean: bool) -> LogContent:
+        first = self._record.first_segment
+        self._load_earlier_producers(first)
+        loaded: list[Segment] = []
+        bases = [base for base, extension in self._files if extension == LOG and base >= first]
+        for base in bases:
+            if base != (loaded[-1].end_offset if loaded else first) or base > self._limit:
+                break
+            if loaded and loaded[-1].index is not None:
+                loaded[-1].seal(self._encoded_producers())
+            loaded.append(segment := self._load_segment(base, is_last=base == bases[-1]))
+            if self._reached_limit or (self._stopped and segment.end_offset not in bases):
+                break
+        if not loaded or loaded[-1].index is None:
+            loaded.append(Segment(self._directory, loaded[-1].end_offset if loaded else first))
+        last = loaded[-1]
+
+        damage = self._record.damage
+        if last.end_offset < self._durable and not self._reached_limit:
+            problem = f"the log ends here, but had been synced up to offset {self._durable}"
+            name = segments.file_name(last.base_offset)
+            found = self._stopped or Damage(last.end_offset, name, last.size, problem)
+            damage = min(found, damage or found)
+        if damage is None:
+            self._settle(last, clean)
+        self._epochs.truncate(last.end_offset)
+        return LogContent(loaded, self._decoded_producers(), self._epochs, damage)
+
+    def _load_earlier_producers(self, first_segment: int) -> None:
+        for base, extension in self._files:
+            if extension == SUMMARY and base < first_segment:
+                path = Segment(self._directory, base).path_of(SUMMARY)
+                summary = read_summary(self._disk, path)
+                if summary and summary.end_offset == first_segment:
+                    self._producers = summary.producers
+                elif summary and summary.end_offset > first_segment:
+                    self._stale_summaries.append(path)
+
+    def _load_segment(self, base_offset: int, *, is_last: bool) -> Segment:
+        self._stopped = None
+        segment = Segment(self._directory, base_offset)
+        with contextlib.closing(self._disk.open(segment.path)) as file:
+            file_size = file.size()
+            summary = read_summary(self._disk, segment.path_of(SUMMARY))
+            is_usable = (
+                summary is not None
+                and summary.base_offset == base_offset
+                and summary.end_offset <= self._durable
+                and summary.size <= file_size
+            )
+            if summary and is_usable:
+                summary.restore(segment)
+                is_sealed = not is_last and summary.size == file_size
+                segment.index = None if is_sealed else read_index(self._disk, segment)
+                if is_sealed or segment.index is not None:
+                    self._producers = summary.producers
+                else:
+                    segment = Segment(self._directory, base_offset)
+            elif (base_offset, SUMMARY) in self._files:
+                self._stale_summaries.append(segment.path_of(SUMMARY))
+            if segment.size < file_size:
+                self._unsynced.append(segment)
+                self._scan(file, file_size, segment)
+        return segment
+
+    def _scan(self, file: File, file_size: int, segment: Segment) -> None:
+        cursor = Cursor(file.read, segment.base_offset, file_size, None)
+        cursor.position, cursor.offset = segment.size, segment.end_offset
+        producers = self._decoded_producers()
+        interval = LogPolicy().index_interval_bytes
+        try:
+            while cursor.position < file_size:
+                position = cursor.position
+                headers: list[BatchHeader] = []
+                data = cursor.take(CHUNK_BYTES, self._limit, headers=headers)
+                if not data:
+                    self._reached_limit = True
+                    return
+                if cursor.offset > self._rewrite_from:
+                    # A failed sync leaves pages that look clean. Only a write makes them dirty.
+                    file.write(position, data)
+                for header in headers:
+                    self._check_epoch(header, segment)
+                    segment.note(header, self._now_ms, interval)
+                    if header.producer_id >= 0:
+                        producers.record(header, self._now_ms)
+        except DamageFound as found:
+            self._stopped = found.damage
+
+    def _check_epoch(self, header: BatchHeader, segment: Segment) -> None:
+        epoch, offset = header.leader_epoch, header.base_offset
+        if offset < self._durable:
+            expected, _ = self._epochs.span_at(offset)
+        else:
+            if epoch > self._epochs.last:
+                self._epochs.begin(epoch, offset)
+            expected = self._epochs.last
+        if epoch != expected:
+            name = segments.file_name(segment.base_offset)
+            problem = f"the leader epoch is {epoch}, not {expected}"
+            raise DamageFound(Damage(offset, name, segment.size, problem))
+
+    def _settle(self, last: Segment, clean: bool) -> None:
+        """Cut off what was not loaded, and sync the rest."""
+        disk = self._disk
+        if self._stopped and self._record.truncating_to is None:
+            where = self._stopped.describe(self._directory)
+            logger.warning("Cutting off a write that was never synced, from %s", where)
+        doomed = [
+            f"{self._directory}/{segments.file_name(base, extension)}"
+            for base, extension in self._files
+            if base > last.base_offset or (base == last.base_offset and not last.size)
+        ]
+        for path in dict.fromkeys((*self._stale_summaries, *reversed(doomed))):
+            disk.remove(path)
+        # What looks settled may be the unsynced work of a recovery that died.
+        for segment in self._unsynced if clean else dict.fromkeys((*self._unsynced, last)):
+            if segment.size:
+                with contextlib.closing(disk.open(segment.path)) as file:
+                    file.truncate(segment.size)
+                    file.sync()
+                segment.synced_size = segment.size
+        if any(base < self._record.first_segment and kind != SUMMARY for base, kind in self._files):
+            remove_segments_before(disk, self._directory, self._record.first_segment)
+        if (
+            self._unsynced
+            or doomed
+            or self._stale_summaries
+            or (not clean and disk.exists(self._directory))
+        ):
+            disk.sync_directory(self._directory)
+
+    def _decoded_producers(self) -> ProducerStates:
+        if isinstance(self._producers, bytes):
+            self._producers = ProducerStates.decode(self._producers)
+        return self._producers
+
+    def _encoded_producers(self) -> bytes:
+        producers = self._producers
+        return producers if isinstance(producers, bytes) else producers.encode()

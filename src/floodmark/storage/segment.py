@@ -1,0 +1,97 @@
+"""One `.log` file and what is known about its content. The I/O is its users' job."""
+
+import re
+
+from floodmark.protocol.batches import NO_TIMESTAMP, BatchHeader
+from floodmark.storage.index import Index
+
+LOG, OFFSET_INDEX, TIME_INDEX, SUMMARY = ".log", ".index", ".timeindex", ".summary"
+#: The indexes hold offsets and positions in 31 bits.
+RELATIVE_MAX = 2**31 - 1
+
+_FILE_NAME = re.compile(r"([0-9]{20})(\.log|\.index|\.timeindex|\.summary)")
+
+
+def file_name(base_offset: int, extension: str = LOG) -> str:
+    return f"{base_offset:020d}{extension}"
+
+
+def parse_file_name(name: str) -> tuple[int, str] | None:
+    match = _FILE_NAME.fullmatch(name)
+    return (int(match[1]), match[2]) if match else None
+
+
+class Segment:
+    __slots__ = (
+        "base_offset",
+        "directory",
+        "end_offset",
+        "final_producers",
+        "first_timestamp",
+        "index",
+        "index_in_use",
+        "indexed_position",
+        "max_timestamp",
+        "max_timestamp_offset",
+        "modified_ms",
+        "path",
+        "saved_entries",
+        "size",
+        "summarized_size",
+        "synced_size",
+    )
+
+    def __init__(self, directory: str, base_offset: int) -> None:
+        self.directory = directory
+        self.base_offset = base_offset
+        self.path = self.path_of(LOG)
+        self.end_offset = base_offset
+        self.size = 0
+        self.synced_size = 0
+        self.first_timestamp = NO_TIMESTAMP
+        self.max_timestamp = NO_TIMESTAMP
+        #: The last offset of the first batch that has `max_timestamp`.
+        self.max_timestamp_offset = base_offset
+        self.modified_ms = 0
+        #: None while a sealed segment's index is on disk only.
+        self.index: Index | None = Index()
+        self.index_in_use = False
+        self.indexed_position = 0
+        self.summarized_size = 0
+        #: The count and CRC of the entries in the offset index file, then of the time index file.
+        self.saved_entries = (0, 0, 0, 0)
+        #: The producers as they were when the segment was sealed, until its summary is saved.
+        self.final_producers: bytes | None = None
+
+    def path_of(self, extension: str) -> str:
+        return f"{self.directory}/{file_name(self.base_offset, extension)}"
+
+    @property
+    def newest_ms(self) -> int:
+        """What retention goes by."""
+        return self.max_timestamp if self.max_timestamp >= 0 else self.modified_ms
+
+    def note(self, header: BatchHeader, now_ms: int, index_interval_bytes: int) -> None:
+        """Account for a batch that has been written at the end of the file."""
+        position = self.size
+        last_offset = header.base_offset + header.last_offset_delta
+        timestamp = header.max_timestamp
+        if not position:
+            self.first_timestamp = timestamp if timestamp >= 0 else now_ms
+        if timestamp > self.max_timestamp:
+            self.max_timestamp = timestamp
+            self.max_timestamp_offset = last_offset
+        if position - self.indexed_position > index_interval_bytes:
+            index = self.index
+            assert index is not None
+            index.add(last_offset - self.base_offset, position)
+            index.add_time(self.max_timestamp, self.max_timestamp_offset - self.base_offset)
+            self.indexed_position = position
+        self.size = position + header.size
+        self.end_offset = last_offset + 1
+        self.modified_ms = now_ms
+
+    def seal(self, producers: bytes) -> None:
+        assert self.index is not None
+        self.index.add_time(self.max_timestamp, self.max_timestamp_offset - self.base_offset)
+        self.final_producers = producers

@@ -1,0 +1,367 @@
+"""A broker's data directory in use: its logs, and the operations that reshape them.
+
+Whatever removes data is journaled first, and applied only once that entry is synced. These
+operations run to their end even if their caller is cancelled.
+"""
+
+import asyncio
+import contextlib
+import json
+import logging
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any, NamedTuple
+
+from floodmark.protocol.identifiers import PartitionId, id_to_text, new_id
+from floodmark.runtime.disk import File, sync_file
+from floodmark.runtime.environment import Environment
+from floodmark.runtime.tasks import TaskScope
+from floodmark.storage import directory, layout, recovery
+from floodmark.storage.checkpoint import JournalMark
+from floodmark.storage.checkpointing import Checkpointer
+from floodmark.storage.commits import Commits
+from floodmark.storage.directory import Identity
+from floodmark.storage.epochs import LeaderEpochs
+from floodmark.storage.errors import Damage
+from floodmark.storage.ledger import Entry, Kind, Ledger, LogRecord, creation
+from floodmark.storage.log import Log, LogContent
+from floodmark.storage.log_recovery import recover_log, remove_segments_before
+from floodmark.storage.producers import ProducerStates
+from floodmark.storage.reading import Reads
+from floodmark.storage.rounds import PAGE_BYTES
+from floodmark.storage.segment import SUMMARY, Segment
+from floodmark.storage.space import SpaceReserve
+
+logger = logging.getLogger(__name__)
+
+_SPACE_CHECK_INTERVAL_S = 1.0
+
+
+class StorageOptions(NamedTuple):
+    data_dir: str
+    node_id: int
+    journal_bytes: int
+    checkpoint_interval_ms: int = 60_000
+
+
+class _Opened(NamedTuple):
+    lock: File
+    identity: Identity
+    ledger: Ledger
+    contents: dict[int, LogContent]
+    journal_file: File
+    mark: JournalMark
+    space: SpaceReserve
+
+
+async def open_storage(
+    environment: Environment, options: StorageOptions, on_failure: Callable[[BaseException], None]
+) -> "Storage":
+    """Lock and recover the directory. `on_failure` is called if the disk later fails."""
+    disk, data_dir = environment.disk, options.data_dir
+    fresh = Identity(options.node_id, id_to_text(new_id(environment.random.randbytes)))
+    capacity = options.journal_bytes - options.journal_bytes % PAGE_BYTES
+    mark = JournalMark(environment.random.getrandbits(63) | 1 << 63, capacity, 0)
+    now_ms = environment.clock.wall_ms()
+
+    def job() -> _Opened:
+        lock, identity = directory.claim(disk, data_dir, fresh)
+        try:
+            space = SpaceReserve(disk, data_dir)
+            space.give_up()  # Recovery must be able to write, even on a disk that was full.
+            ledger, contents = recovery.recover(disk, data_dir, now_ms)
+            journal_file = recovery.begin_journal(disk, data_dir, ledger, mark)
+            space.check()
+        except BaseException:
+            lock.close()
+            raise
+        return _Opened(lock, identity, ledger, contents, journal_file, mark, space)
+
+    worker = environment.workers("recovery", 1)
+    try:
+        return Storage(environment, options, await worker.run(job), on_failure)
+    finally:
+        await worker.close()
+
+
+class Storage:
+    def __init__(
+        self,
+        environment: Environment,
+        options: StorageOptions,
+        opened: _Opened,
+        on_failure: Callable[[BaseException], None],
+    ) -> None:
+        self._environment = environment
+        self._disk = environment.disk
+        self._lock = opened.lock
+        self.data_dir = options.data_dir
+        self.identity = opened.identity
+        self.logs: dict[PartitionId, Log] = {}
+        self._commits = commits = Commits(
+            environment,
+            opened.ledger,
+            opened.journal_file,
+            opened.mark,
+            opened.space,
+            on_failure,
+        )
+        self.reads = Reads(environment, commits.files, self._found_damage)
+        #: The logs' directories in lower case, since some filesystems ignore case.
+        self._names: set[str] = set()
+        self._creating = asyncio.Lock()
+        for number, content in opened.contents.items():
+            log = self._add_log(opened.ledger.records[number], content)
+            if log.damage:
+                _report_damage(log, log.damage)
+            elif any(s.summarized_size < s.size or s.final_producers for s in log.segments):
+                commits.note_dirty(log)
+        self._checkpointer = Checkpointer(
+            environment, options.data_dir, commits, options.checkpoint_interval_ms
+        )
+        self._watch = TaskScope(commits.fail)
+        self._watch.spawn(self._keep_checking_space())
+
+    @property
+    def is_full(self) -> bool:
+        return self._commits.space.is_full
+
+    async def set_identity(self, identity: Identity) -> None:
+        await self._commits.run(
+            lambda: directory.write_identity(self._disk, self.data_dir, identity)
+        )
+        self.identity = identity
+
+    async def create(self, wanted: Sequence[tuple[PartitionId, str]]) -> None:
+        """Add empty logs, each given by its id and topic name. They get files when written to."""
+        async with self._creating:
+            await self._operate(self._create(wanted))
+
+    async def delete(self, logs: Sequence[Log]) -> None:
+        for log in logs:
+            self._freeze(log)
+            del self.logs[log.record.partition_id]
+        await self._operate(self._delete(logs))
+
+    async def truncate(self, log: Log, offset: int) -> None:
+        """Cut the log to end at `offset`, or before the batch that holds it. This heals damage."""
+        offset = min(offset, log.end_offset, log.damage.offset if log.damage else offset)
+        self._freeze(log)
+        await self._operate(self._truncate(log, offset))
+
+    async def advance_start(self, log: Log, offset: int) -> None:
+        """Let go of everything below `offset`, which may not be above the high watermark."""
+        assert offset <= log.high_watermark
+        await self._operate(self._advance_start(log, offset))
+
+    async def restart_at(self, log: Log, offset: int) -> None:
+        """Empty the log, and have it go on at `offset`, which is beyond its end."""
+        assert offset > log.end_offset
+        await self._operate(self._restart_at(log, offset))
+
+    async def checkpoint(self) -> None:
+        await self._operate(self._checkpointer.take(summarize_all=True))
+
+    async def settle(self) -> None:
+        """Wait until no log is being created."""
+        async with self._creating:
+            pass
+
+    def note_reported(self, logs: Sequence[Log]) -> None:
+        """The cluster has been told that these logs may have lost data."""
+        for log in logs:
+            self._commits.add(Entry(Kind.REPORTED, log.record.number))
+
+    def remember_high_watermark(self, log: Log) -> None:
+        offset = min(log.high_watermark, log.durable_end_offset)
+        if offset > log.record.high_watermark and not log.is_frozen:
+            self._commits.add(Entry(Kind.HIGH_WATERMARK, log.record.number, offset))
+
+    def forget_idle_indexes(self) -> None:
+        """Free the indexes of the sealed segments that were not read since the last call."""
+        for log in self.logs.values():
+            for segment in log.segments[:-1]:
+                if not segment.index_in_use and segment.final_producers is None:
+                    segment.index = None
+                segment.index_in_use = False
+
+    async def close(self) -> None:
+        """Stop cleanly, unless the disk has failed. Nothing may be appended any more."""
+        commits = self._commits
+        await self._watch.close()
+        try:
+            if commits.failure is None:
+                await commits.tasks.drain()
+                await self._checkpointer.finish()
+        finally:
+            await self.abandon()
+
+    async def abandon(self) -> None:
+        """Let go of the directory as it is. The next start recovers it."""
+        await self._watch.close()
+        await self._checkpointer.tasks.close()
+        await self._commits.close()
+        await self.reads.workers.close()
+        self._lock.close()
+
+    async def _operate(self, operation: Coroutine[Any, Any, None]) -> None:
+        await asyncio.shield(self._commits.tasks.spawn(operation))
+
+    def _add_log(self, record: LogRecord, content: LogContent) -> Log:
+        log = Log(record, f"{self.data_dir}/{record.directory_name}", content, self._commits)
+        self.logs[record.partition_id] = self._commits.logs[record.number] = log
+        self._names.add(record.directory_name.lower())
+        return log
+
+    def _freeze(self, log: Log) -> None:
+        log.generation += 1
+        log.is_frozen = True
+
+    async def _create(self, wanted: Sequence[tuple[PartitionId, str]]) -> None:
+        def is_taken(name: str) -> bool:
+            return name.lower() in self._names or self._disk.exists(f"{self.data_dir}/{name}")
+
+        ledger = self._commits.ledger
+        numbers = range(ledger.next_number, ledger.next_number + len(wanted))
+        ledger.next_number = numbers.stop
+        for number, (partition_id, topic_name) in zip(numbers, wanted, strict=True):
+            name = layout.directory_name(topic_name, partition_id, is_taken)
+            self._names.add(name.lower())
+            self._commits.add(creation(number, partition_id, topic_name, name))
+        await self._commits.journal.flush()
+        for number in numbers:
+            record = ledger.records[number]
+            self._add_log(record, _empty(f"{self.data_dir}/{record.directory_name}", 0))
+
+    async def _delete(self, logs: Sequence[Log]) -> None:
+        commits = self._commits
+        for log in logs:
+            commits.add(Entry(Kind.DELETE, log.record.number))
+        await commits.journal.flush()
+        for log in logs:
+            async with log.file_lock:
+                self._close_files(log.segments)
+        names = [log.record.directory_name for log in logs]
+
+        def remove() -> None:
+            for name in names:
+                layout.remove(self._disk, self.data_dir, name)
+            self._disk.sync_directory(self.data_dir)
+
+        await commits.run(remove)
+        for log in logs:
+            commits.add(Entry(Kind.DELETED, log.record.number))
+            del commits.logs[log.record.number]
+            self._names.discard(log.record.directory_name.lower())
+        commits.space.check()
+
+    async def _truncate(self, log: Log, offset: int) -> None:
+        commits, record = self._commits, log.record
+        # What stays must be in its own files, for the journal is not replayed across a cut.
+        await commits.sync([log])
+        if record.partition_id not in self.logs:
+            return
+        commits.add(Entry(Kind.TRUNCATE, record.number, offset))
+        await commits.journal.flush()
+        async with log.file_lock:
+            if record.partition_id not in self.logs:
+                return
+            self._close_files(log.segments)
+            now_ms = self._environment.clock.wall_ms()
+            content = await commits.run(
+                lambda: recover_log(self._disk, log.directory, record, now_ms)
+            )
+            log.adopt(content)
+            commits.note_dirty(log)
+            if content.damage:
+                commits.add(_damage_entry(log, content.damage))
+            else:
+                # Until this is synced, recovery would cut again, and take later appends with it.
+                commits.add(Entry(Kind.TRUNCATED, record.number, log.end_offset))
+        await commits.journal.flush()
+        log.is_frozen = record.partition_id not in self.logs
+        if content.damage:
+            _report_damage(log, content.damage)
+
+    async def _advance_start(self, log: Log, offset: int) -> None:
+        commits, generation = self._commits, log.generation
+        if log.is_frozen or log.damage:
+            return
+        if offset == log.end_offset and log.segments[-1].size:
+            log.roll()
+        await commits.sync([log], summarize_from_bytes=1 << 62)
+        async with log.file_lock:
+            if generation != log.generation or offset <= log.record.start_offset:
+                return
+            first = log.segment_at(offset)
+            expired = log.segments[: log.segments.index(first)]
+            if expired:
+                await commits.run(lambda: self._keep_producers(expired[-1]))
+            if generation != log.generation or offset <= log.start_offset:
+                return
+            commits.add(Entry(Kind.START, log.record.number, offset, first.base_offset))
+        await commits.journal.flush()
+        await self._drop_beginning(log)
+
+    async def _restart_at(self, log: Log, offset: int) -> None:
+        self._freeze(log)
+        await self._truncate(log, 0)
+        if log.record.partition_id in self.logs:
+            self._freeze(log)
+            self._commits.add(Entry(Kind.START, log.record.number, offset, offset))
+            await self._commits.journal.flush()
+            async with log.file_lock:
+                log.adopt(_empty(log.directory, offset))
+                log.high_watermark = offset
+            log.is_frozen = log.record.partition_id not in self.logs
+
+    async def _drop_beginning(self, log: Log) -> None:
+        async with log.file_lock:
+            if log.is_frozen:
+                return  # The cut or the deletion takes these files too.
+            first_segment = log.record.first_segment
+            log.start_offset = log.record.start_offset
+            self._close_files([s for s in log.segments if s.base_offset < first_segment])
+            log.segments = [s for s in log.segments if s.base_offset >= first_segment]
+            log.epochs.forget_below(first_segment)
+            await self._commits.run(
+                lambda: remove_segments_before(self._disk, log.directory, first_segment)
+            )
+        self._commits.space.check()
+
+    def _keep_producers(self, last_expired: Segment) -> None:
+        # On a disk too full even for a summary, making room comes first.
+        with contextlib.suppress(FileNotFoundError):
+            sync_file(self._disk, last_expired.path_of(SUMMARY))
+            self._disk.sync_directory(last_expired.directory)
+
+    def _close_files(self, segments: Sequence[Segment]) -> None:
+        for segment in segments:
+            self._commits.files.close(segment.path)
+
+    def _found_damage(self, log: Log, damage: Damage) -> None:
+        if log.damage is None:
+            log.damage = damage
+            self._commits.add(_damage_entry(log, damage))
+            _report_damage(log, damage)
+
+    async def _keep_checking_space(self) -> None:
+        while True:
+            await asyncio.sleep(_SPACE_CHECK_INTERVAL_S)
+            self._commits.space.check()
+
+
+def _empty(log_directory: str, offset: int) -> LogContent:
+    return LogContent([Segment(log_directory, offset)], ProducerStates(), LeaderEpochs())
+
+
+def _damage_entry(log: Log, damage: Damage) -> Entry:
+    return Entry(Kind.DAMAGED, log.record.number, payload=json.dumps(damage).encode())
+
+
+def _report_damage(log: Log, damage: Damage) -> None:
+    logger.error(
+        "Partition %s-%d is corrupt in %s. It is offline here until it is copied from another"
+        " replica, or mended with `floodmark log repair`",
+        *(log.record.topic_name, log.record.partition_id.partition, damage.describe(log.directory)),
+    )
+    log.on_damage()
