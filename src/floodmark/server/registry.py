@@ -1,6 +1,7 @@
 """Every API that the broker serves. What it advertises is derived from this list."""
 
 import importlib
+import re
 
 from floodmark.protocol.codec import MalformedMessage
 from floodmark.protocol.errors import ErrorCode
@@ -22,9 +23,13 @@ _MODULES = (
     *("list_config_resources", "describe_cluster", "describe_topic_partitions"),
     "describe_log_dirs",
 )
+_SOFTWARE_LABEL = re.compile(r"[a-zA-Z0-9](?:[a-zA-Z0-9.-]*[a-zA-Z0-9])?")
 
 
 def _list_versions(call: Call, request: ApiVersionsRequest) -> ApiVersionsResponse:
+    labels = request.client_software_name, request.client_software_version
+    if call.version >= 3 and not all(map(_SOFTWARE_LABEL.fullmatch, labels)):
+        return ApiVersionsResponse(ErrorCode.INVALID_REQUEST)
     return ApiVersionsResponse(api_keys=[_advertised(APIS[key]) for key in sorted(APIS)])
 
 
