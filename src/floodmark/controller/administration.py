@@ -14,7 +14,7 @@ from floodmark.controller import configuration
 from floodmark.controller.configuration import ResourceType, SettingsEdit
 from floodmark.controller.placement import place
 from floodmark.metadata import settings as declared
-from floodmark.metadata.model import OFFSETS_TOPIC, Deletion, Record, Topic
+from floodmark.metadata.model import INTERNAL_TOPICS, OFFSETS_TOPIC, Deletion, Record, Topic
 from floodmark.metadata.stores.interface import COMMIT_BYTES_MAX, Applied, Unknown
 from floodmark.metadata.view import ClusterView
 from floodmark.protocol.errors import ErrorCode, KafkaError
@@ -104,6 +104,9 @@ class Administration:
         validate_only: bool = False,
     ) -> Topic:
         """Raise the number of partitions. `assignment` is for the new ones."""
+        if name in INTERNAL_TOPICS:
+            reason = f"Topic {name} cannot grow: its keys would no longer be found."
+            raise KafkaError(ErrorCode.INVALID_REQUEST, reason)
         attempt = None
         async with self._deadline():
             while (topic := self.topic(name)) != attempt:

@@ -250,7 +250,7 @@ class _Writer(_Source):
             f"(len({field}) > 0)" if default == () else f"({field} != {self.constant(default)})"
             for field, _, default in tagged
         ]
-        self.line(f"put(unsigned({' + '.join(tests)}))")
+        self.fixed("B", " + ".join(tests))  # No structure has more than a one-byte varint's worth.
         for test, (field, layout, _) in zip(tests, tagged, strict=True):
             with self.block(f"if {test}:"):
                 start = self.variable()

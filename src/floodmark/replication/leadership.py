@@ -50,6 +50,7 @@ class Progress:
 class Leadership:
     def __init__(self, state: PartitionState, start_offset: int, patience: int = 1) -> None:
         self.state = state
+        self.has_quorum = len(state.isr) >= state.min_isr
         self.node_id = state.leader
         self.epoch = state.leader_epoch
         self.start_offset = start_offset
@@ -69,12 +70,9 @@ class Leadership:
             # Commits guarded on the old revision are now in `state`, or never will be.
             self._proposed, self._is_in_doubt = (), False
         self.state = state
+        self.has_quorum = len(state.isr) >= state.min_isr
         self.progress = {node: self.progress.get(node) or Progress() for node in state.replicas}
         self._list_awaited()
-
-    @property
-    def has_quorum(self) -> bool:
-        return len(self.state.isr) >= self.state.min_isr
 
     def committed_offset(self, own_end_offset: int) -> int:
         """The offset below which every replica that could be elected has the log, or -1."""

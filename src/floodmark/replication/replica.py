@@ -254,7 +254,9 @@ class Replica:
         """Delete below `offset`, on every replica in sync, and return the lowest log start."""
         leadership, log = self.check_leader(), self.log
         if self.is_internal:
-            raise KafkaError(ErrorCode.POLICY_VIOLATION, "Internal topics keep their records.")
+            raise KafkaError(
+                ErrorCode.INVALID_TOPIC_EXCEPTION, "Internal topics keep their records."
+            )
         if offset == -1:
             offset = log.high_watermark
         if not 0 <= offset <= log.high_watermark:

@@ -100,13 +100,14 @@ class Connection(asyncio.Protocol):
             transport.abort()
 
     def _advance(self, _finished: object = None) -> None:
+        if _finished and not (self._unanswered or self._backlog):
+            return  # Its reply left with an earlier one of the same commit round.
         try:
             self._send_ready()
             while self._backlog and self._may_begin():
                 frame = self._backlog.popleft()
                 self._backlog_bytes -= len(frame)
                 self._begin(frame)
-                self._send_ready()
         except (MalformedMessage, CloseConnection) as error:
             self._hang_up(error)
         except Exception:
@@ -157,6 +158,8 @@ class Connection(asyncio.Protocol):
                 reply.add_done_callback(self._advance)
         self._unanswered.append((reply, version, correlation_id, len(frame)))
         self._unanswered_bytes += len(frame)
+        if isinstance(reply, Response):
+            self._send_ready()
 
     def _send_ready(self) -> None:
         unanswered = self._unanswered
