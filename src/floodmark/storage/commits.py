@@ -116,7 +116,7 @@ class Commits:
 
     def fail(self, error: BaseException) -> None:
         """Stop for good. After a failed sync, a later one could succeed and mean nothing."""
-        self.journal.halt()
+        self.journal.halt(error)
         if self.failure is None:
             self.failure = error
             self._on_failure(error)

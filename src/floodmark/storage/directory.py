@@ -1,7 +1,9 @@
 """The data directory: its lock, and the file that says whose it is and in what format."""
 
 import dataclasses
+import errno
 import json
+import posixpath
 from dataclasses import dataclass
 
 from floodmark.runtime.disk import Disk, File, make_directories, read_file, replace_file
@@ -81,7 +83,10 @@ def claim(disk: Disk, path: str, fresh: Identity) -> tuple[File, Identity]:
                         f"{path} has a file named {name} but no {IDENTITY_FILE}."
                         f" Restore {IDENTITY_FILE}, or choose another directory."
                     )
+            _sync_ancestors(disk, path)
             write_identity(disk, path, identity := fresh)
+        else:
+            disk.sync_directory(path)  # A start that died may have renamed it and no more.
         if identity.node_id != fresh.node_id:
             raise DirectoryError(
                 f"The data directory {path} belongs to node {identity.node_id}, not to node"
@@ -91,3 +96,13 @@ def claim(disk: Disk, path: str, fresh: Identity) -> tuple[File, Identity]:
         held.close()
         raise
     return held, identity
+
+
+def _sync_ancestors(disk: Disk, path: str) -> None:
+    """Whoever made the directories, an operator or a start that died, may not have synced them."""
+    while (parent := posixpath.dirname(path)) not in (path, ""):
+        try:
+            disk.sync_directory(path := parent)
+        except OSError as error:
+            if error.errno not in (errno.EACCES, errno.EPERM, errno.EINVAL, errno.EROFS):
+                raise

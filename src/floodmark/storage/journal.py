@@ -44,6 +44,7 @@ class Journal:
         self._writing: list[Entry] = []
         self._is_busy = False
         self._is_halted = False
+        self._failure: BaseException | None = None
         self._synced_entries = 0
         self._waiters: collections.deque[tuple[int, asyncio.Future[None]]] = collections.deque()
 
@@ -74,7 +75,9 @@ class Journal:
             self._loop.call_soon(self._begin_round)
 
     async def flush(self) -> None:
-        """Wait until every entry added so far is synced."""
+        """Wait until every entry added so far is synced. Raises if that will never be."""
+        if self._failure is not None:
+            raise self._failure
         if unsynced := len(self._writing) + len(self._queue):
             done = self._loop.create_future()
             self._waiters.append((self._synced_entries + unsynced, done))
@@ -86,9 +89,14 @@ class Journal:
         if not self._is_busy:
             self._begin_round()
 
-    def halt(self) -> None:
+    def halt(self, failure: BaseException | None = None) -> None:
         """Write nothing more, and report nothing more as synced."""
         self._is_halted = True
+        self._failure = self._failure or failure
+        while self._failure is not None and self._waiters:
+            _, done = self._waiters.popleft()
+            if not done.cancelled():
+                done.set_exception(self._failure)
 
     def _begin_round(self) -> None:
         count, size = len(self._queue), self._queued_bytes
@@ -124,7 +132,7 @@ class Journal:
             self._begin_round()  # First, so that the disk works while the replies go out.
             self._on_synced(entries)
         except Exception as error:
-            self.halt()
+            self.halt(error)
             self._on_failure(error)
             return
         while self._waiters and self._waiters[0][0] <= self._synced_entries:

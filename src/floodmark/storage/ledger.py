@@ -128,8 +128,9 @@ class Ledger:
                 record.durable_offset = offset
                 record.truncating_to = None
             case Kind.START:
-                record.start_offset = offset
-                record.first_segment = segment
+                # Two of these can be under way at once, the lower one last.
+                record.start_offset = max(record.start_offset, offset)
+                record.first_segment = max(record.first_segment, segment)
                 record.durable_offset = max(record.durable_offset, offset)
                 record.epochs.forget_below(segment)
             case Kind.DELETE:

@@ -82,6 +82,8 @@ class Log:
         self.is_frozen = False
         #: Held while another thread syncs or changes the log's files.
         self.file_lock = asyncio.Lock()
+        #: Held from the first journal entry of a cut to its last, so that cuts never interleave.
+        self.cut_lock = asyncio.Lock()
         self.is_dirty = False
         #: Counts the files made, and how many of them a sync of the directory has covered.
         self.files_made = self.files_synced = 0

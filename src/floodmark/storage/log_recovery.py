@@ -6,6 +6,7 @@ directory's own name.
 """
 
 import contextlib
+import itertools
 import logging
 import sys
 
@@ -75,12 +76,12 @@ class _Recovery:
         self._load_earlier_producers(first)
         loaded: list[Segment] = []
         bases = [base for base, extension in self._files if extension == LOG and base >= first]
-        for base in bases:
+        for base, next_base in itertools.pairwise([*bases, None]):
             if base != (loaded[-1].end_offset if loaded else first) or base > self._limit:
                 break
             if loaded and loaded[-1].index is not None:
                 loaded[-1].seal(self._encoded_producers())
-            loaded.append(segment := self._load_segment(base, is_last=base == bases[-1]))
+            loaded.append(segment := self._load_segment(base, next_base))
             if self._reached_limit or (self._stopped and segment.end_offset not in bases):
                 break
         if not loaded or loaded[-1].index is None:
@@ -108,7 +109,7 @@ class _Recovery:
                 elif summary and summary.end_offset > first_segment:
                     self._stale_summaries.append(path)
 
-    def _load_segment(self, base_offset: int, *, is_last: bool) -> Segment:
+    def _load_segment(self, base_offset: int, next_base: int | None) -> Segment:
         self._stopped = None
         segment = Segment(self._directory, base_offset)
         with contextlib.closing(self._disk.open(segment.path)) as file:
@@ -122,7 +123,7 @@ class _Recovery:
             )
             if summary and is_usable:
                 summary.restore(segment)
-                is_sealed = not is_last and summary.size == file_size
+                is_sealed = next_base is not None and summary.size == file_size
                 segment.index = None if is_sealed else read_index(self._disk, segment)
                 if is_sealed or segment.index is not None:
                     self._producers = summary.producers
@@ -132,21 +133,22 @@ class _Recovery:
                 self._stale_summaries.append(segment.path_of(SUMMARY))
             if segment.size < file_size:
                 self._unsynced.append(segment)
-                self._scan(file, file_size, segment)
+                self._scan(file, file_size, segment, next_base or sys.maxsize)
         return segment
 
-    def _scan(self, file: File, file_size: int, segment: Segment) -> None:
+    def _scan(self, file: File, file_size: int, segment: Segment, next_base: int) -> None:
         cursor = Cursor(file.read, segment.base_offset, file_size, None)
         cursor.position, cursor.offset = segment.size, segment.end_offset
         producers = self._decoded_producers()
         interval = LogPolicy().index_interval_bytes
         try:
-            while cursor.position < file_size:
+            # Beyond the next segment's base lies only what a refused append left behind.
+            while cursor.position < file_size and cursor.offset < next_base:
                 position = cursor.position
                 headers: list[BatchHeader] = []
-                data = cursor.take(CHUNK_BYTES, self._limit, headers=headers)
+                data = cursor.take(CHUNK_BYTES, min(self._limit, next_base), headers=headers)
                 if not data:
-                    self._reached_limit = True
+                    self._reached_limit = self._limit <= next_base
                     return
                 if cursor.offset > self._rewrite_from:
                     # A failed sync leaves pages that look clean. Only a write makes them dirty.

@@ -12,6 +12,7 @@ from floodmark.protocol import batches
 from floodmark.protocol.batches import BatchHeader
 from floodmark.protocol.errors import ErrorCode, KafkaError
 from floodmark.protocol.schema import Buffer
+from floodmark.runtime.disk import Disk
 from floodmark.runtime.environment import Environment
 from floodmark.storage.epochs import LeaderEpochs
 from floodmark.storage.errors import Damage, DamageFound
@@ -123,7 +124,11 @@ class Reads:
                     or read_index(self._disk, segment)
                     or _build_index(file.read, segment, epochs)
                 )
-                return index, action(_Source(file.read, segment, index, size, epochs))
+                try:
+                    return index, action(_Source(file.read, segment, index, size, epochs))
+                except DamageFound as found:
+                    cursor = Cursor(file.read, segment.base_offset, size, epochs)
+                    raise cursor.first_damage(found) from None
 
         problem: DamageFound | OSError | None = None
         try:
@@ -143,6 +148,22 @@ class Reads:
             name, base_offset = file_name(segment.base_offset), segment.base_offset
             self._on_damage(log, Damage(base_offset, name, 0, problem.strerror or "unreadable"))
         raise KafkaError(ErrorCode.KAFKA_STORAGE_ERROR, "The broker cannot read this partition.")
+
+
+def start_of_batch(disk: Disk, segment: Segment, offset: int) -> int | Damage:
+    """The base offset of the batch that holds `offset`, or the damage before it. Blocks."""
+    if not disk.exists(segment.path):
+        return Damage(segment.base_offset, file_name(segment.base_offset), 0, "the file is missing")
+    with contextlib.closing(disk.open(segment.path)) as file:
+        cursor = Cursor(file.read, segment.base_offset, segment.size, None)
+        last_offset, position = (segment.index or Index()).before(offset - segment.base_offset)
+        try:
+            cursor.seek(offset, segment.base_offset + last_offset, position)
+            if cursor.offset < offset:
+                cursor.take(0, offset)  # Only the CRC vouches for the count of offsets.
+        except DamageFound as found:
+            return cursor.first_damage(found).damage
+        return cursor.offset
 
 
 class _Source(NamedTuple):

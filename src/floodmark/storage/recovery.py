@@ -68,6 +68,7 @@ def begin_journal(disk: Disk, data_dir: str, ledger: Ledger, mark: JournalMark) 
             file.sync()
     else:
         sync_file(disk, path)  # A start that died may have sized it and no more.
+    disk.sync_directory(data_dir)  # Or the next checkpoint could outlive the journal it names.
     checkpoint.write(disk, data_dir, checkpoint.capture(ledger, mark, clean=False))
     return disk.open(path)
 

@@ -89,6 +89,16 @@ class Cursor:
         while data := self.take(CHUNK_BYTES, end_offset):
             yield from batches.split(data)
 
+    def first_damage(self, suspected: DamageFound) -> DamageFound:
+        """`seek` trusts the lengths and counts it passes, so it can notice damage a batch late."""
+        self.position, self.offset = 0, self._base_offset
+        try:
+            for _ in self.scan():
+                pass
+        except DamageFound as found:
+            return found
+        return suspected
+
     def damage(self, problem: str) -> DamageFound:
         name = file_name(self._base_offset)
         return DamageFound(

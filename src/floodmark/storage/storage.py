@@ -5,14 +5,13 @@ operations run to their end even if their caller is cancelled.
 """
 
 import asyncio
-import contextlib
 import json
 import logging
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, NamedTuple
 
 from floodmark.protocol.identifiers import PartitionId, id_to_text, new_id
-from floodmark.runtime.disk import File, sync_file
+from floodmark.runtime.disk import File, read_file, write_file
 from floodmark.runtime.environment import Environment
 from floodmark.runtime.tasks import TaskScope
 from floodmark.storage import directory, layout, recovery
@@ -26,7 +25,7 @@ from floodmark.storage.ledger import Entry, Kind, Ledger, LogRecord, creation
 from floodmark.storage.log import Log, LogContent
 from floodmark.storage.log_recovery import recover_log, remove_segments_before
 from floodmark.storage.producers import ProducerStates
-from floodmark.storage.reading import Reads
+from floodmark.storage.reading import Reads, start_of_batch
 from floodmark.storage.rounds import PAGE_BYTES
 from floodmark.storage.segment import SUMMARY, Segment
 from floodmark.storage.space import SpaceReserve
@@ -144,9 +143,8 @@ class Storage:
 
     async def truncate(self, log: Log, offset: int) -> None:
         """Cut the log to end at `offset`, or before the batch that holds it. This heals damage."""
-        offset = min(offset, log.end_offset, log.damage.offset if log.damage else offset)
         self._freeze(log)
-        await self._operate(self._truncate(log, offset))
+        await self._operate(self._cut(log, log.generation, offset, None))
 
     async def advance_start(self, log: Log, offset: int) -> None:
         """Let go of everything below `offset`, which may not be above the high watermark."""
@@ -156,7 +154,8 @@ class Storage:
     async def restart_at(self, log: Log, offset: int) -> None:
         """Empty the log, and have it go on at `offset`, which is beyond its end."""
         assert offset > log.end_offset
-        await self._operate(self._restart_at(log, offset))
+        self._freeze(log)
+        await self._operate(self._cut(log, log.generation, 0, offset))
 
     async def checkpoint(self) -> None:
         await self._operate(self._checkpointer.take(summarize_all=True))
@@ -169,7 +168,8 @@ class Storage:
     def note_reported(self, logs: Sequence[Log]) -> None:
         """The cluster has been told that these logs may have lost data."""
         for log in logs:
-            self._commits.add(Entry(Kind.REPORTED, log.record.number))
+            if self._is_open(log):
+                self._commits.add(Entry(Kind.REPORTED, log.record.number))
 
     def remember_high_watermark(self, log: Log) -> None:
         offset = min(log.high_watermark, log.durable_end_offset)
@@ -254,16 +254,34 @@ class Storage:
             self._names.discard(log.record.directory_name.lower())
         commits.space.check()
 
+    def _is_open(self, log: Log) -> bool:
+        """By identity, since a partition that was deleted can come back as another log."""
+        return self.logs.get(log.record.partition_id) is log
+
+    async def _cut(self, log: Log, generation: int, offset: int, go_on_at: int | None) -> None:
+        async with log.cut_lock:
+            # What stays must be in its own files, for the journal is not replayed across a cut.
+            await self._commits.sync([log])
+            await self._truncate(log, offset)
+            if go_on_at is not None and self._is_open(log):
+                self._commits.add(Entry(Kind.START, log.record.number, go_on_at, go_on_at))
+                await self._commits.journal.flush()
+                async with log.file_lock:
+                    log.adopt(_empty(log.directory, go_on_at))
+                    log.high_watermark = go_on_at
+        log.is_frozen = generation != log.generation or not self._is_open(log)
+
     async def _truncate(self, log: Log, offset: int) -> None:
         commits, record = self._commits, log.record
-        # What stays must be in its own files, for the journal is not replayed across a cut.
-        await commits.sync([log])
-        if record.partition_id not in self.logs:
-            return
-        commits.add(Entry(Kind.TRUNCATE, record.number, offset))
+        async with log.file_lock:
+            if self._is_open(log):
+                offset = await self._place_of_cut(log, offset)
+            if not self._is_open(log):
+                return
+            commits.add(Entry(Kind.TRUNCATE, record.number, offset))
         await commits.journal.flush()
         async with log.file_lock:
-            if record.partition_id not in self.logs:
+            if not self._is_open(log):
                 return
             self._close_files(log.segments)
             now_ms = self._environment.clock.wall_ms()
@@ -278,9 +296,21 @@ class Storage:
                 # Until this is synced, recovery would cut again, and take later appends with it.
                 commits.add(Entry(Kind.TRUNCATED, record.number, log.end_offset))
         await commits.journal.flush()
-        log.is_frozen = record.partition_id not in self.logs
         if content.damage:
             _report_damage(log, content.damage)
+
+    async def _place_of_cut(self, log: Log, offset: int) -> int:
+        """Between two batches. Recovery takes a log that ends below its cut for a corrupt one."""
+        offset = min(offset, log.end_offset, log.damage.offset if log.damage else offset)
+        segment = log.segment_at(offset)
+        if not segment.base_offset < offset < segment.end_offset:
+            return offset
+        found = await self._commits.run(lambda: start_of_batch(self._disk, segment, offset))
+        if isinstance(found, int):
+            return found
+        if found.offset < offset and self._is_open(log):
+            self._found_damage(log, found)
+        return min(found.offset, offset)
 
     async def _advance_start(self, log: Log, offset: int) -> None:
         commits, generation = self._commits, log.generation
@@ -290,7 +320,7 @@ class Storage:
             log.roll()
         await commits.sync([log], summarize_from_bytes=1 << 62)
         async with log.file_lock:
-            if generation != log.generation or offset <= log.record.start_offset:
+            if generation != log.generation or offset <= log.start_offset:
                 return
             first = log.segment_at(offset)
             expired = log.segments[: log.segments.index(first)]
@@ -301,18 +331,6 @@ class Storage:
             commits.add(Entry(Kind.START, log.record.number, offset, first.base_offset))
         await commits.journal.flush()
         await self._drop_beginning(log)
-
-    async def _restart_at(self, log: Log, offset: int) -> None:
-        self._freeze(log)
-        await self._truncate(log, 0)
-        if log.record.partition_id in self.logs:
-            self._freeze(log)
-            self._commits.add(Entry(Kind.START, log.record.number, offset, offset))
-            await self._commits.journal.flush()
-            async with log.file_lock:
-                log.adopt(_empty(log.directory, offset))
-                log.high_watermark = offset
-            log.is_frozen = log.record.partition_id not in self.logs
 
     async def _drop_beginning(self, log: Log) -> None:
         async with log.file_lock:
@@ -329,9 +347,11 @@ class Storage:
         self._commits.space.check()
 
     def _keep_producers(self, last_expired: Segment) -> None:
+        path = last_expired.path_of(SUMMARY)
         # On a disk too full even for a summary, making room comes first.
-        with contextlib.suppress(FileNotFoundError):
-            sync_file(self._disk, last_expired.path_of(SUMMARY))
+        if summary := read_file(self._disk, path):
+            # Written again, as an earlier process may have seen its sync fail.
+            write_file(self._disk, path, summary, sync=True)
             self._disk.sync_directory(last_expired.directory)
 
     def _close_files(self, segments: Sequence[Segment]) -> None:
