@@ -244,8 +244,11 @@ class FakeDisk:
         return sorted(self._directory(path).cached)
 
     def make_directory(self, path: str) -> None:
-        if not self.exists(path):
+        node = self._find(path)
+        if node is None:
             self._change("make_directory", path, _Directory())
+        elif isinstance(node, _Inode):
+            raise _error(errno.EEXIST, path)
 
     def remove_directory(self, path: str) -> None:
         if self._directory(path).cached:
@@ -255,6 +258,8 @@ class FakeDisk:
     def sync_directory(self, path: str) -> None:
         directory = self._directory(path)
         self.step("sync_directory", path)
+        if self.fails_sync(path):
+            raise SyncError(errno.EIO, os.strerror(errno.EIO), path)
         directory.stored, directory.changes = dict(directory.cached), []
 
     def rename(self, source: str, target: str) -> None:
@@ -293,6 +298,7 @@ class FakeDisk:
     def _file(self, path: str) -> _Inode:
         node = self._find(path)
         if not isinstance(node, _Inode):
+            self._directory(posixpath.dirname(path))
             raise _error(errno.EISDIR if node else errno.ENOENT, path)
         return node
 
