@@ -1,0 +1,224 @@
+"""What `floodmark log` prints. Nothing that comes from a file reaches the terminal unescaped."""
+
+import base64
+import contextlib
+import json
+import sys
+from typing import Any
+
+from floodmark.cli.terminal import counted, print_json, visible
+from floodmark.protocol import batches
+from floodmark.protocol.batches import BatchHeader
+from floodmark.protocol.compression import Compression
+from floodmark.protocol.errors import KafkaError
+from floodmark.runtime.disk import Disk
+from floodmark.storage.errors import Damage
+from floodmark.storage.inspection import FoundLog, Inventory
+from floodmark.storage.repair import Repair
+from floodmark.storage.segment import file_name
+from floodmark.storage.survey import Survey
+from floodmark.storage.walking import Batch, Walk
+
+Fields = dict[str, Any]
+
+_CODECS = {int(codec): codec.name.lower() for codec in Compression}
+
+
+def dump(disk: Disk, log: FoundLog, with_records: bool, as_json: bool) -> bool:
+    """Returns whether every batch below the durable offset could be read."""
+    is_sound = True
+    for base in log.bases:
+        path = f"{log.directory}/{file_name(base)}"
+        if not as_json:
+            _say(path)
+        with contextlib.closing(disk.open(path)) as file:
+            for step in (walk := Walk(file, base)):
+                fields: Fields = {"position": step.position}
+                if isinstance(step, Batch):
+                    fields |= _batch_fields(step.header)
+                else:
+                    fields |= {"size": step.size, "base_offset": step.offset}
+                if step.problem:
+                    fields["problem"] = step.problem
+                if with_records and isinstance(step, Batch):
+                    fields |= _record_fields(step, walk.read(step.position, step.header.size))
+                if "problem" in fields:
+                    is_torn = fields["base_offset"] >= log.record.durable_offset
+                    is_sound &= is_torn and not log.is_guess
+                if as_json:
+                    print(json.dumps({"file": path, **fields}))
+                else:
+                    records = fields.pop("records", ())
+                    _say(f"  batch {_pairs(fields)}")
+                    for record in records:
+                        _say(f"    record {_pairs(record)}")
+    sys.stdout.flush()
+    return is_sound
+
+
+def print_check(
+    inventory: Inventory, surveys: list[tuple[FoundLog, Survey]], as_json: bool
+) -> bool:
+    """Returns whether all is sound."""
+    logs = [_check_fields(log, survey) for log, survey in surveys]
+    faults = sum(len(log["faults"]) for log in logs) + bool(inventory.problem)
+    if as_json:
+        print_json({"sound": not faults, **_inventory_fields(inventory), "logs": logs})
+        return not faults
+    if inventory.problem:
+        _say(f"Fault: {inventory.problem}.")
+    for log in logs:
+        for fault in log["faults"]:
+            _say(f"Corrupt: {_place(fault)}.")
+        if log["torn_tail"]:
+            _say(f"No fault: a start will cut an unsynced write from {_place(log['torn_tail'])}.")
+        if log["covered"]:
+            _say(f"No fault: {log['directory']} lacks {_ranges(log['covered'])} since a repair.")
+    if appends := sum(log["journal_appends"] for log in logs):
+        _say(f"No fault: a start will replay {counted(appends, 'append')} from the journal.")
+    if suspect := sum(log["suspect"] and not log["faults"] for log in logs):
+        _say(f"A start will report {counted(suspect, 'log')} as having perhaps lost data.")
+    _say_unlisted(inventory)
+    records = counted(sum(log["records"] for log in logs), "record")
+    verdict = "no faults"
+    if faults:
+        verdict = f"{counted(faults, 'fault')}. See `floodmark log repair --help`"
+    _say(f"Checked {records} in {counted(len(logs), 'log')}: {verdict}.")
+    return not faults
+
+
+def print_repair(repair: Repair, dry_run: bool, as_json: bool) -> None:
+    inventory = repair.inventory
+    logs: list[Fields] = [
+        {
+            "directory": job.log.directory,
+            "faults": [_damage_fields(job.log, fault) for fault in job.survey.faults],
+            "mended": [_damage_fields(job.log, fault) for fault in job.survey.mended],
+            "lost": job.survey.lost,
+            "covered": job.survey.covered,
+            "end_offset": job.survey.end_offset,
+            "kept": job.kept,
+        }
+        for job in repair.logs
+    ]
+    if as_json:
+        summary = {"dry_run": dry_run, **_inventory_fields(inventory)}
+        print_json({**summary, "kept": repair.kept, "logs": logs})
+        return
+    if inventory.problem:
+        _say(f"{inventory.problem}, so each log is taken as its own files have it.")
+        _say("Any of them may lack its newest records, and give their offsets out again.")
+    for log in logs:
+        for fault in log["faults"]:
+            _say(f"{'Mendable' if fault in log['mended'] else 'Corrupt'}: {_place(fault)}.")
+        if log["covered"]:
+            _say(f"{log['directory']}: lost {_ranges(log['covered'])} in an earlier repair.")
+        lost = _ranges(log["lost"]) or "no offsets"
+        _say(f"{log['directory']}: {'would lose' if dry_run else 'lost'} {lost}.")
+    for path in (*repair.kept, *(path for log in logs for path in log["kept"])):
+        _say(f"The original is kept as {path}.")
+    _say_unlisted(inventory)
+    if not logs and not inventory.problem:
+        _say("Nothing needs repair.")
+    elif dry_run:
+        _say("Nothing was changed.")
+    else:
+        _say(f"Repaired {counted(len(inventory.logs if inventory.problem else logs), 'log')}.")
+
+
+def _check_fields(log: FoundLog, survey: Survey) -> Fields:
+    record, faults = log.record, survey.faults
+    if record.damage and not faults:
+        problem = f"marked as damaged ({record.damage.problem}), and offline until a repair"
+        faults = [record.damage._replace(problem=problem)]
+    return {
+        "directory": log.directory,
+        "start_offset": record.start_offset,
+        "end_offset": survey.end_offset,
+        "durable_offset": None if log.is_guess else record.durable_offset,
+        "batches": survey.batches,
+        "records": survey.records,
+        "faults": [_damage_fields(log, fault) for fault in faults],
+        "torn_tail": survey.torn and _damage_fields(log, survey.torn),
+        "journal_appends": len(log.redo.appends),
+        "suspect": record.suspect or survey.end_offset < (log.redo.doubtful_end or 0),
+        "covered": survey.covered,
+    }
+
+
+def _inventory_fields(inventory: Inventory) -> Fields:
+    return {"problem": inventory.problem, "unlisted": inventory.unlisted}
+
+
+def _damage_fields(log: FoundLog, damage: Damage) -> Fields:
+    return {
+        "file": f"{log.directory}/{damage.file_name}",
+        "position": damage.position,
+        "offset": damage.offset,
+        "problem": damage.problem,
+    }
+
+
+def _batch_fields(header: BatchHeader) -> Fields:
+    codec = header.attributes & batches.COMPRESSION_MASK
+    return {
+        "size": header.size,
+        "base_offset": header.base_offset,
+        "last_offset": header.end_offset - 1,
+        "count": header.record_count,
+        "leader_epoch": header.leader_epoch,
+        "max_timestamp": header.max_timestamp,
+        "compression": _CODECS.get(codec, codec),
+        "producer_id": header.producer_id,
+        "producer_epoch": header.producer_epoch,
+        "base_sequence": header.base_sequence,
+    }
+
+
+def _record_fields(batch: Batch, data: bytes) -> Fields:
+    whole = batches.HEADER.pack(*batch.header) + data[batches.HEADER_BYTES :]
+    try:
+        records = [
+            {
+                "offset": record.offset,
+                "timestamp": record.timestamp,
+                "key": _text(record.key),
+                "value": _text(record.value),
+                "headers": [[_text(name), _text(value)] for name, value in record.headers],
+            }
+            for record in batches.read_records(whole)
+        ]
+    except (KafkaError, ValueError, IndexError):
+        return {"problem": "the batch matches its CRC, but its records cannot be read"}
+    return {"records": records}
+
+
+def _text(data: bytes | None) -> object:
+    if data is None:
+        return None
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return {"base64": base64.b64encode(data).decode()}
+
+
+def _pairs(fields: Fields) -> str:
+    return " ".join(f"{name}={json.dumps(v, ensure_ascii=False)}" for name, v in fields.items())
+
+
+def _place(fault: Fields) -> str:
+    return "{file} at position {position} (offset {offset}): {problem}".format_map(fault)
+
+
+def _ranges(ranges: list[tuple[int, int]]) -> str:
+    return ", ".join(f"offset {a}" if a == b else f"offsets {a} to {b}" for a, b in ranges)
+
+
+def _say_unlisted(inventory: Inventory) -> None:
+    for path in inventory.unlisted:
+        _say(f"{path} belongs to no known partition, and is left alone.")
+
+
+def _say(line: str) -> None:
+    encoding = sys.stdout.encoding
+    print(visible(line).encode(encoding, "backslashreplace").decode(encoding))
