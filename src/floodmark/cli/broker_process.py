@@ -27,6 +27,9 @@ from floodmark.storage.storage import StorageOptions
 
 logger = logging.getLogger("floodmark")
 
+#: Above what the requests in flight hold, so that they are freed before a collection sees them.
+_YOUNG_OBJECTS_MAX = 20_000
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _STOP_TIMEOUT_S = 60
 _OPEN_FILES_WANTED = 65_536
 
@@ -42,17 +45,26 @@ def run_broker(static: StaticSettings) -> None:
     except (DirectoryError, MembershipError) as error:
         raise click.ClickException(str(error)) from None
     except StoreUnavailable as error:
-        raise click.ClickException(f"Cannot use the metadata store: {error}.") from None
+        raise click.ClickException(
+            f"Cannot use the metadata store: {error}. Check --metadata, or restore the store from"
+            " a backup. No data was removed."
+        ) from None
     except ForeignStore as error:
         raise click.ClickException(f"Stopped, because {error}. No data was removed.") from None
     except OSError as error:
         raise click.ClickException(_describe(error)) from None
+    finally:
+        # The loop has given the signals back, and a repeated one must not change the exit code.
+        for number in _STOP_SIGNALS:
+            signal.signal(number, signal.SIG_IGN)
 
 
 async def _serve(static: StaticSettings) -> None:
     settings = static.broker()
     environment = system.system_environment()
     data_dir = os.path.abspath(os.path.expanduser(settings.log_dirs))
+    if os.path.lexists(data_dir) and not os.path.isdir(data_dir):
+        raise DirectoryError(f"{data_dir} is not a directory. Choose another with --data-dir.")
     location = locate(settings.metadata_store, data_dir)
     storage = StorageOptions(
         data_dir,
@@ -76,6 +88,7 @@ async def _serve(static: StaticSettings) -> None:
     async def announce() -> None:
         await broker.ready.wait()
         gc.freeze()  # What start-up made lives on, and need not be looked at by every collection.
+        gc.set_threshold(_YOUNG_OBJECTS_MAX)
         click.echo(f"Floodmark node {broker.node_id} is ready: {places}, data in {data_dir}")
 
     announcing = asyncio.create_task(announce())
@@ -116,7 +129,7 @@ def _stop_on_signals(broker: Broker) -> None:
         logger.error("The disk did not finish in time. The next start will recover the data")
         os._exit(1)
 
-    for number in (signal.SIGTERM, signal.SIGINT):
+    for number in _STOP_SIGNALS:
         loop.add_signal_handler(number, stop)
 
 

@@ -1,11 +1,10 @@
 """`floodmark serve`: turns flags, the environment and a file into settings, and runs a broker."""
 
 import os
+import signal
 from pathlib import Path
 
 import click
-
-from floodmark.metadata.settings import SettingError, StaticSettings, parse_endpoint
 
 _CONFIG_BYTES_MAX = 1 << 20
 
@@ -34,6 +33,11 @@ def serve(
     assignments: tuple[str, ...],
 ) -> None:
     """Run a broker, until SIGTERM or Ctrl-C."""
+    # Imports take a while. Until the broker takes the signals over, there is nothing to put away.
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: os._exit(0))
+    from floodmark.metadata.settings import SettingError, StaticSettings
+
     named = {
         "log.dirs": data_dir,
         "listeners": listen if listen is None else _listener(listen),
@@ -64,6 +68,8 @@ def parse_assignments(assignments: tuple[str, ...]) -> dict[str, str]:
 
 
 def _listener(address: str) -> str:
+    from floodmark.metadata.settings import SettingError, parse_endpoint
+
     try:
         return f"PLAINTEXT://{parse_endpoint(address)}"
     except SettingError as error:
