@@ -7,11 +7,13 @@ from typing import NoReturn
 import pytest
 
 _HOW_TO_INSTALL = {
+    "etcd": "`apt-get install etcd-server` or `brew install etcd`",
     "git": "`apt-get install git` or `brew install git`",
     "java": "`apt-get install default-jre-headless` or `brew install openjdk` (17 or later)",
     "kcat": "`apt-get install kcat` or `brew install kcat`",
     "mkfs.ext4": "`apt-get install e2fsprogs`",
     "mount": "`apt-get install mount`",
+    "openssl": "`apt-get install openssl` or `brew install openssl`",
 }
 
 

@@ -171,6 +171,9 @@ class BrokerSettings:
     broker_session_timeout_ms: int = _milliseconds(
         3000, "How long a silent broker stays registered in the metadata store."
     )
+    replica_lag_time_max_ms: int = _milliseconds(
+        10_000, "A follower that lags longer than this leaves the ISR.", ConfigType.LONG, 100
+    )
 
     durability: Literal["strict", "relaxed"] = _default_for("durability")
     log_cleanup_policy: str = _default_for("cleanup.policy")
