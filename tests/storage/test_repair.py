@@ -204,6 +204,13 @@ def test_a_lost_checkpoint_is_rebuilt_without_cutting_at_damage(disk):
     assert_serves_all_but(disk, (2, 3, 22, 23))
 
 
+def test_without_a_checkpoint_an_absurd_last_epoch_is_not_believed(disk):
+    disk.remove("/data/checkpoint")
+    disk.flip_bit(segment(16), 3 * BATCH_BYTES + 12, 6)
+    mend(disk)
+    assert_serves_all_but(disk, ())
+
+
 def test_a_log_that_retention_emptied_keeps_its_offset_without_a_checkpoint(disk):
     lose_checkpoint(disk)
     for base in (0, 8, 16):

@@ -17,6 +17,9 @@ from floodmark.storage.segment import LOG, RELATIVE_MAX, SUMMARY, file_name, par
 from floodmark.storage.summary import read_summary
 from floodmark.storage.walking import Batch, Rubble, Walk
 
+#: A lone batch that claims more elections than this is not believed: it could use up the epochs.
+_EPOCH_STEP_MAX = 1 << 20
+
 
 class Stretch(NamedTuple):
     """Sound batches, to be kept as they are."""
@@ -97,7 +100,8 @@ def infer(disk: Disk, directory: str, record: LogRecord, bases: list[int]) -> No
     epochs.truncate(known_to)
     for index, (epoch, offset, count) in enumerate(runs):
         after = runs[index + 1][0] if index + 1 < len(runs) else sys.maxsize
-        is_rot = count == 1 and epochs.last <= after < epoch
+        is_leap = index > 0 and epoch - epochs.last > _EPOCH_STEP_MAX
+        is_rot = count == 1 and (epochs.last <= after < epoch or is_leap)
         if epoch > epochs.last and not is_rot:
             epochs.begin(epoch, offset if epochs.entries() else record.first_segment)
     record.durable_offset = end_offset
