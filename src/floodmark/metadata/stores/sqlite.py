@@ -7,6 +7,7 @@ monotonic clock. So reboots and clock jumps do no harm, and a lone broker never 
 import asyncio
 import contextlib
 import sqlite3
+import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from typing import TypeVar
 
@@ -32,6 +33,7 @@ HISTORY_REVISIONS = 1000
 
 _POLL_INTERVAL_S = 0.1
 _BUSY_TIMEOUT_S = 5.0
+_BUSY_PAUSE_S = 0.01
 _APPLICATION_ID = 0x466C6D6B
 _SCHEMA = (
     "CREATE TABLE entries (key TEXT PRIMARY KEY, value BLOB NOT NULL,"
@@ -132,6 +134,9 @@ class _Database:
                 (revision,),
             )
             entries = [Entry(*row) for row in rows]
+            current = _revision(db)
+        if current < revision:
+            raise StoreUnavailable(f"{self.path} went back from revision {revision} to {current}")
         if entries and entries[0].revision != revision + 1:
             raise StoreUnavailable(f"{self.path} no longer has revision {revision + 1}")
         return Update(entries[-1].revision if entries else revision, entries)
@@ -218,8 +223,21 @@ class _Database:
                 raise StoreUnavailable(f"{self.path} is not a Floodmark metadata store")
             if db.execute("PRAGMA user_version").fetchone()[0] > FORMAT_VERSION:
                 raise StoreUnavailable(f"{self.path} was written by a newer Floodmark")
-        db.execute("PRAGMA journal_mode = WAL")
+        _switch_to_wal(db)
         db.execute("PRAGMA wal_autocheckpoint = 100")  # Keeps the log small on a full disk.
+
+
+def _switch_to_wal(db: sqlite3.Connection) -> None:
+    """SQLite does not wait for the lock that this needs, and others may be opening the file."""
+    deadline = time.monotonic() + _BUSY_TIMEOUT_S
+    while True:
+        try:
+            db.execute("PRAGMA journal_mode = WAL")
+            return
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                raise
+        time.sleep(_BUSY_PAUSE_S)
 
 
 def _revision(db: sqlite3.Connection) -> int:
