@@ -65,7 +65,7 @@ async def _serve(static: StaticSettings) -> None:
     data_dir = os.path.abspath(os.path.expanduser(settings.log_dirs))
     if os.path.lexists(data_dir) and not os.path.isdir(data_dir):
         raise DirectoryError(f"{data_dir} is not a directory. Choose another with --data-dir.")
-    location = locate(settings.metadata_store, data_dir)
+    location = locate(settings.metadata_store, data_dir, settings)
     storage = StorageOptions(
         data_dir,
         settings.node_id,

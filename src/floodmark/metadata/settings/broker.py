@@ -41,7 +41,7 @@ def _parse_http_listener(text: str) -> Endpoint | None:
     return None if text.lower() == "off" else parse_endpoint(text)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, repr=False)  # A repr would show passwords.
 class BrokerSettings:
     node_id: int = declare(
         ConfigType.INT,
@@ -76,7 +76,30 @@ class BrokerSettings:
     metadata_store: str = declare(
         ConfigType.STRING,
         "",
-        "The URL of the cluster's metadata store; empty means SQLite in the data directory.",
+        "The URL of the cluster's metadata store: `sqlite:///PATH`, or "
+        "`etcd://[USER[:PASSWORD]@]HOST:PORT[,HOST:PORT...][/PREFIX]` with `etcds://` for TLS; "
+        "empty means SQLite in the data directory.",
+    )
+    metadata_store_ca_file: str | None = declare(
+        ConfigType.STRING,
+        None,
+        "A PEM file of the authorities that vouch for etcd; unset, those of the system.",
+    )
+    metadata_store_certificate_file: str | None = declare(
+        ConfigType.STRING, None, "A PEM file of the certificate that this broker shows to etcd."
+    )
+    metadata_store_key_file: str | None = declare(
+        ConfigType.STRING,
+        None,
+        "A PEM file of that certificate's unencrypted key; unset, the certificate's file has it.",
+    )
+    metadata_store_user: str | None = declare(
+        ConfigType.STRING, None, "The user to log in to etcd as, unless the URL names one."
+    )
+    metadata_store_password: str | None = declare(
+        ConfigType.PASSWORD,
+        None,
+        "That user's password, unless the URL has one; it is never shown.",
     )
     http_listener: str = declare(
         ConfigType.STRING,
@@ -107,7 +130,7 @@ class BrokerSettings:
         ConfigType.INT,
         None,
         "The replicas of a topic that is created without a count; unset, the kind of metadata "
-        "store decides, and the embedded one gives 1.",
+        "store decides, with 3 on etcd and 1 on the embedded one.",
         minimum=1,
     )
     offsets_topic_replication_factor: int | None = declare(

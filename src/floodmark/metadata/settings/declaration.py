@@ -29,6 +29,7 @@ class ConfigType(IntEnum):
     SHORT = 4
     LONG = 5
     LIST = 7
+    PASSWORD = 9
 
 
 _LARGEST = {ConfigType.SHORT: 2**15 - 1, ConfigType.INT: INT_MAX, ConfigType.LONG: LONG_MAX}
@@ -66,6 +67,8 @@ class Setting:
         text = text.strip()
         if not text and self.default is None:
             return None
+        if self.type is ConfigType.PASSWORD:
+            return text  # Never refused, since a refusal repeats the text.
         if len(text) > 1 and text[0] in "\"'“‘" and text[-1] in "\"'”’":
             raise ValueError("leave out the quotes")
         if re.search(r"\s#", text):
@@ -136,12 +139,16 @@ def as_text(value: Value) -> str | None:
     """A value as Kafka writes it, without the credentials that a URL may hold."""
     if isinstance(value, bool):
         return "true" if value else "false"
-    return None if value is None else re.sub(r"(?<=://)[^/].*@", "***@", str(value))
+    if value is None:
+        return None
+    login, at, place = str(value).rpartition("@")
+    start = re.search(r"://(?!/)", login)
+    return f"{login[: start.end()]}***{at}{place}" if start else str(value)
 
 
 def shown(text: str) -> str:
     """Someone else's text, made short and safe for a message."""
-    text = as_text(text[:1000]) or ""
+    text = as_text(text) or ""
     text = text if len(text) <= 100 else text[:97] + "..."
     return text if text.isprintable() else repr(text)[1:-1]
 

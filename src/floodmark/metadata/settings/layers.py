@@ -37,6 +37,11 @@ class Description:
     synonyms: tuple[Synonym, ...]
     """Every place that gives the setting a value, strongest first."""
 
+    @property
+    def is_sensitive(self) -> bool:
+        """Whether the value is withheld."""
+        return self.type is ConfigType.PASSWORD
+
 
 class Entry(NamedTuple):
     """A setting as someone wrote it."""
@@ -75,15 +80,18 @@ def resolve(setting: Setting, layers: Sequence[Layer]) -> Value:
 
 
 def describe(setting: Setting, layers: Sequence[Layer]) -> Description:
+    def public(value: Value) -> str | None:
+        return None if setting.type is ConfigType.PASSWORD else as_text(value)
+
     synonyms = [
-        Synonym(entry.name, as_text(entry.text.strip()), entry.source)
+        Synonym(entry.name, public(entry.text.strip()), entry.source)
         for entry in entries_for(setting, layers)
     ]
     default_name = setting.synonym or setting.name
     synonyms.append(Synonym(default_name, as_text(setting.default), ConfigSource.DEFAULT))
     return Description(
         name=setting.name,
-        value=as_text(resolve(setting, layers)),
+        value=public(resolve(setting, layers)),
         source=synonyms[0].source,
         type=setting.type,
         read_only=not setting.dynamic,

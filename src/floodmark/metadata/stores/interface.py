@@ -7,6 +7,10 @@ from typing import NamedTuple, Protocol
 #: etcd's limits, which every store enforces so that code tested on one works on all.
 OPERATIONS_MAX = 128
 COMMIT_BYTES_MAX = 1536 * 1024
+#: A store may put a prefix of up to this length before every key.
+PREFIX_BYTES_MAX = 128
+#: What etcd counts for a guard or a change besides its key and value.
+_OPERATION_BYTES = PREFIX_BYTES_MAX + 64
 
 
 class StoreUnavailable(Exception):
@@ -43,6 +47,7 @@ class Change(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Applied:
+    #: A revision that a watch reaches. If the commit changed nothing, it is an earlier one.
     revision: int
 
 
@@ -91,5 +96,7 @@ def check_limits(guards: Sequence[Guard], changes: Sequence[Change]) -> None:
         raise ValueError(f"a commit takes 1 to {OPERATIONS_MAX} changes, and as many guards")
     if len({change.key for change in changes}) < len(changes):
         raise ValueError("a commit may change a key only once")
-    if sum(len(change.key) + len(change.value or b"") for change in changes) > COMMIT_BYTES_MAX:
+    keys = [guard.key for guard in guards] + [change.key for change in changes]
+    size = sum(len(key.encode()) + _OPERATION_BYTES for key in keys)
+    if size + sum(len(change.value or b"") for change in changes) > COMMIT_BYTES_MAX:
         raise ValueError(f"a commit takes at most {COMMIT_BYTES_MAX} bytes")

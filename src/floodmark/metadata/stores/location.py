@@ -4,7 +4,8 @@ import posixpath
 from collections.abc import Callable
 from typing import NamedTuple
 
-from floodmark.metadata.settings import SettingError
+from floodmark.metadata.settings import BROKER_SETTINGS, BrokerSettings, SettingError
+from floodmark.metadata.stores.etcd_address import parse_etcd_url
 from floodmark.metadata.stores.interface import Store
 from floodmark.runtime.environment import Environment
 
@@ -19,12 +20,29 @@ class StoreLocation(NamedTuple):
     replication_factor: int = 1
 
 
-def locate(url: str, data_dir: str) -> StoreLocation:
-    """An empty URL stands for the embedded store in the data directory."""
+def locate(url: str, data_dir: str, settings: BrokerSettings | None = None) -> StoreLocation:
+    """An empty URL stands for the embedded store. `settings` supply certificates and a login."""
+    settings = settings or BrokerSettings()
     scheme, _, rest = (url or f"sqlite://{data_dir}/{EMBEDDED_FILE}").partition("://")
+    if scheme.lower() in ("etcd", "etcds"):
+        address = parse_etcd_url(url, settings)
+        from floodmark.metadata.stores.etcd import EtcdStore
+
+        return StoreLocation(str(address), lambda _: EtcdStore(address), replication_factor=3)
     if scheme.lower() == "sqlite" and rest.startswith("/") and rest.strip("/"):
         from floodmark.metadata.stores.sqlite import SqliteStore
 
+        _check_no_credentials(settings)
         path = posixpath.normpath("/" + rest.lstrip("/"))
         return StoreLocation(f"sqlite://{path}", lambda environment: SqliteStore(environment, path))
-    raise SettingError("The metadata store's URL is not supported. Write it as sqlite:///PATH.")
+    raise SettingError(
+        "The metadata store's URL is not supported. Write it as sqlite:///PATH or"
+        " etcd://HOST:PORT[,HOST:PORT...][/PREFIX], with etcds:// for TLS."
+    )
+
+
+def _check_no_credentials(settings: BrokerSettings) -> None:
+    """They suggest a forgotten URL, and the broker would found a cluster of its own."""
+    for name, setting in BROKER_SETTINGS.items():
+        if name.startswith("metadata.store.") and getattr(settings, setting.attribute):
+            raise SettingError(f"{name} is for etcd. Remove it, or give --metadata an etcd URL.")
