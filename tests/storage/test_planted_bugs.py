@@ -85,7 +85,7 @@ def journal_freed_early(monkeypatch):
 
 
 def power_cuts(script):
-    return lambda: crashes.cut_power_at_every_step(script, seed=1)
+    return lambda: [crashes.cut_power_at_every_step(script, seed) for seed in range(1, 9)]
 
 
 def restarts(script):

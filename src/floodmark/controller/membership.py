@@ -17,6 +17,7 @@ from floodmark.metadata.view import RETRY_INTERVAL_S, ClusterView
 from floodmark.protocol.identifiers import id_to_text, new_id
 from floodmark.runtime.environment import Environment
 from floodmark.runtime.tasks import TaskScope
+from floodmark.storage.directory import Identity
 from floodmark.storage.storage import Storage
 
 logger = logging.getLogger(__name__)
@@ -29,10 +30,13 @@ class MembershipError(Exception):
 
 
 class Membership:
-    def __init__(self, environment: Environment, view: ClusterView, storage: Storage) -> None:
+    def __init__(
+        self, environment: Environment, view: ClusterView, data_dir: str, identity: Identity
+    ) -> None:
         self._random = environment.random
         self._view = view
-        self._storage = storage
+        self._data_dir = data_dir
+        self._identity = identity
         self._node_id = view.node_id
         self._ttl_s = view.settings.broker_session_timeout_ms / 1000
         self._session: Session | None = None
@@ -59,23 +63,23 @@ class Membership:
         """Check that the directory belongs here, and end this node's previous incarnation."""
         await self._check_cluster()
         await self._end_previous()
-        identity = self._storage.identity
+        identity = self._identity
         node = self._view.image.nodes.get(self._node_id)
         self.is_trusted = node is None or self._is_current(node.directory_id, node.starts)
         self.incarnation = max(identity.starts, node.starts if node else 0) + 1
         if not self.is_trusted:
             logger.warning(
                 "%s is not the data directory that node %d last had, or is an older copy of it",
-                *(self._storage.data_dir, self._node_id),
+                *(self._data_dir, self._node_id),
             )
 
-    async def register(self, address: Endpoint, tasks: TaskScope) -> None:
+    async def register(self, storage: Storage, address: Endpoint, tasks: TaskScope) -> None:
         """Call once no replica that may have lost data is electable any more."""
         cluster = self._view.image.cluster
         assert cluster is not None
-        identity = self._storage.identity
+        identity = self._identity
         # The directory counts first, so that a crash cannot leave it behind the store.
-        await self._storage.set_identity(
+        await storage.set_identity(
             replace(identity, cluster_id=cluster.cluster_id, starts=self.incarnation)
         )
         rack = self._view.settings.broker_rack
@@ -102,11 +106,11 @@ class Membership:
         return self._view.image.brokers.get(self._node_id)
 
     def _is_current(self, directory_id: str, starts: int) -> bool:
-        identity = self._storage.identity
+        identity = self._identity
         return identity.directory_id == directory_id and identity.starts >= starts
 
     async def _check_cluster(self) -> None:
-        image, own = self._view.image, self._storage.identity.cluster_id
+        image, own = self._view.image, self._identity.cluster_id
         while image.cluster is None and own is None:
             founded = Cluster(id_to_text(new_id(self._random.randbytes)))
             await self._view.commit([founded.guard()], [founded.put()])
@@ -114,7 +118,7 @@ class Membership:
         if cluster is None or own not in (None, cluster.cluster_id):
             held = f"holds cluster {cluster.cluster_id}" if cluster else "is empty"
             raise MembershipError(
-                f"The data directory {self._storage.data_dir} belongs to cluster {own}, but the"
+                f"The data directory {self._data_dir} belongs to cluster {own}, but the"
                 f" metadata store {held}. Point --metadata at that cluster's store, or restore it."
             )
         if cluster.format_version > model.FORMAT_VERSION:

@@ -37,7 +37,10 @@ def with_leader(state: PartitionState, leader: Registration) -> PartitionState:
 
 def with_sole_survivor(state: PartitionState, leader: Registration) -> PartitionState:
     """Elect a replica that is in neither set. From now on, its log defines what is committed."""
-    return with_leader(replace(state, isr=(leader.node_id,), eligible=(), last_known=()), leader)
+    # The others stay last known until the ISR reaches its minimum: this log may yet prove corrupt.
+    last_known = (*state.last_known, *state.eligible)
+    isr = (leader.node_id,)
+    return with_leader(replace(state, isr=isr, eligible=(), last_known=last_known), leader)
 
 
 def without_leader(state: PartitionState) -> PartitionState:

@@ -78,6 +78,8 @@ class FetchSession:
                 interest = self.interests.get((key, wanted.partition))
                 if interest is None:
                     interest = self.interests[key, wanted.partition] = Interest(self, key, wanted)
+                elif interest.wanted.current_leader_epoch != wanted.current_leader_epoch:
+                    interest.told = None  # The fetcher drops what answered the earlier epoch.
                 interest.wanted = wanted
                 self.pending[interest] = None
         for forgotten in request.forgotten_topics_data:

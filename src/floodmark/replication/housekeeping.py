@@ -1,8 +1,9 @@
-"""The periodic work on all replicas: retention, and the expiry of idle producers."""
+"""The periodic work on all replicas: watching for lag, retention, and expiring idle producers."""
 
 import asyncio
 
 from floodmark.metadata.view import ClusterView
+from floodmark.replication.leadership import TICKS_PER_LAG_MAX
 from floodmark.replication.replica import Replica
 from floodmark.replication.replicas import Replicas
 from floodmark.storage.retention import new_start_offset
@@ -10,6 +11,13 @@ from floodmark.storage.retention import new_start_offset
 #: A full disk is not left to wait for the next regular check.
 _FULL_DISK_INTERVAL_S = 5.0
 _REPLICAS_AT_ONCE = 32
+
+
+async def watch_lag(view: ClusterView, replicas: Replicas) -> None:
+    while True:
+        await asyncio.sleep(view.settings.replica_lag_time_max_ms / 1000 / TICKS_PER_LAG_MAX)
+        for replica in replicas.local.values():
+            replica.tick()
 
 
 async def keep_house(view: ClusterView, replicas: Replicas) -> None:

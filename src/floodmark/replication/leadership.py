@@ -58,7 +58,8 @@ class Leadership:
         #: How many lag periods to stay below the minimum ISR before resigning.
         self.patience = min(patience, _RESIGNATION_BACKOFF_MAX)
         self._short_ticks = 0
-        self._is_disk_full = False
+        self._full_ticks = 0
+        self._has_ticked = False
         #: Members of ISRs proposed from this revision of the state. The store may have one.
         self._proposed: tuple[int, ...] = ()
         self._is_in_doubt = False
@@ -101,8 +102,17 @@ class Leadership:
         self.progress[self.node_id].end_offset = own_end_offset
         for progress in self.progress.values():
             progress.tick(log_end_offset)
-        self._is_disk_full = is_disk_full
+        self._has_ticked = True
+        self._full_ticks = self._full_ticks + 1 if is_disk_full else 0
         self._short_ticks = 0 if self.has_quorum else self._short_ticks + 1
+
+    def note_all_caught_up(self) -> None:
+        """Takes the place of `tick`, and is all that an idle partition costs."""
+        if self._has_ticked:
+            self._has_ticked = False
+            self._short_ticks = self._full_ticks = 0
+            for progress in self.progress.values():
+                progress.goal, progress.lag_ticks = -1, 0
 
     def desire(self, brokers: Mapping[int, Registration], high_watermark: int) -> Proposal | None:
         """The change that this leader would like to commit."""
@@ -149,7 +159,7 @@ class Leadership:
 
     def _resignation(self, brokers: Mapping[int, Registration]) -> Proposal | None:
         state = self.state
-        if self.progress[self.node_id].is_lagging or self._is_disk_full:
+        if self.progress[self.node_id].is_lagging or self._full_ticks >= TICKS_PER_LAG_MAX:
             reason = "the leader cannot write to its disk"
             candidates = state.isr
         elif self._short_ticks >= self.patience * TICKS_PER_LAG_MAX:

@@ -66,14 +66,13 @@ class Proposals:
             # The metadata was restored from a backup. An epoch must never be used twice.
             return Proposal(replace(state, leader_epoch=log.epochs.last + 1))
         is_electable = node_id in state.isr or node_id in state.eligible
-        if state.leader == NO_LEADER and not is_electable and not log.is_frozen:
-            # A corrupt log reports what it once had, so that a shorter one does not win unnoticed.
-            record = log.record
-            report = (
-                LogReport(record.epochs.last, record.durable_offset, False, node_id)
-                if log.damage
-                else LogReport(log.epochs.last, log.end_offset, True, node_id)
-            )
+        if state.leader == NO_LEADER and not is_electable and not replica.is_reshaping:
+            report = LogReport(log.epochs.last, log.end_offset, True, node_id)
+            if log.damage:
+                # It cannot win, but a log that lacks what it knows to be committed must not either.
+                committed = max(log.high_watermark, log.record.high_watermark, 1)
+                epoch, _ = log.record.epochs.span_at(committed - 1)
+                report = LogReport(epoch, committed, False, node_id)
             if report not in state.reports:
                 return Proposal(transitions.with_report(state, report))
         return None

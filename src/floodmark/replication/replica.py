@@ -60,8 +60,12 @@ class Replica:
         self.state = state
         self.leadership: Leadership | None = None
         #: Counts possible losses of data that the cluster has yet to be told of.
-        self.unreported_losses = int(log.record.suspect)
+        self.unreported_losses = int(log.record.suspect or log.flawed_from is not None)
         self.is_closed = False
+        #: While a follower's log is being cut, it neither follows nor leads.
+        self.is_reshaping = False
+        #: For its fetcher, which waits for each append to be synced.
+        self.on_stable: Callable[[], None] | None = None
         self.consumers: dict[Watcher, None] = {}
         self.followers: dict[Watcher, None] = {}
         self._waiters: collections.deque[tuple[int, Waiter]] = collections.deque()
@@ -115,6 +119,8 @@ class Replica:
         elif old or leads:
             if old:
                 self._short_reigns = 0 if old.has_quorum else self._short_reigns + 1
+            if leads:
+                log.accept_gaps()
             patience = 1 << min(self._short_reigns, 8)
             self.leadership = Leadership(state, log.end_offset, patience) if leads else None
             waiters = [*self._waiters, *self._local_waiters]
@@ -138,8 +144,9 @@ class Replica:
 
     @property
     def is_fit(self) -> bool:
-        log = self.log
-        return not (self.is_closed or self.unreported_losses or log.damage or log.is_frozen)
+        return not (
+            self.is_closed or self.is_reshaping or self.unreported_losses or self.log.damage
+        )
 
     def close(self) -> None:
         self.is_closed = True
@@ -214,6 +221,8 @@ class Replica:
     def advance_high_watermark(self) -> None:
         leadership, log = self.leadership, self.log
         if leadership is None:
+            if self.on_stable:
+                self.on_stable()
             return
         stable = log.stable_end_offset
         while self._local_waiters and self._local_waiters[0][0] <= stable:
@@ -237,6 +246,18 @@ class Replica:
         self.advance_high_watermark()
         if node_id not in self.state.isr:
             self._host.review(self)
+
+    def tick(self) -> None:
+        """Time has passed: a tenth of `replica.lag.time.max.ms`."""
+        leadership, log, state = self.leadership, self.log, self.state
+        if leadership is None or len(state.replicas) == 1:
+            return
+        is_full = self._host.storage.is_full
+        if is_full or log.high_watermark < log.end_offset or len(state.isr) < len(state.replicas):
+            leadership.tick(log.end_offset, log.stable_end_offset, is_disk_full=is_full)
+            self._host.review(self)
+        else:
+            leadership.note_all_caught_up()
 
     def wake_watchers(self) -> None:
         for watcher in (*self.consumers, *self.followers):

@@ -78,14 +78,14 @@ class Fetch:
         wanted, follower = interest.wanted, self._session.follower
         replica = self._find(interest)
         log, offset = replica.log, wanted.fetch_offset
-        if wanted.last_fetched_epoch >= 0 and offset >= log.start_offset:
+        if wanted.last_fetched_epoch >= 0 and offset >= self._start_offset(log):
             epoch, end_offset = log.epochs.end_of(wanted.last_fetched_epoch, log.end_offset)
             if epoch < wanted.last_fetched_epoch or end_offset < offset:
                 # This is no progress, however high the offset.
                 answer = self._refusals[interest] = _answer(interest, log)
                 answer.diverging_epoch = EpochEndOffset(epoch, end_offset)
                 return
-        if not log.start_offset <= offset <= log.end_offset:
+        if not self._start_offset(log) <= offset <= log.end_offset:
             raise KafkaError(ErrorCode.OFFSET_OUT_OF_RANGE)
         if follower:
             replica.note_fetch(*follower, offset, wanted.log_start_offset)
@@ -117,6 +117,10 @@ class Fetch:
             answer.error_code = error.code
         self._refusals[interest] = answer
 
+    def _start_offset(self, log: Log) -> int:
+        # The log may start within a batch, and a follower can only copy that batch whole.
+        return log.segments[0].base_offset if self._session.follower else log.start_offset
+
     def _end_offset(self, log: Log) -> int:
         return log.end_offset if self._session.follower else log.high_watermark
 
@@ -144,7 +148,7 @@ class Fetch:
                 replica.check_leader(
                     wanted.current_leader_epoch
                 )  # An earlier read may have waited.
-                if not log.start_offset <= wanted.fetch_offset <= log.end_offset:
+                if not self._start_offset(log) <= wanted.fetch_offset <= log.end_offset:
                     raise KafkaError(ErrorCode.OFFSET_OUT_OF_RANGE)
                 answer = _answer(interest, log)
                 span = Span(wanted.fetch_offset, self._end_offset(log), room, not total)

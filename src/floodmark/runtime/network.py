@@ -29,6 +29,8 @@ class Network(Protocol):
     def listen(self, host: str, port: int) -> Listener:
         """Bind every address of `host`, or all interfaces if it is empty. Port 0 picks one."""
 
+    async def connect(self, host: str, port: int, protocol: asyncio.Protocol) -> None: ...
+
 
 class OsListener:
     def __init__(self, sockets: list[socket.socket]) -> None:
@@ -52,6 +54,9 @@ class OsListener:
 class OsNetwork:
     def host_name(self) -> str:
         return socket.gethostname()
+
+    async def connect(self, host: str, port: int, protocol: asyncio.Protocol) -> None:
+        await asyncio.get_running_loop().create_connection(lambda: protocol, host, port)
 
     def listen(self, host: str, port: int) -> OsListener:
         sockets: list[socket.socket] = []

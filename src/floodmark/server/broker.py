@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 from collections.abc import Callable
 from typing import NamedTuple
@@ -15,13 +16,15 @@ from floodmark.metadata.settings import Endpoint, StaticSettings
 from floodmark.metadata.stores.interface import Store
 from floodmark.metadata.view import ClusterView
 from floodmark.replication.fetch_sessions import FetchSessions
-from floodmark.replication.housekeeping import keep_house
+from floodmark.replication.followers import Followers
+from floodmark.replication.housekeeping import keep_house, watch_lag
 from floodmark.replication.replicas import Replicas
 from floodmark.runtime.environment import Environment
 from floodmark.runtime.network import Listener
 from floodmark.runtime.tasks import TaskScope
 from floodmark.server.connection import Connection
 from floodmark.server.deadlines import Deadlines
+from floodmark.storage.directory import Identity
 from floodmark.storage.storage import Storage, StorageOptions, open_storage
 
 logger = logging.getLogger(__name__)
@@ -65,6 +68,8 @@ class Broker:
         self.connections: dict[Connection, None] = {}
         self.fetch_sessions = FetchSessions(environment)
         self.deadlines = Deadlines(environment.clock)
+        #: Whether it has registered, and so has owned up to any data that it may have lost.
+        self.has_joined = False
         self.ready = asyncio.Event()
         self._options = options
         self._listener = listener
@@ -119,28 +124,42 @@ class Broker:
                 await self.membership.leave()
         await self.storage.close()
 
+    async def _identify(self, resources: contextlib.AsyncExitStack, identity: Identity) -> None:
+        """Before recovery, so that the others need not wait for it to replace this broker."""
+        store = self._options.open_store()
+        resources.push_async_callback(store.close)
+        self.view = ClusterView(store, self._options.settings)
+        await self.view.reload()
+        self.tasks.spawn(self.view.follow())
+        self.membership = Membership(self.environment, self.view, self.data_dir, identity)
+        await self.membership.identify()
+
     async def _join(self, resources: contextlib.AsyncExitStack) -> None:
         environment, options, tasks = self.environment, self._options, self.tasks
-        self.storage = await open_storage(environment, options.storage, self._fail)
+        admit = functools.partial(self._identify, resources)
+        self.storage = await open_storage(environment, options.storage, self._fail, admit)
         resources.push_async_callback(self.storage.abandon)
-        store = options.open_store()
-        resources.push_async_callback(store.close)
-        self.view = view = ClusterView(store, options.settings)
-        await view.reload()
-        tasks.spawn(view.follow())
-
-        self.membership = Membership(environment, view, self.storage)
-        await self.membership.identify()
+        view = self.view
         self.replicas = Replicas(environment, view, self.storage, self.membership.incarnation)
         self.groups = GroupCoordinator(environment, view, self.replicas, tasks)
         replication_factor = view.settings.default_replication_factor or options.replication_factor
         self.administration = Administration(environment, view, replication_factor)
+        offsets_factor = view.settings.offsets_topic_replication_factor
+        if offsets_factor is not None and offsets_factor < replication_factor:
+            logger.warning(
+                "offsets.topic.replication.factor is %d and other topics get %d replicas, so groups"
+                " can lose their offsets in a failure that their topics survive",
+                *(offsets_factor, replication_factor),
+            )
         self.producer_ids = ProducerIdSource(view)
         await self.replicas.start(tasks, is_trusted=self.membership.is_trusted)
 
         self.address = self._advertised_address()
-        await self.membership.register(self.address, tasks)
+        await self.membership.register(self.storage, self.address, tasks)
+        self.has_joined = True
         tasks.spawn(Controller(view, self.membership).run())
+        Followers(environment, view, self.replicas, tasks)
+        tasks.spawn(watch_lag(view, self.replicas))
         tasks.spawn(keep_house(view, self.replicas))
 
     def _advertised_address(self) -> Endpoint:

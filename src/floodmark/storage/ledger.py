@@ -39,6 +39,8 @@ class Kind(enum.IntEnum):
     #: The cluster has been told that the log may have lost data.
     REPORTED = 12
     HIGH_WATERMARK = 13
+    #: This replica has led since its repair, so its gaps are everyone's now.
+    GAPS_ACCEPTED = 14
 
 
 class Entry(NamedTuple):
@@ -70,6 +72,8 @@ class LogRecord:
     #: The log may have lost acknowledged data, and the cluster has yet to be told.
     suspect: bool = False
     damage: Damage | None = None
+    #: The first offset that a repair gave up. Another replica may still have it.
+    first_gap: int | None = None
 
     def to_json(self) -> dict[str, Any]:
         content = {name: getattr(self, name) for name in self.__dataclass_fields__}
@@ -92,6 +96,8 @@ class LogRecord:
         self.start_offset = min(self.start_offset, offset)
         self.first_segment = min(self.first_segment, offset)
         self.epochs.truncate(offset)
+        if self.first_gap is not None and self.first_gap >= offset:
+            self.first_gap = None
 
 
 def creation(number: int, partition_id: PartitionId, topic_name: str, directory_name: str) -> Entry:
@@ -146,5 +152,7 @@ class Ledger:
                 record.suspect = False
             case Kind.HIGH_WATERMARK:
                 record.high_watermark = offset
+            case Kind.GAPS_ACCEPTED:
+                record.first_gap = None
             case _:
                 raise ValueError(f"journal entry of unknown kind {kind}")

@@ -94,6 +94,7 @@ class Log:
     def adopt(self, content: LogContent) -> None:
         self.segments, self.producers, self.epochs, self.damage = content
         self.end_offset = self.segments[-1].end_offset
+        self.first_gap = self.record.first_gap
         self.start_offset = min(self.record.start_offset, self.end_offset)
         self.high_watermark = min(self.high_watermark, self.end_offset)
         #: Journal entries that are queued or synced make the log durable up to here.
@@ -118,6 +119,12 @@ class Log:
         return held[0][0] if held else self.end_offset
 
     @property
+    def flawed_from(self) -> int | None:
+        """Where a copy from another replica would be better than what is here, if anywhere."""
+        offsets = [self.damage.offset] if self.damage else []
+        return min(offsets if self.first_gap is None else [*offsets, self.first_gap], default=None)
+
+    @property
     def size_bytes(self) -> int:
         return sum(segment.size for segment in self.segments)
 
@@ -125,6 +132,11 @@ class Log:
         self.policy = policy
         if policy.strict and self.committed_to < self.end_offset:
             self._committer.commit_later(self, 0)
+
+    def accept_gaps(self) -> None:
+        if self.first_gap is not None:
+            self.first_gap = None
+            self._committer.add(Entry(Kind.GAPS_ACCEPTED, self.record.number))
 
     def segment_at(self, offset: int) -> Segment:
         last = self.segments[-1]

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from floodmark.runtime.disk import Disk, File, sync_file
 from floodmark.storage import checkpoint, layout, rounds, segment
 from floodmark.storage.checkpoint import JournalMark, beyond_recovery
-from floodmark.storage.directory import CHECKPOINT_FILE, JOURNAL_FILE
+from floodmark.storage.directory import CHECKPOINT_FILE, JOURNAL_FILE, read_identity
 from floodmark.storage.ledger import Entry, Kind, Ledger, LogRecord
 from floodmark.storage.log import LogContent
 from floodmark.storage.log_recovery import recover_log
@@ -33,7 +33,8 @@ def recover(disk: Disk, data_dir: str, now_ms: int) -> tuple[Ledger, dict[int, L
     """Afterwards the logs are synced, and the ledger describes them without the journal."""
     found = checkpoint.read(disk, data_dir)
     if found is None:
-        if disk.exists(f"{data_dir}/{JOURNAL_FILE}"):
+        identity = read_identity(disk, data_dir)
+        if disk.exists(f"{data_dir}/{JOURNAL_FILE}") or (identity and identity.starts):
             raise beyond_recovery(data_dir, f"{data_dir}/{CHECKPOINT_FILE} is missing")
         return Ledger(), {}
     ledger, mark, clean = found

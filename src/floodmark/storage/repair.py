@@ -6,10 +6,12 @@ segment is replaced by a rename, once a copy of the original is durable.
 """
 
 import contextlib
+import hashlib
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from floodmark.protocol import batches
+from floodmark.protocol.identifiers import id_to_text
 from floodmark.runtime.disk import Disk, File, remove_if_present
 from floodmark.storage import checkpoint, directory, inspection, layout, recovery
 from floodmark.storage.checkpoint import JournalMark
@@ -65,6 +67,7 @@ def repair(
         if plan.inventory.problem:
             for name in (CHECKPOINT_FILE, JOURNAL_FILE):
                 plan.kept += _keep_copy(disk, data_dir, name)
+            _renew_identity(disk, data_dir, now_ms)
         _recover(disk, data_dir, plan, now_ms)
         for job in plan.logs:
             _salvage(disk, data_dir, job, now_ms)
@@ -96,8 +99,20 @@ def _plan(disk: Disk, data_dir: str, target: Target, topic_ids: TopicIds) -> Rep
         if found.faults or log.record.damage:
             log.record.damage = min(found.faults, default=log.record.damage)
             log.record.suspect = True
+            gaps = [start for start, _ in found.lost]
+            if log.record.first_gap is not None:
+                gaps.append(log.record.first_gap)
+            log.record.first_gap = min(gaps, default=None)
             plan.logs.append(LogRepair(log, found))
     return plan
+
+
+def _renew_identity(disk: Disk, data_dir: str, now_ms: int) -> None:
+    """Whole logs may be gone, which a cluster learns by finding this to be another directory."""
+    if identity := directory.read_identity(disk, data_dir):
+        seed = f"{identity.directory_id} {now_ms}".encode()
+        renewed = id_to_text(hashlib.sha256(seed).digest()[:16])
+        directory.write_identity(disk, data_dir, replace(identity, directory_id=renewed))
 
 
 def _recover(disk: Disk, data_dir: str, plan: Repair, now_ms: int) -> None:

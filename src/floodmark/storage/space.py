@@ -28,6 +28,10 @@ class SpaceReserve:
         self._is_held = False
         remove_if_present(self._disk, self._path)
 
+    def give_up_if_needed(self) -> None:
+        if self._disk.space(self._data_dir)[1] < _MARGIN_BYTES:
+            self.give_up()
+
     def ran_out(self) -> None:
         if not self.is_full:
             logger.error("The disk of %s is full. Writes are refused for now", self._data_dir)

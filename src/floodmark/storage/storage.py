@@ -5,9 +5,10 @@ operations run to their end even if their caller is cancelled.
 """
 
 import asyncio
+import contextlib
 import json
 import logging
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from typing import Any, NamedTuple
 
 from floodmark.protocol.identifiers import PartitionId, id_to_text, new_id
@@ -53,33 +54,41 @@ class _Opened(NamedTuple):
 
 
 async def open_storage(
-    environment: Environment, options: StorageOptions, on_failure: Callable[[BaseException], None]
+    environment: Environment,
+    options: StorageOptions,
+    on_failure: Callable[[BaseException], None],
+    admit: Callable[[Identity], Awaitable[None]] | None = None,
 ) -> "Storage":
-    """Lock and recover the directory. `on_failure` is called if the disk later fails."""
+    """Lock and recover the directory. `on_failure` is called if the disk later fails.
+
+    `admit` is awaited in between, and may raise to leave the directory's data untouched.
+    """
     disk, data_dir = environment.disk, options.data_dir
     fresh = Identity(options.node_id, id_to_text(new_id(environment.random.randbytes)))
     capacity = options.journal_bytes - options.journal_bytes % PAGE_BYTES
     mark = JournalMark(environment.random.getrandbits(63) | 1 << 63, capacity, 0)
-    now_ms = environment.clock.wall_ms()
+    space = SpaceReserve(disk, data_dir)
 
-    def job() -> _Opened:
-        lock, identity = directory.claim(disk, data_dir, fresh)
-        try:
-            space = SpaceReserve(disk, data_dir)
-            space.give_up()  # Recovery must be able to write, even on a disk that was full.
-            ledger, contents = recovery.recover(disk, data_dir, now_ms)
-            journal_file = recovery.begin_journal(disk, data_dir, ledger, mark)
-            space.check()
-        except BaseException:
-            lock.close()
-            raise
+    def recover() -> _Opened:
+        space.give_up()  # Recovery must be able to write, even on a disk that was full.
+        ledger, contents = recovery.recover(disk, data_dir, environment.clock.wall_ms())
+        journal_file = recovery.begin_journal(disk, data_dir, ledger, mark)
+        space.check()
         return _Opened(lock, identity, ledger, contents, journal_file, mark, space)
 
     worker = environment.workers("recovery", 1)
-    try:
-        return Storage(environment, options, await worker.run(job), on_failure)
-    finally:
-        await worker.close()
+    with contextlib.ExitStack() as on_error:
+        try:
+            lock, identity = await worker.run(lambda: directory.claim(disk, data_dir, fresh))
+            on_error.callback(lock.close)
+            if admit:
+                space.give_up_if_needed()  # The embedded store is on this disk too.
+                await admit(identity)
+            opened = await worker.run(recover)
+        finally:
+            await worker.close()
+        on_error.pop_all()
+    return Storage(environment, options, opened, on_failure)
 
 
 class Storage:

@@ -1,0 +1,111 @@
+"""What a follower asks its leader for, and what it does with the answer, in one leader epoch.
+
+It asks for an offset only once it has everything below it, so the leader may count on that. It
+never cuts its log to the high watermark, only to where the leader epochs say that the logs part.
+"""
+
+import logging
+from dataclasses import dataclass
+
+from floodmark.protocol.batches import BatchHeader
+from floodmark.protocol.errors import ErrorCode, KafkaError
+from floodmark.protocol.messages.fetch import FetchPartition, PartitionData
+from floodmark.protocol.schema import Buffer
+from floodmark.replication.replica import Replica
+from floodmark.storage.epochs import NO_EPOCH
+from floodmark.storage.errors import DamageFound
+from floodmark.storage.scanning import Cursor
+
+logger = logging.getLogger(__name__)
+
+PARTITION_BYTES_MAX = 2 << 20
+
+#: No leader has this epoch, so it takes a fetch that claims it for a divergence, not for progress.
+_UNMATCHED_EPOCH = 2**31 - 1
+
+
+@dataclass(frozen=True, slots=True)
+class Truncate:
+    offset: int
+
+
+@dataclass(frozen=True, slots=True)
+class Restart:
+    """The leader no longer has what comes next. Go on from its log's start."""
+
+    offset: int
+
+
+class Following:
+    def __init__(self, replica: Replica) -> None:
+        self.replica = replica
+        self.epoch = replica.leader_epoch
+        self.leader_start_offset = 0
+        self.failures = 0
+        #: The offset that the leader's session holds, if it holds one from this epoch.
+        self.asked_offset: int | None = None
+
+    @property
+    def may_ask(self) -> bool:
+        log = self.replica.log
+        return log.stable_end_offset >= log.end_offset or log.damage is not None
+
+    def ask(self) -> FetchPartition:
+        log = self.replica.log
+        # A flawed log keeps its files until a leader has answered, and so has another copy.
+        last_epoch = log.epochs.last if log.flawed_from is None else _UNMATCHED_EPOCH
+        self.asked_offset = log.end_offset
+        return FetchPartition(
+            partition=self.replica.partition,
+            current_leader_epoch=self.epoch,
+            fetch_offset=log.end_offset,
+            last_fetched_epoch=last_epoch,
+            log_start_offset=log.start_offset,
+            partition_max_bytes=PARTITION_BYTES_MAX,
+        )
+
+    def take(self, answer: PartitionData, now_ms: int) -> Truncate | Restart | None:
+        """Append what the leader sent, or say how the log must change first.
+
+        Raises `KafkaError` if the partition should be left alone for a while.
+        """
+        log = self.replica.log
+        if answer.error_code == ErrorCode.OFFSET_OUT_OF_RANGE:
+            if answer.log_start_offset > log.end_offset:
+                return Restart(answer.log_start_offset)
+            if log.epochs.last == NO_EPOCH:  # Empty, and restarted beyond an unclean leader's end.
+                return Truncate(0)
+        if answer.error_code:
+            raise KafkaError(ErrorCode.UNKNOWN_SERVER_ERROR, f"error code {answer.error_code}")
+        self.failures = 0
+        if diverging := answer.diverging_epoch:
+            _, own_end_offset = log.epochs.end_of(diverging.epoch, log.end_offset)
+            return Truncate(min(diverging.end_offset, own_end_offset))
+        if answer.records:
+            headers = _verified(answer.records, log.epochs.last, self.epoch)
+            if headers[0].base_offset < log.end_offset:
+                return Truncate(headers[0].base_offset)  # The log ends within the leader's batch.
+            if headers[0].base_offset > log.end_offset:
+                raise KafkaError(ErrorCode.CORRUPT_MESSAGE, "the leader skipped offsets")
+            log.append(answer.records, headers, now_ms)
+        log.high_watermark = max(log.high_watermark, min(answer.high_watermark, log.end_offset))
+        self.leader_start_offset = answer.log_start_offset
+        return None
+
+
+def _verified(records: Buffer, epoch_min: int, epoch_max: int) -> list[BatchHeader]:
+    """The leader checked them as it read. This catches what the network did since."""
+    view = memoryview(records)
+    headers: list[BatchHeader] = []
+    base_offset = int.from_bytes(view[:8], signed=True)
+    cursor = Cursor(lambda at, size: view[at : at + size], base_offset, len(view), None)
+    try:
+        while cursor.take(len(view), headers=headers):
+            pass
+    except DamageFound as found:
+        raise KafkaError(ErrorCode.CORRUPT_MESSAGE, found.damage.problem) from None
+    for header in headers:
+        if not epoch_min <= header.leader_epoch <= epoch_max:
+            raise KafkaError(ErrorCode.CORRUPT_MESSAGE, "a leader epoch is out of order")
+        epoch_min = header.leader_epoch
+    return headers
