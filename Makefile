@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: run test lint kafka test-kafka bench messages clean
+.PHONY: run test lint kafka test-kafka simulate bench messages clean
 
 run: $(READY)  ## Start a broker. Pass flags with ARGS="...".
 	$(BIN)/floodmark serve $(ARGS)
@@ -20,6 +20,9 @@ kafka: .kafka/.ready  ## Fetch Apache Kafka's jars. Needs Java 17 and Maven.
 
 test-kafka: $(READY) kafka  ## Run the black-box tests against Apache Kafka instead.
 	$(BIN)/pytest --broker=kafka tests/wire tests/clients tests/cli $(ARGS)
+
+simulate: $(READY)  ## Run a cluster under faults on virtual time: ARGS="--seeds 10000".
+	$(BIN)/python -m simulation $(ARGS)
 
 bench: $(READY) kafka  ## Measure Floodmark beside Apache Kafka.
 	$(BIN)/python -m benchmarks $(ARGS)

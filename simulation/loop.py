@@ -22,6 +22,10 @@ class Stalled(Exception):
     """Everything waits, and no timer is left, or time stands still while callbacks run."""
 
 
+class _Unwinding(BaseException):
+    """Ends the tasks that a run leaves behind."""
+
+
 class Process:
     """Stands for an operating-system process on the loop."""
 
@@ -140,10 +144,9 @@ class VirtualLoop:
     def unwind(self) -> None:
         for task in list(self._tasks):
             coroutine: Any = task.get_coro()
-            for _ in range(10):  # A `finally` block that awaits needs another push.
-                with contextlib.suppress(BaseException):
-                    coroutine.close()
-                    break
+            with contextlib.suppress(BaseException):
+                for _ in range(100):  # A `finally` block that awaits needs another push.
+                    coroutine.throw(_Unwinding())
 
 
 _AsyncioLoop: Any = type("AsyncioLoop", (VirtualLoop, asyncio.AbstractEventLoop), {})

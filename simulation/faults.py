@@ -1,0 +1,283 @@
+"""Injects faults at random. Each one passes after a while, and `heal` ends all that have not.
+
+Committed data is on at least two brokers. Faults that destroy data strike only one broker of a run,
+the victim, so they always spare a copy.
+"""
+
+import asyncio
+from collections.abc import Callable
+from functools import partial
+
+from floodmark.metadata.stores.interface import StoreUnavailable
+from floodmark.runtime.disk import SyncError, is_out_of_space
+from floodmark.storage.directory import read_identity
+from floodmark.storage.errors import DirectoryError
+from floodmark.storage.space import RESERVE_BYTES
+from simulation.cluster import Cluster
+from simulation.disk import FakeDisk
+from simulation.machine import DATA_DIR, Machine
+
+#: Each kind, which is also a method of `Nemesis`, and how often it is chosen.
+FAULTS = {
+    "process_death": 3,
+    "power_loss": 3,
+    "power_loss_everywhere": 1,
+    "graceful_stop": 1,
+    "wiped_disk": 1,
+    "restored_backup": 1,
+    "bit_rot": 2,
+    "full_disk": 1,
+    "failed_sync": 1,
+    "hung_disk": 1,
+    "pause": 2,
+    "clock_jump": 1,
+    "one_way_partition": 2,
+    "two_way_partition": 2,
+    "connection_reset": 1,
+    "store_outage": 1,
+    "cut_off_from_store": 1,
+    "unknown_commits": 2,
+}
+
+_ROTTING = (".log", ".log", "journal", "checkpoint", ".summary", "index")
+_HOUR_MS = 3_600_000
+
+
+class Nemesis:
+    def __init__(self, cluster: Cluster, *, is_relaxed: bool) -> None:
+        self._cluster = cluster
+        self._random = cluster.random
+        self._machines = list(cluster.machines.values())
+        self._victim = self._random.choice(self._machines)
+        # Under `relaxed`, a loss of power and a failed sync destroy acknowledged data too.
+        self._is_relaxed = is_relaxed
+        self._backup: FakeDisk | None = None
+        self._remedies: dict[asyncio.TimerHandle, Callable[[], object]] = {}
+        self._is_healed = False
+        for machine in self._machines:
+            machine.on_exit = self._on_exit
+
+    async def run(self, duration_s: float) -> None:
+        """Each run draws on only some kinds, so that those meet each other more often."""
+        random, loop = self._random, asyncio.get_running_loop()
+        kinds = random.sample(list(FAULTS), random.randint(3, len(FAULTS)))
+        weights = [FAULTS[kind] for kind in kinds]
+        gap_s = random.choice((0.5, 1.0, 2.0))
+        end = loop.time() + duration_s
+        while (now := loop.time()) < end:
+            await asyncio.sleep(min(random.expovariate(1 / gap_s), end - now + 0.001))
+            getattr(self, random.choices(kinds, weights)[0])()
+
+    def heal(self) -> None:
+        self._is_healed = True
+        self._cluster.trace.note("fault", "all faults end")
+        for timer, remedy in list(self._remedies.items()):
+            timer.cancel()
+            remedy()
+        for machine in self._machines:
+            machine.disk.step = lambda call, path: None
+            machine.disk.fails_sync = lambda path: False
+            machine.disk.capacity = None
+            self._revive(machine)
+
+    def process_death(self) -> None:
+        machine = self._target()
+        self._soon(machine, lambda: self._crash("process_death", machine, machine.kill))
+
+    def power_loss(self) -> None:
+        machine = self._victim if self._is_relaxed else self._target()
+        self._soon(machine, lambda: self._crash("power_loss", machine, machine.cut_power))
+
+    def power_loss_everywhere(self) -> None:
+        """Within a moment of each other, and each in the middle of a sync if it makes one."""
+        if self._is_relaxed:
+            return
+        self._note("power_loss_everywhere")
+        powered = dict.fromkeys(self._machines)
+
+        def strike(machine: Machine, call: str = "sync", path: str = "") -> None:
+            if call == "sync" and machine in powered:
+                del powered[machine]
+                self._cluster.trace.note("fault", f"{machine.name} goes dark")
+                machine.cut_power()
+                self._revive_later(machine)
+
+        moment_s = self._random.choice((0.0, 0.3, 1.0))
+        for machine in self._machines:
+            machine.disk.step = partial(strike, machine)
+            self._cluster.later(moment_s, partial(strike, machine))
+
+    def graceful_stop(self) -> None:
+        if (machine := self._target()).is_running:
+            self._note("graceful_stop", machine.name)
+            machine.stop()
+
+    def wiped_disk(self) -> None:
+        self._crash("wiped_disk", self._victim, self._victim.wipe)
+
+    def restored_backup(self) -> None:
+        victim, backup = self._victim, self._backup
+        identity = backup and read_identity(backup, DATA_DIR)
+        node = self._cluster.image.nodes.get(victim.node_id)
+        # A backup from the present start cannot be told from the real thing, and needs a new id.
+        if backup and identity and node and identity.starts < node.starts:
+            self._crash("restored_backup", victim, lambda: victim.restore(backup))
+        else:
+            self._backup = victim.disk.after_process_death()
+            self._crash("process_death", victim, victim.kill)
+
+    def bit_rot(self) -> None:
+        random, disk = self._random, self._victim.disk
+        ending = random.choice(_ROTTING)
+        if files := [(path, size) for path, size in disk.files() if path.endswith(ending) and size]:
+            path, size = random.choice(files)
+            # Often in a header, where the fields that no CRC covers are.
+            page = random.randrange(size) // 4096 * 4096 if ending == "journal" else 0
+            position = page + random.randrange(min(size, random.choice((17, 400, size - page))))
+            self._note("bit_rot", f"{self._victim.name} {path} at {position}")
+            disk.flip_bit(path, position, random.randrange(8))
+
+    def full_disk(self) -> None:
+        machine = self._target()
+        self._note("full_disk", machine.name)
+        # Something else takes the free space, but never the reserve.
+        reserve = 0 if machine.disk.exists(f"{DATA_DIR}/reserve") else RESERVE_BYTES
+        machine.disk.capacity = machine.disk.used_bytes() + reserve + self._random.randrange(500)
+        self._for_a_while(lambda: setattr(machine.disk, "capacity", None))
+
+    def failed_sync(self) -> None:
+        machine = self._victim if self._is_relaxed else self._target()
+        disk = machine.disk
+
+        def fails(path: str) -> bool:
+            if self._random.random() < 0.5:
+                return False
+            self._note("failed_sync", f"{machine.name} {path}")
+            disk.fails_sync = lambda path: False
+            return True
+
+        disk.fails_sync = fails
+
+    def hung_disk(self) -> None:
+        machine = self._target()
+        self._note("hung_disk", machine.name)
+        machine.latency.hung_until = asyncio.get_running_loop().time() + self._duration_s()
+
+    def pause(self) -> None:
+        if (machine := self._target()).is_running:
+            self._note("pause", machine.name)
+            machine.pause()
+            self._for_a_while(machine.resume, f"{machine.name} resumes")
+
+    def clock_jump(self) -> None:
+        machine = self._target()
+        # Less than a day apart: beyond that, producers are meant to expire.
+        machine.clock.skew_ms = self._random.randint(-11 * _HOUR_MS, 11 * _HOUR_MS)
+        self._note("clock_jump", f"{machine.name} is off by {machine.clock.skew_ms} ms")
+
+    def one_way_partition(self) -> None:
+        self._partition("one_way_partition", self._random.choice(((True, False), (False, True))))
+
+    def two_way_partition(self) -> None:
+        self._partition("two_way_partition", (True, True))
+
+    def connection_reset(self) -> None:
+        machine = self._target()
+        self._note("connection_reset", machine.name)
+        self._cluster.network.reset_connections(machine.name)
+
+    def store_outage(self) -> None:
+        self._note("store_outage")
+        self._cluster.store.set_down(True)
+        self._for_a_while(lambda: self._cluster.store.set_down(False), "the store is back")
+
+    def cut_off_from_store(self) -> None:
+        store, name = self._cluster.store, self._target().name
+        self._note("cut_off_from_store", name)
+        store.cut_off.add(name)
+        self._for_a_while(lambda: store.cut_off.discard(name), f"{name} reaches the store")
+
+    def unknown_commits(self) -> None:
+        store = self._cluster.store
+        self._cluster.trace.note("fault", "the store begins to lose replies")
+        store.unknown_chance = 0.4
+        self._for_a_while(lambda: setattr(store, "unknown_chance", 0.0), scale=2)
+
+    def _partition(self, kind: str, directions: tuple[bool, bool]) -> None:
+        network, one = self._cluster.network, self._target()
+        others = [machine for machine in self._machines if machine is not one]
+        others = self._random.sample(others, self._random.randint(1, len(others)))
+        links = [(one.name, other.name) for other in others if directions[0]]
+        links += [(other.name, one.name) for other in others if directions[1]]
+        self._note(kind, ", ".join(f"{source} -> {target}" for source, target in links))
+        for link in links:
+            network.block(*link)
+            self._for_a_while(partial(network.unblock, *link), "{} reaches {}".format(*link))
+
+    def _target(self) -> Machine:
+        """Leaders more often than not."""
+        leaders = [state.leader for state in self._cluster.image.partitions.values()]
+        return self._random.choice(
+            self._machines + [self._cluster.machines[node] for node in leaders if node >= 0]
+        )
+
+    def _soon(self, machine: Machine, strike: Callable[[], None]) -> None:
+        """At once, or just before one of the machine's next few calls to its disk."""
+        steps = self._random.choice((0, 1, 2, 3, self._random.randrange(30)))
+
+        def count_down(call: str, path: str) -> None:
+            nonlocal steps
+            if not (steps := steps - 1):
+                strike()
+
+        if steps:
+            machine.disk.step = count_down
+        else:
+            strike()
+
+    def _crash(self, kind: str, machine: Machine, end: Callable[[], None]) -> None:
+        self._note(kind, machine.name)
+        end()
+        self._revive_later(machine)
+
+    def _on_exit(self, machine: Machine, error: Exception | None) -> None:
+        if isinstance(error, DirectoryError) and machine is self._victim:
+            self._note("wiped_disk", f"{machine.name}, as it is beyond recovery")
+            machine.wipe()
+        elif error and not _is_expected(error):
+            raise AssertionError(f"{machine.name} failed") from error
+        self._revive_later(machine)
+
+    def _revive_later(self, machine: Machine) -> None:
+        delay_s = 0.2 if self._is_healed else self._duration_s()
+        self._cluster.later(delay_s, lambda: self._revive(machine))
+
+    def _revive(self, machine: Machine) -> None:
+        if not machine.is_running:
+            self._cluster.trace.note("fault", f"{machine.name} starts")
+            machine.start()
+
+    def _for_a_while(self, remedy: Callable[[], object], text: str = "", scale: float = 1) -> None:
+        def end() -> None:
+            del self._remedies[timer]
+            if text:
+                self._cluster.trace.note("fault", text)
+            remedy()
+
+        timer = self._cluster.later(scale * self._duration_s(), end)
+        self._remedies[timer] = end
+
+    def _duration_s(self) -> float:
+        """From too short for anyone to notice, to longer than every time-out."""
+        return self._random.random() * self._random.choice((0.3, 2.0, 5.0))
+
+    def _note(self, kind: str, detail: str = "") -> None:
+        self._cluster.trace.counts[f"fault: {kind}"] += 1
+        self._cluster.trace.note("fault", f"{kind.replace('_', ' ').upper()} {detail}")
+
+
+def _is_expected(error: Exception) -> bool:
+    """The reasons for which a broker is meant to stop, or not to start."""
+    if isinstance(error, SyncError | StoreUnavailable):
+        return True
+    return isinstance(error, OSError) and is_out_of_space(error)

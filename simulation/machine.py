@@ -1,0 +1,139 @@
+"""One simulated machine: a disk and a clock that last, and a whole broker that comes and goes."""
+
+import asyncio
+from collections.abc import Callable, Coroutine, Mapping
+from dataclasses import dataclass
+from random import Random
+from typing import Any, TypeVar
+
+from floodmark.metadata.settings import StaticSettings
+from floodmark.protocol.identifiers import PartitionId
+from floodmark.replication.replica import Replica
+from floodmark.server.broker import Broker, BrokerOptions
+from floodmark.storage.storage import StorageOptions
+from simulation import trace
+from simulation.disk import FakeDisk
+from simulation.environment import FakeClock, Latency, fake_environment
+from simulation.loop import Process
+from simulation.network import FakeNetwork
+from simulation.store import FakeStoreServer
+
+T = TypeVar("T")
+
+PORT = 9092
+DATA_DIR = "/data"
+
+#: Small, so that a short run wraps the journal, fills it and takes checkpoints.
+_JOURNAL_BYTES = 96 << 10
+_CHECKPOINT_INTERVAL_MS = 4000
+
+
+@dataclass(frozen=True)
+class World:
+    """What the machines share."""
+
+    random: Random
+    network: FakeNetwork
+    store: FakeStoreServer
+    trace: trace.Trace
+
+
+class Machine:
+    def __init__(self, world: World, node_id: int, settings: Mapping[str, str]) -> None:
+        self.node_id = node_id
+        self.name = f"broker-{node_id}"
+        self.disk = FakeDisk(world.random)
+        self.clock = FakeClock()
+        self.latency = Latency(world.random)
+        self.broker: Broker | None = None
+        self.starts = 0
+        #: Called when the broker ends by itself, with the reason if it failed.
+        self.on_exit: Callable[[Machine, Exception | None], None] = lambda machine, error: None
+        self._world = world
+        self._process: Process | None = None
+        self._flags = {"node.id": str(node_id), "listeners": f"PLAINTEXT://{self.name}:{PORT}"}
+        self.configure(settings)
+
+    def configure(self, settings: Mapping[str, str]) -> None:
+        """Takes effect at the next start."""
+        self._flags.update(settings)
+        self._settings = StaticSettings.load(flags=self._flags)
+
+    @property
+    def is_running(self) -> bool:
+        return self.broker is not None
+
+    @property
+    def is_ready(self) -> bool:
+        return self.broker is not None and self.broker.is_serving
+
+    def replica(self, partition_id: PartitionId) -> Replica | None:
+        """None unless the broker is far enough into its start to have owned up to any loss."""
+        broker = self.broker
+        return broker.replicas.local.get(partition_id) if broker and broker.has_joined else None
+
+    def start(self) -> None:
+        assert self.broker is None
+        world = self._world
+        self.starts += 1
+        self._process = process = Process()
+        process.context.run(trace.speaker.set, self.name)
+        interface = world.network.attach(self.name, process)
+        environment = fake_environment(
+            self.disk, world.random, clock=self.clock, latency=self.latency, network=interface
+        )
+        storage = StorageOptions(DATA_DIR, self.node_id, _JOURNAL_BYTES, _CHECKPOINT_INTERVAL_MS)
+        store = world.store.client(self.name)
+        options = BrokerOptions(self._settings, storage, lambda: store, replication_factor=3)
+        self.broker = Broker(environment, options, interface.listen(self.name, PORT))
+        process.start(self._run(self.broker))
+
+    def stop(self) -> None:
+        """Like SIGTERM."""
+        if self.broker and self._process:
+            asyncio.get_running_loop().call_soon(self.broker.stop, context=self._process.context)
+
+    def kill(self) -> None:
+        """Like SIGKILL: the page cache survives."""
+        self._end(self.disk.after_process_death(), silently=False)
+
+    def cut_power(self) -> None:
+        self._end(self.disk.after_power_loss(), silently=True)
+
+    def wipe(self) -> None:
+        self._end(FakeDisk(self._world.random), silently=True)
+
+    def restore(self, backup: FakeDisk) -> None:
+        self._end(backup.after_process_death(), silently=True)
+
+    def execute(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """Run `work` within the broker's process."""
+        assert self._process is not None
+        return self._process.start(work)
+
+    def pause(self) -> None:
+        if self._process:
+            self._process.pause()
+
+    def resume(self) -> None:
+        if self._process:
+            self._process.resume()
+
+    def _end(self, disk: FakeDisk, *, silently: bool) -> None:
+        # The code that is running now may go on to its next `await`, but on a disk that is gone.
+        self.disk.step, self.disk = lambda call, path: None, disk
+        if self._process:
+            self._process.kill()
+        self._process = self.broker = None
+        self._world.network.detach(self.name, silently=silently)
+
+    async def _run(self, broker: Broker) -> None:
+        failure = None
+        try:
+            await broker.run()
+        except Exception as error:
+            failure = error
+        if self.broker is broker:
+            self._world.trace.note(self.name, f"exits: {failure!r}" if failure else "exits")
+            self.kill()
+            self.on_exit(self, failure)

@@ -1,0 +1,204 @@
+"""One random run: load and faults together, then no faults, and the cluster must converge."""
+
+import asyncio
+import collections
+import traceback
+from collections.abc import Coroutine
+from dataclasses import dataclass
+from random import Random
+from typing import Any
+
+from floodmark.protocol import batches
+from floodmark.protocol.errors import KafkaError
+from floodmark.protocol.identifiers import PartitionId
+from floodmark.protocol.messages.create_topics import CreatableTopic, CreateTopicsRequest
+from floodmark.protocol.schema import Buffer
+from floodmark.storage.reading import Span
+from simulation import loop
+from simulation.clients import Client
+from simulation.cluster import Cluster
+from simulation.faults import FAULTS, Nemesis
+from simulation.invariants import Checker, Violation
+from simulation.machine import Machine
+from simulation.trace import Trace
+from simulation.workloads import GROUP, TOPIC, Committer, Consumer, Producer, Trimmer, Workload
+
+FAULTY_S = 10.0
+CONVERGENCE_MAX_S = 90.0
+
+#: What enough runs must each have seen, or they prove less than they seem to.
+EVENTS = (
+    "acknowledgements",
+    "batches read",
+    "offset commits",
+    "elections",
+    "elections from the eligible replicas",
+    "elections from the longest log",
+    "ISR shrinks",
+    "ISR expansions",
+    "truncations",
+    "corrupt replicas healed",
+    "logs restarted at the leader's start",
+    *(f"fault: {kind}" for kind in FAULTS),
+)
+
+_LOGGED_EVENTS = {
+    "which the leader does not have": "truncations",
+    "copying again from the corrupt place": "corrupt replicas healed",
+    "starting afresh at offset": "logs restarted at the leader's start",
+}
+
+
+@dataclass(frozen=True)
+class Result:
+    seed: int
+    #: None if every invariant held.
+    failure: str | None
+    counts: collections.Counter[str]
+    trace: list[str]
+
+
+def run_seed(seed: int) -> Result:
+    trace = Trace()
+    failure = None
+
+    async def main() -> None:
+        with trace.capturing_logs():
+            await _Run(Random(seed), trace).play()
+
+    try:
+        loop.run(main())
+    except Violation as violation:
+        failure = str(violation)
+    except Exception:
+        failure = traceback.format_exc()
+    for text, event in _LOGGED_EVENTS.items():
+        trace.counts[event] += sum(text in line for line in trace.lines)
+    return Result(seed, failure, trace.counts, trace.lines)
+
+
+class _Run:
+    def __init__(self, random: Random, trace: Trace) -> None:
+        is_relaxed = random.random() < 0.1
+        settings = {"durability": "relaxed" if is_relaxed else "strict"}
+        self._cluster = cluster = Cluster(random, trace, random.choice((3, 3, 3, 4)), settings)
+        self._checker = Checker(cluster, is_relaxed=is_relaxed)
+        self._nemesis = Nemesis(cluster, is_relaxed=is_relaxed)
+        self._outcome: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        # Mostly slow, so that something is in flight whenever a fault strikes.
+        cluster.network.latency_s = random.choice((0.002, 0.02, 0.05))
+        cluster.store.latency_s = random.choice((0.005, 0.03, 0.1))
+        for machine in cluster.machines.values():
+            machine.latency.typical_s = random.choice((0.002, 0.01, 0.03))
+            machine.disk.cold_read_chance = 0.1
+        trace.note("run", f"{len(cluster.machines)} brokers, durability={settings['durability']}")
+
+    async def play(self) -> None:
+        self._spawn(self._checker.keep_inspecting())
+        self._spawn(self._story()).add_done_callback(lambda task: self._conclude(None))
+        await self._outcome
+
+    async def _story(self) -> None:
+        cluster = self._cluster
+        await cluster.start()
+        await self._create_topics()
+        workloads = self._workloads()
+        tasks = [self._spawn(workload.run()) for workload in workloads]
+        await self._nemesis.run(FAULTY_S)
+        self._nemesis.heal()
+        try:
+            async with asyncio.timeout(CONVERGENCE_MAX_S):
+                await cluster.until(self._has_one_view, "", CONVERGENCE_MAX_S)
+                for workload in workloads:
+                    workload.is_ending = True
+                await asyncio.gather(*tasks)
+                while not await self._compare_logs():
+                    pass
+        except TimeoutError:
+            raise Violation(
+                f"no convergence {CONVERGENCE_MAX_S} s after the faults ended"
+            ) from None
+        self._checker.inspect()
+        cluster.trace.counts["fault: unknown_commits"] += cluster.store.unknown_outcomes
+        cluster.trace.note(
+            "run", f"converged; the traffic's checksum is {cluster.network.digest:08x}"
+        )
+
+    async def _create_topics(self) -> None:
+        client = Client(self._cluster, "admin")
+        request = CreateTopicsRequest([CreatableTopic(TOPIC, 2, 3)], 1000)
+        while TOPIC not in self._cluster.image.topics:
+            await client.call(client.any_node(), request, 7)
+        await client.coordinator(GROUP)
+
+    def _workloads(self) -> list[Workload]:
+        cluster, checker, random = self._cluster, self._checker, self._cluster.random
+        pause_s = random.choice((0.3, 0.6, 1.0))
+        producers = [
+            Producer(cluster, checker, f"producer{number}", pause_s, partition)
+            for number, partition in enumerate((0, 0, 1), 1)
+        ]
+        workloads: list[Workload] = [
+            *producers,
+            Consumer(cluster, checker, "consumer", pause_s, random.choice((0, 0, 1))),
+            Committer(cluster, checker, "committer", 2 * pause_s),
+        ]
+        if random.random() < 0.3:
+            workloads.append(Trimmer(cluster, checker, 2.0, producers))
+        return workloads
+
+    def _has_one_view(self) -> bool:
+        """Until then, a coordinator that has been replaced may not know it."""
+        revision = self._cluster.store.revision
+        return all(
+            machine.broker and machine.is_ready and machine.broker.view.image.revision == revision
+            for machine in self._cluster.machines.values()
+        )
+
+    async def _compare_logs(self) -> bool:
+        """False if reading came upon rot, which the cluster must then heal."""
+        cluster = self._cluster
+        await cluster.until(cluster.is_converged, "", CONVERGENCE_MAX_S)
+        for partition_id, state in list(cluster.image.partitions.items()):
+            readings = [_read_log(cluster.machines[node], partition_id) for node in state.replicas]
+            logs = await asyncio.gather(*readings)
+            whole = {n: log for n, log in zip(state.replicas, logs, strict=True) if log is not None}
+            if len(whole) < len(logs) or not cluster.is_converged():
+                return False
+            self._checker.check_final_logs(partition_id, whole)
+        return True
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = asyncio.get_running_loop().create_task(work)
+        task.add_done_callback(self._note_end)
+        return task
+
+    def _note_end(self, task: asyncio.Task[None]) -> None:
+        if not task.cancelled() and task.exception():
+            self._conclude(task.exception())
+
+    def _conclude(self, error: BaseException | None) -> None:
+        if not self._outcome.done():
+            self._outcome.set_exception(error) if error else self._outcome.set_result(None)
+
+
+async def _read_log(machine: Machine, partition_id: PartitionId) -> list[Buffer] | None:
+    """A replica's batches, read by its own broker as for a fetch. None if that failed."""
+    broker, replica = machine.broker, machine.replica(partition_id)
+    if broker is None or replica is None:
+        return None
+
+    async def read() -> list[Buffer] | None:
+        log = replica.log
+        found: list[Buffer] = []
+        offset = log.start_offset
+        while replica.is_fit and log.start_offset <= offset < log.end_offset:
+            try:
+                span = Span(offset, log.end_offset, 1 << 20)
+                records, offset = await broker.storage.reads.read(log, span)
+            except KafkaError:
+                return None
+            found += (batch for _, batch in batches.split(records))
+        return found if offset == log.end_offset else None
+
+    return await machine.execute(read())

@@ -1,0 +1,218 @@
+"""The clients of a random run. Each tells the checker what it was promised or shown."""
+
+import asyncio
+import itertools
+
+from floodmark.protocol import batches
+from floodmark.protocol.errors import ErrorCode
+from floodmark.protocol.messages import (
+    delete_records,
+    fetch,
+    init_producer_id,
+    offset_commit,
+    offset_fetch,
+    produce,
+)
+from floodmark.protocol.schema import Request
+from simulation.clients import Client
+from simulation.cluster import Cluster
+from simulation.invariants import Checker
+
+TOPIC = "orders"
+GROUP = "billing"
+
+_WINDOW = 3
+_PRODUCE_TIMEOUT_MS = 1200
+#: More than a quarter of the journal, so that such a batch syncs its own segment.
+_LARGE_BYTES = 25_000
+
+
+class Workload:
+    def __init__(self, cluster: Cluster, checker: Checker, name: str, pause_s: float) -> None:
+        self.is_ending = False
+        self._cluster = cluster
+        self._checker = checker
+        self._client = Client(cluster, name)
+        self._pause_s = pause_s
+
+    async def run(self) -> None:
+        """Work until `is_ending`, and then until one more step has succeeded."""
+        raise NotImplementedError
+
+    async def _pause(self) -> None:
+        await asyncio.sleep(self._cluster.random.expovariate(1 / self._pause_s))
+
+
+class Producer(Workload):
+    """Idempotent and pipelined. It sends each batch again until it is acknowledged."""
+
+    def __init__(
+        self, cluster: Cluster, checker: Checker, name: str, pause_s: float, partition: int
+    ) -> None:
+        super().__init__(cluster, checker, name, pause_s)
+        self.partition = partition
+        #: Where its latest acknowledged batch begins.
+        self.last_base_offset = -1
+        self._sequence = 0
+
+    async def run(self) -> None:
+        client, random = self._client, self._cluster.random
+        producer_id = await self._producer_id()
+        leader = await client.leader(TOPIC, self.partition)
+        is_last = False
+        while not is_last:
+            is_last = self.is_ending
+            # Until the partition knows this producer, a later batch could overtake a refused one.
+            count = random.randint(1, _WINDOW) if self._sequence else 1
+            pending = [self._next_batch(producer_id) for _ in range(count)]
+            while pending := await self._send(leader, pending):
+                await client.back_off()
+                leader = await client.leader(TOPIC, self.partition)
+            if not self.is_ending:
+                await self._pause()
+
+    async def _producer_id(self) -> int:
+        request = init_producer_id.InitProducerIdRequest(None)
+        while True:
+            response = await self._client.call(self._client.any_node(), request, 4)
+            if response and not response.error_code:
+                self._checker.note_producer_id(response.producer_id)
+                return int(response.producer_id)
+            await self._client.back_off()
+
+    def _next_batch(self, producer_id: int) -> memoryview:
+        random, first = self._cluster.random, self._sequence
+        self._sequence += random.randint(1, 3)
+        padding = bytes(_LARGE_BYTES if random.random() < 0.03 else random.randrange(400))
+        records = [
+            batches.Record(f"{self._client.name}:{n}".encode(), padding if n == first else None)
+            for n in range(first, self._sequence)
+        ]
+        return batches.build(
+            records, producer_id=producer_id, producer_epoch=0, base_sequence=first
+        )
+
+    async def _send(self, leader: int, pending: list[memoryview]) -> list[memoryview]:
+        """Return the batches from the first one that was not acknowledged."""
+        acks = -1 if self._checker.is_relaxed else self._cluster.random.choice((-1, 1))
+        requests: list[Request] = []
+        for batch in pending:
+            data = [produce.PartitionProduceData(self.partition, batch)]
+            topics = [produce.TopicProduceData(TOPIC, partition_data=data)]
+            requests.append(produce.ProduceRequest(None, acks, _PRODUCE_TIMEOUT_MS, topics))
+        responses = await self._client.pipeline(leader, requests, 11)
+        answers = [response.responses[0].partition_responses[0] for response in responses]
+        partition_id = self._cluster.partition_id(TOPIC, self.partition)
+        for batch, answer in zip(pending, answers, strict=False):
+            if not answer.error_code:
+                keys = [record.key or b"" for record in batches.read_records(batch)]
+                self._checker.note_acknowledged(partition_id, answer.base_offset, keys)
+        done = list(itertools.takewhile(lambda answer: not answer.error_code, answers))
+        if done:
+            self.last_base_offset = done[-1].base_offset
+        if len(done) < len(pending):
+            cause = (
+                ErrorCode(answers[len(done)].error_code).name
+                if answers[len(done) :]
+                else "no reply"
+            )
+            self._cluster.trace.note(self._client.name, f"broker-{leader}: {cause}")
+        return pending[len(done) :]
+
+
+class Consumer(Workload):
+    """Reads on from where it was, and now and then from the start again."""
+
+    def __init__(
+        self, cluster: Cluster, checker: Checker, name: str, pause_s: float, partition: int
+    ) -> None:
+        super().__init__(cluster, checker, name, pause_s)
+        self._partition = partition
+        self._offset = 0
+
+    async def run(self) -> None:
+        client = self._client
+        partition_id = self._cluster.partition_id(TOPIC, self._partition)
+        leader = await client.leader(TOPIC, self._partition)
+        while True:
+            is_last = self.is_ending
+            if self._cluster.random.random() < 0.1:
+                self._offset = 0
+            self._offset = max(self._offset, self._checker.deletable_below(partition_id))
+            wanted = fetch.FetchPartition(
+                self._partition, -1, self._offset, partition_max_bytes=30_000
+            )
+            topics = [fetch.FetchTopic(TOPIC, partitions=[wanted])]
+            request = fetch.FetchRequest(
+                max_wait_ms=0 if is_last else 400, min_bytes=1, topics=topics
+            )
+            response = await client.call(leader, request, 12)
+            answer = response and response.responses[0].partitions[0]
+            if not answer or answer.error_code:
+                await client.back_off()
+                leader = await client.leader(TOPIC, self._partition)
+                continue
+            for header, batch in batches.split(answer.records):
+                self._checker.note_read(partition_id, batch)
+                self._offset = header.end_offset
+            if is_last:
+                return
+            await self._pause()
+
+
+class Committer(Workload):
+    """Commits ever higher offsets for a group."""
+
+    async def run(self) -> None:
+        client = self._client
+        coordinator = await client.coordinator(GROUP)
+        for offset in itertools.count(1):
+            is_last = self.is_ending
+            if is_last:  # Before another commit can hide the loss of the one before.
+                self._checker.check_committed_offset(await self._fetch())
+            partitions = [offset_commit.OffsetCommitRequestPartition(0, offset)]
+            topics = [offset_commit.OffsetCommitRequestTopic(TOPIC, partitions=partitions)]
+            request = offset_commit.OffsetCommitRequest(GROUP, topics=topics)
+            response = await client.call(coordinator, request, 8)
+            if response and not response.topics[0].partitions[0].error_code:
+                self._checker.note_committed_offset(offset)
+                if is_last:
+                    return
+                await self._pause()
+            else:
+                await client.back_off()
+                coordinator = await client.coordinator(GROUP)
+
+    async def _fetch(self) -> int:
+        topics = [offset_fetch.OffsetFetchRequestTopic(TOPIC, [0])]
+        request = offset_fetch.OffsetFetchRequest(group_id=GROUP, topics=topics)
+        while True:
+            response = await self._client.call(await self._client.coordinator(GROUP), request, 7)
+            if response and not response.error_code:
+                return int(response.topics[0].partitions[0].committed_offset)
+            await self._client.back_off()
+
+
+class Trimmer(Workload):
+    """Deletes old records, so that a follower that was away finds its leader's log moved on."""
+
+    def __init__(
+        self, cluster: Cluster, checker: Checker, pause_s: float, producers: list[Producer]
+    ) -> None:
+        super().__init__(cluster, checker, "trimmer", pause_s)
+        self._producers = producers
+
+    async def run(self) -> None:
+        random = self._cluster.random
+        while not self.is_ending:
+            partition = random.choice(self._producers).partition
+            # Each producer's last batch stays, as a replica that starts afresh learns from those.
+            limit = min(p.last_base_offset for p in self._producers if p.partition == partition)
+            if limit > 0:
+                offset = random.randint(limit // 2, limit)
+                self._checker.note_deletion(self._cluster.partition_id(TOPIC, partition), offset)
+                partitions = [delete_records.DeleteRecordsPartition(partition, offset)]
+                topics = [delete_records.DeleteRecordsTopic(TOPIC, partitions)]
+                leader = await self._client.leader(TOPIC, partition)
+                await self._client.call(leader, delete_records.DeleteRecordsRequest(topics, 100), 2)
+            await asyncio.sleep(random.random() * self._pause_s)
