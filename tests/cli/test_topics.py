@@ -23,7 +23,7 @@ def test_a_topic_from_creation_to_deletion(cli, topic_name):
     described = cli.json("topics", "describe", topic_name)
     assert described["overrides"] == {"retention.ms": "5000"}
     assert described["settings"]["cleanup.policy"] == "delete"
-    assert [partition["end_offset"] for partition in described["partitions"]] == [0, 0, 0]
+    assert [partition["high_watermark"] for partition in described["partitions"]] == [0, 0, 0]
 
     cli.output("topics", "delete", topic_name)
     wait_until(lambda: topic_name.encode() not in cli.output("topics", "list"))

@@ -6,7 +6,7 @@ import click
 
 from floodmark import __version__
 
-COMMANDS = ("serve", "topics", "produce", "consume", "groups", "log")
+COMMANDS = ("serve", "cluster", "topics", "produce", "consume", "groups", "brokers", "log")
 
 
 class LazyGroup(click.Group):

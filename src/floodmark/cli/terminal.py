@@ -52,7 +52,7 @@ def print_table(rows: Sequence[dict[str, object]]) -> None:
 
 def _cell(value: object) -> str:
     if isinstance(value, list):
-        value = ",".join(map(str, value))
+        value = ",".join(map(_cell, value))
     return "-" if value is None or value == "" else visible(str(value)).replace("\t", "\\t")
 
 

@@ -16,10 +16,18 @@ from confluent_kafka.admin import (  # type: ignore[attr-defined]
 from floodmark.cli.connection import REQUEST_TIMEOUT_S, Connection
 from floodmark.cli.failures import BadInput, Failure
 from floodmark.cli.options import Name, Pair, cluster_command
+from floodmark.cli.partition_status import partition_rows
 from floodmark.cli.terminal import counted, note, print_json, print_outcome, print_table, visible
 
 _PARTITIONS = click.IntRange(1, 100_000)  # librdkafka's own limits, here and for replicas.
 _REPLICAS = click.IntRange(1, 10_000)
+
+_HEADINGS = {
+    "replicas": "AR",
+    "start_offset": "start",
+    "log_end_offset": "log_end",
+    "replica_log_ends": "ends_by_AR",
+}
 
 _set_option = click.option(
     "--set", "settings", type=Pair(), multiple=True, help="A topic setting; may repeat."
@@ -108,26 +116,15 @@ def list_topics(connection: Connection, as_json: bool) -> None:
 @click.argument("name", type=Name())
 @cluster_command
 def describe(connection: Connection, name: str, as_json: bool) -> None:
-    """Show a topic's partitions and settings.
+    """Show a topic's settings, and each partition's replicas and offsets.
+
+    AR are the assigned replicas, and ISR those of them that are in sync.
 
     \b
     Example:
       floodmark topics describe orders
     """
-    partitions = sorted(connection.topic(name).partitions, key=lambda partition: partition.id)
-    led = {(name, p.id): p.leader.id for p in partitions if p.leader and p.leader.id >= 0}
-    starts, ends = connection.start_offsets(led), connection.end_offsets(led)
-    rows: list[dict[str, object]] = [
-        {
-            "partition": partition.id,
-            "leader": led.get((name, partition.id)),
-            "replicas": [node.id for node in partition.replicas],
-            "isr": [node.id for node in partition.isr],
-            "start_offset": starts.get((name, partition.id)),
-            "end_offset": ends.get((name, partition.id)),
-        }
-        for partition in partitions
-    ]
+    rows = partition_rows(connection, name)
     entries = sorted(_settings_of(connection, name).items())
     settings = {key: entry.value for key, entry in entries}
     overrides = {
@@ -140,7 +137,7 @@ def describe(connection: Connection, name: str, as_json: bool) -> None:
         return
     own = ", ".join(f"{key}={value}" for key, value in overrides.items())
     click.echo(visible(f"Topic {name}, with {own or 'the settings of the brokers'}") + "\n")
-    print_table(rows)
+    print_table([{_HEADINGS.get(key, key): cell for key, cell in row.items()} for row in rows])
 
 
 def _settings_of(connection: Connection, name: str) -> dict[str, ConfigEntry]:

@@ -287,7 +287,7 @@ def _within_limits(topic: Topic) -> Topic:
 
 
 def _check_fits_store(record: Record) -> None:
-    if len(record.put().value or b"") > COMMIT_BYTES_MAX - 1024:
+    if len(record.put().value or b"") > COMMIT_BYTES_MAX - 4096:
         reason = "The assignment or the settings are too large for the metadata store."
         raise KafkaError(ErrorCode.POLICY_VIOLATION, reason)
 

@@ -71,10 +71,14 @@ class Replicas:
         for replica in self.local.values():
             replica.close()
 
-    def leader(self, topic_name: str, partition: int, current_leader_epoch: int = -1) -> Replica:
+    def named(self, topic_name: str, partition: int) -> Replica:
         replica = self._by_name.get((topic_name, partition))
         if replica is None:
             raise _absence(self._view.image.topics.get(topic_name), partition)
+        return replica
+
+    def leader(self, topic_name: str, partition: int, current_leader_epoch: int = -1) -> Replica:
+        replica = self._by_name.get((topic_name, partition)) or self.named(topic_name, partition)
         replica.check_leader(current_leader_epoch)
         return replica
 

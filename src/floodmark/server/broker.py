@@ -177,10 +177,11 @@ class Broker:
         )
 
     def _has_handed_over(self) -> bool:
-        """Whether it is in no ISR that has another member."""
+        """Whether it shares no ISR with a broker that stays."""
+        staying = [node for node, broker in self.view.image.brokers.items() if not broker.stopping]
         return not any(
-            self.node_id in replica.state.isr and len(replica.state.isr) > 1
-            for replica in self.replicas.local.values()
+            self.node_id in isr and any(node != self.node_id and node in staying for node in isr)
+            for isr in (replica.state.isr for replica in self.replicas.local.values())
         )
 
     async def _end_connections(self) -> None:

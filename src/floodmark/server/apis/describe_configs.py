@@ -55,6 +55,7 @@ def _entry(request: DescribeConfigsRequest, setting: Description) -> DescribeCon
         name=setting.name,
         value=setting.value,
         read_only=setting.read_only,
+        is_sensitive=setting.is_sensitive,
         config_source=setting.source,
         synonyms=[DescribeConfigsSynonym(*synonym) for synonym in synonyms],
         config_type=setting.type,

@@ -10,9 +10,11 @@ from floodmark.protocol.messages.list_offsets import (
     ListOffsetsResponse,
     ListOffsetsTopicResponse,
 )
-from floodmark.replication.offsets import find_offset
+from floodmark.replication.offsets import LATEST, find_offset
 from floodmark.server.api import Api, Call
 
+#: A tool that gives this as its replica id may ask any replica where its log ends.
+_DEBUGGING_REPLICA = -2
 #: The version in which each special timestamp appeared.
 _SINCE = {-1: 1, -2: 1, -3: 7, -4: 8, -5: 9, -6: 11}
 
@@ -26,11 +28,21 @@ async def handle(call: Call, request: ListOffsetsRequest) -> ListOffsetsResponse
             answer = ListOffsetsPartitionResponse(wanted.partition_index)
             if asked[topic.name, wanted.partition_index] > 1:
                 answer.error_code = ErrorCode.INVALID_REQUEST
+            elif request.replica_id == _DEBUGGING_REPLICA and wanted.timestamp == LATEST:
+                _give_own_end(call, topic.name, answer)
             else:
                 await _look_up(call, topic.name, wanted, answer)
             answers.append(answer)
         topics.append(ListOffsetsTopicResponse(topic.name, answers))
     return ListOffsetsResponse(topics=topics)
+
+
+def _give_own_end(call: Call, topic_name: str, answer: ListOffsetsPartitionResponse) -> None:
+    try:
+        replica = call.broker.replicas.named(topic_name, answer.partition_index)
+        answer.offset, answer.leader_epoch = replica.log.end_offset, replica.leader_epoch
+    except KafkaError as error:
+        answer.error_code = error.code
 
 
 async def _look_up(
