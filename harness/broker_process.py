@@ -4,6 +4,7 @@ A process keeps its port and data across restarts, and is killed when Python exi
 """
 
 import atexit
+import signal
 import subprocess
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -40,6 +41,7 @@ class BrokerProcess(ABC):
         self.port = port or free_port()
         self.node_id = node_id
         self.data_dir = data_dir or directory / "data"
+        self.paused = False
         self._output_path = directory / f"{self.kind}-{node_id}.out"
         self._output_start = 0
         self._process: subprocess.Popen[bytes] | None = None
@@ -116,7 +118,21 @@ class BrokerProcess(ABC):
         if self._process is not None:
             self._process.kill()
             self._process.wait()
+            self.paused = False
             atexit.unregister(self.kill)
+
+    def pause(self) -> None:
+        """Send SIGSTOP. Connections stay open, and nothing is answered."""
+        self._launched().send_signal(signal.SIGSTOP)
+        self.paused = True
+
+    def resume(self) -> None:
+        self._launched().send_signal(signal.SIGCONT)
+        self.paused = False
+
+    def wait_for_exit(self, timeout: float = 60) -> int:
+        """The exit code of a broker that is expected to end by itself."""
+        return self._launched().wait(timeout)
 
     def restart(self) -> None:
         """Start again on the same port and data, after a clean stop if the broker is running."""
