@@ -138,7 +138,8 @@ class FetchSessions:
             if now - old.used_at > IDLE_MAX_S or (old.follower and old.follower.node_id == node_id):
                 self._close(old.session_id)
         if session.follower and len(self._sessions) >= SESSIONS_MAX:
-            self._close(next(iter(self._sessions)))
+            # The least recently used consumer goes, and a follower only if there is none.
+            self._close(min(self._sessions, key=lambda key: bool(self._sessions[key].follower)))
         has_room = session.follower or self._partitions + len(session.interests) <= PARTITIONS_MAX
         if has_room and len(self._sessions) < SESSIONS_MAX:
             while not session.session_id or session.session_id in self._sessions:

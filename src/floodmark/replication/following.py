@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 PARTITION_BYTES_MAX = 2 << 20
 
 #: No leader has this epoch, so it takes a fetch that claims it for a divergence, not for progress.
-_UNMATCHED_EPOCH = 2**31 - 1
+UNMATCHED_EPOCH = 2**31 - 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,7 +53,7 @@ class Following:
     def ask(self) -> FetchPartition:
         log = self.replica.log
         # A flawed log keeps its files until a leader has answered, and so has another copy.
-        last_epoch = log.epochs.last if log.flawed_from is None else _UNMATCHED_EPOCH
+        last_epoch = log.epochs.last if log.flawed_from is None else UNMATCHED_EPOCH
         self.asked_offset = log.end_offset
         return FetchPartition(
             partition=self.replica.partition,

@@ -48,12 +48,15 @@ class Progress:
 
 
 class Leadership:
-    def __init__(self, state: PartitionState, start_offset: int, patience: int = 1) -> None:
+    def __init__(
+        self, state: PartitionState, start_offset: int, patience: int = 1, log_start_offset: int = 0
+    ) -> None:
         self.state = state
         self.has_quorum = len(state.isr) >= state.min_isr
         self.node_id = state.leader
         self.epoch = state.leader_epoch
         self.start_offset = start_offset
+        self._log_start_offset = log_start_offset
         self.progress = {node: Progress() for node in state.replicas}
         #: How many lag periods to stay below the minimum ISR before resigning.
         self.patience = min(patience, _RESIGNATION_BACKOFF_MAX)
@@ -155,14 +158,21 @@ class Leadership:
             and progress.incarnation == broker.incarnation
             # A new leader's high watermark may be stale. The epoch's start is not.
             and progress.end_offset >= max(high_watermark, self.start_offset)
+            # Below the leader's log there are no epochs to compare, so what is there may diverge.
+            and progress.start_offset >= self._log_start_offset
         )
 
     def _resignation(self, brokers: Mapping[int, Registration]) -> Proposal | None:
         state = self.state
+        available = [n for n in state.replicas if n in brokers and not brokers[n].stopping]
         if self.progress[self.node_id].is_lagging or self._full_ticks >= TICKS_PER_LAG_MAX:
             reason = "the leader cannot write to its disk"
-            candidates = state.isr
+            # Those that keep up come first: one that lags may be dead, with its lease yet to end.
+            keeping_up = (node for node in state.isr if not self.progress[node].is_lagging)
+            candidates = (*keeping_up, *state.isr, *state.eligible)
         elif self._short_ticks >= self.patience * TICKS_PER_LAG_MAX:
+            if len(available) < state.min_isr:
+                return None  # No leader could do better, and each change interrupts the readers.
             reason = "the leader stayed below the minimum ISR, and may be the one cut off"
             # Take turns, so that two brokers that are cut off cannot keep it between them.
             after = state.replicas.index(self.node_id)
@@ -171,8 +181,8 @@ class Leadership:
         else:
             return None
         for node in candidates:
-            successor = brokers.get(node)
-            if node != self.node_id and successor and not successor.stopping:
+            if node != self.node_id and node in available:
+                successor = brokers[node]
                 others = transitions.with_isr(state, [n for n in state.isr if n != self.node_id])
                 return Proposal(transitions.with_leader(others, successor), (successor,), reason)
         return None

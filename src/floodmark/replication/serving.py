@@ -9,6 +9,7 @@ from typing import NamedTuple
 from floodmark.protocol.errors import ErrorCode, KafkaError
 from floodmark.protocol.messages.fetch import EpochEndOffset, PartitionData
 from floodmark.replication.fetch_sessions import FetchSession, Interest
+from floodmark.replication.following import UNMATCHED_EPOCH
 from floodmark.replication.replica import Replica
 from floodmark.replication.replicas import Replicas
 from floodmark.runtime.tasks import wait_for_event
@@ -80,7 +81,9 @@ class Fetch:
         log, offset = replica.log, wanted.fetch_offset
         if wanted.last_fetched_epoch >= 0 and offset >= self._start_offset(log):
             epoch, end_offset = log.epochs.end_of(wanted.last_fetched_epoch, log.end_offset)
-            if epoch < wanted.last_fetched_epoch or end_offset < offset:
+            # An empty log has no epoch to differ in, and must not let a flawed one into the ISR.
+            is_flawed = follower and wanted.last_fetched_epoch == UNMATCHED_EPOCH
+            if epoch < wanted.last_fetched_epoch or end_offset < offset or is_flawed:
                 # This is no progress, however high the offset.
                 answer = self._refusals[interest] = _answer(interest, log)
                 answer.diverging_epoch = EpochEndOffset(epoch, end_offset)
@@ -166,7 +169,10 @@ class Fetch:
     def _conclude(self, read: Answers) -> Answers:
         for interest, replica in self._current.items():
             log = replica.log
-            if interest.told != (log.high_watermark, log.start_offset) and replica.is_leader:
+            # A read may have waited. A later epoch's high watermark says nothing of this log.
+            is_fenced = 0 <= interest.wanted.current_leader_epoch != replica.leader_epoch
+            leads = replica.is_leader and not is_fenced
+            if interest.told != (log.high_watermark, log.start_offset) and leads:
                 read[interest] = _answer(interest, log)
             elif interest.told is None:
                 self._refuse(interest, KafkaError(ErrorCode.NOT_LEADER_OR_FOLLOWER))
