@@ -15,8 +15,7 @@ def next_state(
 ) -> tuple[PartitionState, str]:
     """The state that the partition should have, and what an election may have cost."""
     min_isr = min(settings.min_insync_replicas, len(state.replicas))
-    if min_isr != state.min_isr:
-        state = transitions.with_isr(replace(state, min_isr=min_isr), state.isr)
+    state = replace(state, min_isr=max(min_isr, state.min_isr))
     if state.leader_epoch < 0:
         state = replace(state, isr=state.replicas)  # Nothing is written, so all have all of it.
 
@@ -27,6 +26,9 @@ def next_state(
     members = staying or ([state.leader] if leads else [])
     if len(members) != len(state.isr):
         state = transitions.with_isr(state, members)
+    if min_isr < state.min_isr:
+        # Only now, or a member that is gone would count towards it, and empty the eligible set.
+        state = transitions.with_isr(replace(state, min_isr=min_isr), state.isr)
     if leads and state.leader in members:
         return state, ""
 
@@ -58,10 +60,14 @@ def _longest_log(state: PartitionState, brokers: Brokers) -> Registration | None
         best = max(reports[node] for node in candidates)
         if best.end_offset > 0:
             break
-    return _first_available([best.node_id], brokers) if best.intact else None
+    equals = (node for node in candidates if reports[node]._replace(node_id=best.node_id) == best)
+    return _first_available(equals, brokers) if best.intact else None
 
 
 def _any_replica(state: PartitionState, brokers: Brokers) -> Registration | None:
     """The best replica that is up and has said that its log is intact."""
+    reported = {report.node_id for report in state.reports}
+    if _first_available((node for node in state.replicas if node not in reported), brokers):
+        return None  # The first to report need not be the one that would lose least.
     ranked = sorted(state.reports, reverse=True)
     return _first_available([report.node_id for report in ranked if report.intact], brokers)

@@ -29,8 +29,10 @@ def place(
             follower = min(
                 (broker for broker in candidates if broker not in chosen),
                 key=lambda broker: (
-                    sum(broker.rack is not None and broker.rack == c.rack for c in chosen),
-                    sum(broker.host == c.host for c in chosen),
+                    # Once every rack has a replica, a host without one beats an even spread.
+                    any(_share_rack(broker, other) for other in chosen),
+                    sum(broker.host == other.host for other in chosen),
+                    sum(_share_rack(broker, other) for other in chosen),
                     holding[broker.node_id],
                     succeeding[chosen[0].node_id, broker.node_id],
                 ),
@@ -52,3 +54,7 @@ def place(
         assignment.append(replicas := choose())
         count(replicas)
     return tuple(assignment)
+
+
+def _share_rack(one: Registration, other: Registration) -> bool:
+    return one.rack is not None and one.rack == other.rack
