@@ -6,8 +6,10 @@ the victim, so they always spare a copy.
 
 import asyncio
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
+from floodmark.metadata.model import NO_LEADER, PartitionState
 from floodmark.metadata.stores.interface import StoreUnavailable
 from floodmark.runtime.disk import SyncError, is_out_of_space
 from floodmark.storage.directory import read_identity
@@ -37,6 +39,11 @@ FAULTS = {
     "store_outage": 1,
     "cut_off_from_store": 1,
     "unknown_commits": 2,
+    "slow_commits": 2,
+    "flapping_follower": 2,
+    "isolated_leader": 1,
+    "crash_on_election": 1,
+    "changed_minimum_isr": 1,
 }
 
 _ROTTING = (".log", ".log", "journal", "checkpoint", ".summary", "index")
@@ -56,6 +63,8 @@ class Nemesis:
         self._is_healed = False
         for machine in self._machines:
             machine.on_exit = self._on_exit
+        self._elections_to_strike = 0
+        cluster.on_state.append(self._strike_new_leader)
 
     async def run(self, duration_s: float) -> None:
         """Each run draws on only some kinds, so that those meet each other more often."""
@@ -64,12 +73,14 @@ class Nemesis:
         weights = [FAULTS[kind] for kind in kinds]
         gap_s = random.choice((0.5, 1.0, 2.0))
         end = loop.time() + duration_s
+        self._backup = self._victim.disk.after_process_death()
         while (now := loop.time()) < end:
             await asyncio.sleep(min(random.expovariate(1 / gap_s), end - now + 0.001))
             getattr(self, random.choices(kinds, weights)[0])()
 
     def heal(self) -> None:
         self._is_healed = True
+        self._elections_to_strike = 0
         self._cluster.trace.note("fault", "all faults end")
         for timer, remedy in list(self._remedies.items()):
             timer.cancel()
@@ -202,6 +213,72 @@ class Nemesis:
         self._cluster.trace.note("fault", "the store begins to lose replies")
         store.unknown_chance = 0.4
         self._for_a_while(lambda: setattr(store, "unknown_chance", 0.0), scale=2)
+
+    def slow_commits(self) -> None:
+        store = self._cluster.store
+        self._note("slow_commits")
+        store.commit_delay_s = 1.5
+        self._for_a_while(lambda: setattr(store, "commit_delay_s", 0.0), scale=3)
+
+    def flapping_follower(self) -> None:
+        """It falls behind and catches up, often while the leader's commits go astray."""
+        cluster, random = self._cluster, self._random
+        state = random.choice(list(cluster.image.partitions.values()))
+        if state.leader == NO_LEADER:
+            return
+        follower = random.choice([node for node in state.replicas if node != state.leader])
+        link = cluster.machines[state.leader].name, cluster.machines[follower].name
+        self._note("flapping_follower", "{} -> {}".format(*link))
+        random.choice((self.slow_commits, self.unknown_commits, lambda: None))()
+
+        def flap(times: int) -> None:
+            if times and not self._is_healed:
+                cluster.network.block(*link)
+                cluster.later(down_s := random.uniform(0.5, 2.5), unblock)
+                cluster.later(down_s + random.random(), partial(flap, times - 1))
+
+        unblock = partial(cluster.network.unblock, *link)
+        flap(3)
+
+    def isolated_leader(self) -> None:
+        """Only clients reach it, so it goes on believing that it leads."""
+        store, network, name = self._cluster.store, self._cluster.network, self._target().name
+        self._note("isolated_leader", name)
+        others = [machine.name for machine in self._machines if machine.name != name]
+        links = [(name, other) for other in others] + [(other, name) for other in others]
+        store.cut_off.add(name)
+        for link in links:
+            network.block(*link)
+
+        def rejoin() -> None:
+            store.cut_off.discard(name)
+            for link in links:
+                network.unblock(*link)
+
+        self._for_a_while(rejoin, f"{name} is no longer isolated", scale=2)
+
+    def crash_on_election(self) -> None:
+        """Failovers in quick succession, each before the followers have caught up."""
+        self._elections_to_strike = self._random.randint(1, 3)
+        self.process_death()
+
+    def changed_minimum_isr(self) -> None:
+        topic = self._random.choice(list(self._cluster.image.topics.values()))
+        name = "min.insync.replicas"
+        minimum = "2" if topic.settings.get(name) == "3" else "3"
+        self._note("changed_minimum_isr", f"{topic.name} to {minimum}")
+        changed = replace(topic, settings={**topic.settings, name: minimum})
+        self._cluster.store.commit((), [changed.put()])
+
+    def _strike_new_leader(self, old: PartitionState | None, new: PartitionState) -> None:
+        def strike() -> None:
+            if not self._is_healed:
+                self._crash("crash_on_election", machine, machine.kill)
+
+        if self._elections_to_strike and old and new.leader not in (old.leader, NO_LEADER):
+            self._elections_to_strike -= 1
+            machine = self._cluster.machines[new.leader]
+            self._cluster.later(0.6 * self._random.random(), strike)
 
     def _partition(self, kind: str, directions: tuple[bool, bool]) -> None:
         network, one = self._cluster.network, self._target()

@@ -20,6 +20,8 @@ from floodmark.replication.replica import Replica
 from simulation.cluster import Cluster
 
 _INSPECTION_INTERVAL_S = 0.2
+#: A minimum ISR that is raised above this cannot speak for what was committed before.
+_COPIES = 2
 
 
 class Violation(AssertionError):
@@ -33,6 +35,10 @@ class Checker:
         self._counts = cluster.trace.counts
         #: The key at each offset that was acknowledged or read.
         self._known: dict[PartitionId, dict[int, bytes]] = collections.defaultdict(dict)
+        #: The highest end that was ever acknowledged, read or below a high watermark.
+        self._committed: collections.Counter[PartitionId] = collections.Counter()
+        #: Found within a commit to the store, where raising would only fail the broker.
+        self._deferred: Violation | None = None
         self._deletable: dict[PartitionId, int] = {}
         self._leaders: dict[tuple[PartitionId, int], tuple[int, int]] = {}
         self._producer_ids: set[int] = set()
@@ -86,6 +92,8 @@ class Checker:
 
     def inspect(self) -> None:
         cluster = self._cluster
+        if self._deferred:
+            raise self._deferred
         if cluster.trace.internal_errors:
             raise Violation(f"a broker logged an exception: {cluster.trace.internal_errors[0]}")
         for partition_id in cluster.image.partitions:
@@ -95,8 +103,7 @@ class Checker:
                     self._check_sole_leader(partition_id, replica.leadership.epoch, node)
                 if replica.log.start_offset > replica.high_watermark:
                     raise Violation(f"{replica} starts above its high watermark on broker-{node}")
-            committed = max((r.high_watermark for r in replicas.values()), default=0)
-            self._check_electable(partition_id, committed, "is below a high watermark")
+            self._check_committed(partition_id)
             sound = [(node, r) for node, r in replicas.items() if r.is_fit]
             for one, other in itertools.combinations(sound, 2):
                 _check_same_epochs(one, other)
@@ -135,10 +142,17 @@ class Checker:
             name = self._cluster.name_of(partition_id)
             raise Violation(f"{name}: offset {offset} had {earlier!r}, and now has {key!r}")
 
+    def _check_committed(self, partition_id: PartitionId) -> None:
+        marks = (r.high_watermark for r in self._cluster.replicas(partition_id).values())
+        self._check_electable(
+            partition_id, max((self._committed[partition_id], *marks)), "was committed"
+        )
+
     def _check_electable(self, partition_id: PartitionId, end_offset: int, why: str) -> None:
+        self._committed[partition_id] = max(self._committed[partition_id], end_offset)
         state = self._cluster.image.partitions[partition_id]
         electable = (*state.isr, *state.eligible)
-        if end_offset and len(electable) + len(state.last_known) < state.min_isr:
+        if end_offset and len(electable) + len(state.last_known) < min(state.min_isr, _COPIES):
             raise Violation(f"only {electable} vouch for {self._cluster.name_of(partition_id)}")
         for node in electable:
             replica = self._cluster.machines[node].replica(partition_id)
@@ -164,11 +178,13 @@ class Checker:
         if old is None:
             return
         is_new = (new.leader, new.leader_incarnation) != (old.leader, old.leader_incarnation)
-        if new.leader_epoch < old.leader_epoch + is_new:
-            name = self._cluster.name_of(new.partition_id)
-            self._cluster.trace.internal_errors.append(
-                f"{name}: epoch {new.leader_epoch} is reused"
-            )
+        try:
+            if new.leader_epoch < old.leader_epoch + is_new:
+                name = self._cluster.name_of(new.partition_id)
+                raise Violation(f"{name}: epoch {new.leader_epoch} is reused")
+            self._check_committed(new.partition_id)
+        except Violation as violation:
+            self._deferred = self._deferred or violation
         if is_new and new.leader != NO_LEADER:
             self._counts["elections"] += 1
             if new.leader not in old.isr:

@@ -26,6 +26,7 @@ class FakeNetwork:
         self.latency_s = 0.001
         #: A checksum of all that was sent, by which two runs can be compared.
         self.digest = 0
+        self.sent_bytes = 0
         self.powered_off: set[str] = set()
         self.listeners: dict[tuple[str, int], FakeListener] = {}
         self.ends: dict[FakeTransport, None] = {}
@@ -97,6 +98,7 @@ class FakeTransport(asyncio.Transport):
             data = bytes(data)
             network = self._network
             network.digest = zlib.crc32(data, network.digest)
+            network.sent_bytes += len(data)
             cut = network.random.randrange(len(data)) if network.random.random() < 0.05 else 0
             for piece in (data[:cut], data[cut:]):
                 if piece:

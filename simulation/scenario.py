@@ -56,11 +56,13 @@ class Result:
     failure: str | None
     counts: collections.Counter[str]
     trace: list[str]
+    #: Whether the failure is a broken invariant, and not an exception in a broker or the simulator.
+    is_violation: bool
 
 
 def run_seed(seed: int) -> Result:
     trace = Trace()
-    failure = None
+    failure, is_violation = None, False
 
     async def main() -> None:
         with trace.capturing_logs():
@@ -69,18 +71,24 @@ def run_seed(seed: int) -> Result:
     try:
         loop.run(main())
     except Violation as violation:
-        failure = str(violation)
+        failure, is_violation = str(violation), True
     except Exception:
         failure = traceback.format_exc()
     for text, event in _LOGGED_EVENTS.items():
         trace.counts[event] += sum(text in line for line in trace.lines)
-    return Result(seed, failure, trace.counts, trace.lines)
+    return Result(seed, failure, trace.counts, trace.lines, is_violation)
 
 
 class _Run:
     def __init__(self, random: Random, trace: Trace) -> None:
         is_relaxed = random.random() < 0.1
-        settings = {"durability": "relaxed" if is_relaxed else "strict"}
+        # Either time-out may be the shorter, so that leaders and the controller both shrink ISRs.
+        lag_ms, lease_ms = random.choice(((2000, 1500), (700, 3000)))
+        settings = {
+            "durability": "relaxed" if is_relaxed else "strict",
+            "replica.lag.time.max.ms": str(lag_ms),
+            "broker.session.timeout.ms": str(lease_ms),
+        }
         self._cluster = cluster = Cluster(random, trace, random.choice((3, 3, 3, 4)), settings)
         self._checker = Checker(cluster, is_relaxed=is_relaxed)
         self._nemesis = Nemesis(cluster, is_relaxed=is_relaxed)
@@ -91,7 +99,7 @@ class _Run:
         for machine in cluster.machines.values():
             machine.latency.typical_s = random.choice((0.002, 0.01, 0.03))
             machine.disk.cold_read_chance = 0.1
-        trace.note("run", f"{len(cluster.machines)} brokers, durability={settings['durability']}")
+        trace.note("run", f"{len(cluster.machines)} brokers, {settings}")
 
     async def play(self) -> None:
         self._spawn(self._checker.keep_inspecting())

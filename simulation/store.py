@@ -44,6 +44,8 @@ class FakeStoreServer:
         #: The chance that a commit's reply is lost. It is then applied at once, late or never.
         self.unknown_chance = 0.0
         self.unknown_outcomes = 0
+        #: Up to how long a commit takes to arrive, beyond the usual latency.
+        self.commit_delay_s = 0.0
         self.cut_off: set[str] = set()
         self.is_down = False
         self.revision = 0
@@ -174,6 +176,8 @@ class FakeStore:
                 server.later(delay_s * TIMEOUT_S, lambda: server.commit(guards, changes))
             await asyncio.sleep(server.random.random() * TIMEOUT_S)
             return Unknown("the reply was lost")
+        if server.commit_delay_s:
+            await asyncio.sleep(server.random.random() * server.commit_delay_s)
         try:
             return await self.call(lambda: server.commit(guards, changes))
         except StoreUnavailable as error:
