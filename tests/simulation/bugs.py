@@ -1,0 +1,220 @@
+"""Bugs to plant in the broker. Each takes one rule out, by rewriting the code that keeps it.
+
+If that code changes, planting fails loudly, and the bug here must follow it.
+"""
+
+import ast
+import contextlib
+import inspect
+import textwrap
+from typing import NamedTuple
+
+import pytest
+
+from floodmark.controller import election
+from floodmark.controller.loop import Controller
+from floodmark.controller.membership import Membership
+from floodmark.coordinators.shard import Shard
+from floodmark.metadata import transitions
+from floodmark.replication import offsets
+from floodmark.replication.fetcher import Fetcher
+from floodmark.replication.followers import Followers
+from floodmark.replication.following import Following
+from floodmark.replication.leadership import Leadership
+from floodmark.replication.proposals import Proposals
+from floodmark.replication.replica import Replica
+from floodmark.replication.replicas import Replicas
+from floodmark.replication.serving import Fetch
+from floodmark.server.apis import produce
+from floodmark.server.broker import Broker
+from floodmark.storage import recovery, retention
+from floodmark.storage.log import Log
+from floodmark.storage.storage import Storage
+
+
+class Edit(NamedTuple):
+    function: object
+    old: str
+    new: str
+
+    def code(self):
+        source = textwrap.dedent(inspect.getsource(self.function))
+        if self.old not in source:
+            raise LookupError(f"{self.function.__qualname__} no longer has `{self.old}`")
+        tree = ast.parse(source.replace(self.old, self.new))
+        tree.body[0].decorator_list = []
+        ast.increment_lineno(tree, self.function.__code__.co_firstlineno - 1)
+        scope = dict(self.function.__globals__)
+        exec(compile(tree, self.function.__code__.co_filename, "exec"), scope)
+        return scope[self.function.__name__].__code__
+
+
+@contextlib.contextmanager
+def planted(name):
+    edits = BUGS[name]
+    with pytest.MonkeyPatch.context() as patch:
+        for edit in [edits] if isinstance(edits, Edit) else edits:
+            patch.setattr(edit.function, "__code__", edit.code())
+        yield
+
+
+BUGS = {
+    # What counts as committed.
+    "skipped sync": Edit(
+        Log.stable_end_offset.fget, "return self.durable_end_offset", "return self.end_offset"
+    ),
+    "leader's own sync ignored": Edit(
+        Replica.advance_high_watermark,
+        "committed_offset(stable)",
+        "committed_offset(log.end_offset)",
+    ),
+    "fetch before sync": Edit(Following.may_ask.fget, "return ", "return True or "),
+    "high watermark moves below the minimum": Edit(
+        Leadership.committed_offset, "if not self.has_quorum:", "if False:"
+    ),
+    "writes taken below the minimum": Edit(Replica.append, "if needs_quorum and", "if False and"),
+    "consumers read to the log end": Edit(
+        Fetch._end_offset, "else log.high_watermark", "else log.end_offset"
+    ),
+    "latest offset from a stale high watermark": Edit(
+        offsets.find_offset, "if high_watermark < leadership.start_offset:", "if False:"
+    ),
+    # Epochs and truncation.
+    "truncation to the high watermark": Edit(
+        Followers.__init__,
+        "        self._place(replica)",
+        "        self.reshape(Following(replica), Truncate(replica.high_watermark))",
+    ),
+    "truncation to the leader's end of the epoch": Edit(
+        Following.take, "min(diverging.end_offset, own_end_offset)", "diverging.end_offset"
+    ),
+    "divergence judged by offset alone": Edit(
+        Fetch._classify, "epoch < wanted.last_fetched_epoch or ", ""
+    ),
+    "diverging fetch counts as progress": Edit(
+        Fetch._classify,
+        "# This is no progress, however high the offset.",
+        "follower and replica.note_fetch(*follower, offset, 0)",
+    ),
+    "reused epoch": Edit(
+        election.next_state,
+        "    if leads and state.leader in members:",
+        "    if state.leader in members and not leads:\n"
+        "        return replace(state, leader_incarnation=leader.incarnation), ''\n"
+        "    if leads and state.leader in members:",
+    ),
+    "restarted leader carries on": [
+        Edit(election.next_state, " and leader.incarnation == state.leader_incarnation", ""),
+        Edit(Replica.is_elected.fget, "host.incarnation)", "state.leader_incarnation)"),
+        Edit(Followers._leader_of, "state.leader_incarnation", "leader.incarnation"),
+    ],
+    "progress outlives its epoch": Edit(
+        Replica.update,
+        "        waiters = [",
+        "        if new := self.leadership:\n"
+        "            new.progress = vars(self).setdefault('kept', new.progress)\n"
+        "            new.update(state)\n"
+        "        waiters = [",
+    ),
+    "flawed log matches an empty one": Edit(Fetch._classify, " or is_flawed", ""),
+    "requests not fenced": Edit(Replica.check_leader, "current_leader_epoch >= 0", "False"),
+    "late responses taken": Edit(
+        Fetcher._take, " or following.asked_offset != following.replica.log.end_offset", ""
+    ),
+    # The ISR.
+    "early ISR shrink": Edit(
+        Leadership._list_awaited,
+        "(*self.state.isr, *self._proposed)",
+        "self._proposed or self.state.isr",
+    ),
+    "late ISR expansion": Edit(Leadership._list_awaited, ", *self._proposed)", ",)"),
+    "unknown outcome taken for a refusal": Edit(
+        Proposals._commit, "isinstance(outcome, Conflict)", "True"
+    ),
+    "join at a stale high watermark": Edit(
+        Leadership._may_join, "max(high_watermark, self.start_offset)", "high_watermark"
+    ),
+    "join with records below the leader's log": Edit(
+        Leadership._may_join, "self._log_start_offset", "0"
+    ),
+    "join not guarded on the incarnation": Edit(
+        Leadership.desire, "tuple(joining), reason", "(), reason"
+    ),
+    "leader's commit not guarded": Edit(
+        Proposals._commit, "guards[proposal.state.guard()] = None", "pass"
+    ),
+    "no resignation": Edit(Leadership.desire, "self._resignation(brokers)", "None"),
+    "no hand-over": Edit(Broker._live, "self.membership.announce_stop()", "pass"),
+    "idle partitions asked for again": Edit(Fetcher._fetch, "if not session_id:", "if True:"),
+    # Elections.
+    "wiped replica stays in the ISR": Edit(Replicas.start, "if not is_trusted:", "if False:"),
+    "starts not counted": Edit(Membership._is_current, " and identity.starts >= starts", ""),
+    "torn round trusted": Edit(Replica.__init__, "log.record.suspect or ", ""),
+    "nobody stays eligible": Edit(
+        transitions.with_isr, "(*state.isr, *state.eligible)", "state.isr if not isr else ()"
+    ),
+    "eligible set never emptied": Edit(
+        transitions.with_isr,
+        "eligible=(), ",
+        "eligible=tuple(n for n in state.eligible if n not in isr), ",
+    ),
+    "first report wins": Edit(
+        election._longest_log,
+        "if any(node not in reports for node in candidates):",
+        "if not (candidates := [node for node in candidates if node in reports]):",
+    ),
+    "always unclean": Edit(election.next_state, "settings.unclean_leader_election_enable", "True"),
+    "never unclean": Edit(election.next_state, "settings.unclean_leader_election_enable", "False"),
+    "controller's key not guarded": Edit(Controller._commit, "{holder.guard(): None}", "{}"),
+    # Disks and metadata.
+    "damage not reported": Edit(Replica._note_damage, "+= 1", "+= 0"),
+    "corrupt replica elected": Edit(election._longest_log, "if best.intact", "if True"),
+    "torn payload trusted": Edit(recovery.restore_log, "record.suspect = True\n", "pass\n"),
+    "retention ignores the high watermark": [
+        Edit(retention.new_start_offset, "log.high_watermark", "log.end_offset"),
+        Edit(Storage.advance_start, "log.high_watermark", "log.end_offset"),
+    ],
+    "cluster id not checked": Edit(
+        Membership._check_cluster,
+        "own = self._view.image, self._identity.cluster_id",
+        "own = self._view.image, None",
+    ),
+    "missing topics deleted": Edit(
+        Replicas._keep_deleting, "in image.deletions]", "not in image.topics_by_id]"
+    ),
+    "replicas belong to a name": Edit(
+        Replicas._reconcile,
+        "self.storage.logs.get(partition_id)",
+        "next((g for g in self.storage.logs.values() if g.record.topic_name == topic.name), None)",
+    ),
+    # Producers and coordinators.
+    "duplicate acknowledged before commit": Edit(
+        produce._append,
+        "    if must_commit:",
+        "    if batch[:8] != header.base_offset.to_bytes(8):\n"
+        "        return answer\n"
+        "    if must_commit:",
+    ),
+    "no producer state on followers": Edit(
+        Following.take,
+        "log.append(answer.records, headers, now_ms)",
+        "log.append(answer.records, [h._replace(producer_id=-1) for h in headers], now_ms)",
+    ),
+    "producer state survives truncation": Edit(
+        Storage._truncate,
+        "log.adopt(content)",
+        "log.adopt(content._replace(producers=log.producers))",
+    ),
+    "not-leader error after an append": Edit(
+        produce._Commit.__call__, "= ErrorCode.REQUEST_TIMED_OUT", "= outcome"
+    ),
+    "coordinator replies from memory": Edit(
+        Shard.when_committed, "self._committed_offset == self._written_offset", "True"
+    ),
+    "coordinator serves while loading": Edit(
+        Shard.__init__, "ErrorCode.COORDINATOR_LOAD_IN_PROGRESS", "ErrorCode.NONE"
+    ),
+    "coordinator serves before its log commits": Edit(
+        Shard._load, "when_committed(self._written_offset,", "when_committed(0,"
+    ),
+}

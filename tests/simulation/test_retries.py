@@ -1,0 +1,53 @@
+"""An idempotent producer's retry is written once, wherever it lands and whenever it comes."""
+
+import asyncio
+
+from tests.simulation.driver import NO_LAG_LIMIT, A, B, C, batch, story
+
+
+def paid():
+    return batch("paid", producer_id=7, sequence=0)
+
+
+@story("no producer state on followers")
+async def test_retry_on_a_new_leader_is_written_once(play):
+    await play.write("m1")
+    assert await play.send(A, paid()) == 1
+    play.kill(A)
+    await play.until_leads(B)
+    assert await play.send(B, paid()) == 1
+    await play.ends_with("m1", "paid")
+
+
+@story("duplicate acknowledged before commit")
+async def test_duplicate_waits_for_the_high_watermark(play):
+    await play.write("m1")
+    play.cut(A, C)
+    await play.write_uncommitted(A, paid(), paid())
+    play.heal()
+    assert await play.send(A, paid()) == 1
+    await play.ends_with("m1", "paid")
+
+
+@story("producer state survives truncation", settings=NO_LAG_LIMIT)
+async def test_retry_of_a_truncated_batch_is_no_duplicate(play):
+    play.cut(A, B, C)
+    await play.write_uncommitted(A, paid())
+    play.elect(B)
+    await play.until_leads(B)
+    await play.ends_with()
+    await play.write("m1")
+    play.elect(A)
+    await play.until_leads(A)
+    assert await play.send(A, paid()) == 1
+    await play.ends_with("m1", "paid")
+
+
+@story("not-leader error after an append", settings=NO_LAG_LIMIT)
+async def test_deposed_leader_answers_waiting_produces_at_once_and_as_unknown(play):
+    play.cut(A, C)
+    sending = asyncio.ensure_future(play.send(A, paid(), timeout_ms=60_000))
+    await play.until(lambda: play.stored(B))
+    play.elect(B)
+    assert await sending == "REQUEST_TIMED_OUT"
+    await play.ends_with("paid")
