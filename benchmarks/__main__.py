@@ -26,7 +26,8 @@ def parse_options() -> argparse.Namespace:
         epilog="--load, --client, --system and --set may be repeated.",
     )
     add = parser.add_argument
-    add("--load", action="append", choices=[load.name for load in LOADS], help="default: all")
+    usual = "default: all but " + ", ".join(load.name for load in LOADS if load.on_request)
+    add("--load", action="append", choices=[load.name for load in LOADS], help=usual)
     add("--client", action="append", choices=CLIENTS, help="default: both")
     add("--system", action="append", choices=SYSTEMS, help="default: all")
     add("--runs", type=int, default=3, help="measurements of each (default: 3)")
@@ -55,7 +56,7 @@ def plan(options: argparse.Namespace) -> list[tuple[Load, str, list[str]]]:
     return [
         (load, client, systems)
         for load in LOADS
-        if load.name in (options.load or [load.name])
+        if (load.name in options.load if options.load else not load.on_request)
         for client in load.clients
         if client in (options.client or CLIENTS)
         if (systems := [name for name in load.systems if name in (options.system or SYSTEMS)])

@@ -15,7 +15,7 @@ LIBRDKAFKA, JAVA = CLIENTS = ("librdkafka", "java")
 
 RATE = "MB/s"
 P99 = "p99 ms"
-LAUNCH = "seconds"
+SECONDS = "seconds"
 MEMORY = "resident MB"
 CPU = "CPU s/GB"
 
@@ -39,10 +39,13 @@ class Target:
 @dataclass(frozen=True)
 class Load:
     name: str
-    method: Literal["produce", "consume", "latency", "launch"]
+    method: Literal["produce", "consume", "latency", "launch", "failover"]
     unit: str
     targets: tuple[Target, ...]
     systems: tuple[str, ...] = SYSTEMS
+    replicated: bool = False  # On three brokers, with three replicas and a minimum ISR of two.
+    kills_controller: bool = False  # Whether the leader that is killed is the controller too.
+    on_request: bool = False  # Left out unless --load names it.
     partitions: int = 6
     producers: int = 1
     record_bytes: int = KIB
@@ -85,8 +88,9 @@ class Load:
 
 
 # Launch comes while no other broker runs, and fan-out before bulk data has swollen any heap.
+# The replicated loads come last, since the single brokers are stopped for them.
 LOADS = (
-    Load("launch", "launch", LAUNCH, (Target(LAUNCH, KAFKA, 0.2),), systems=(FLOODMARK, KAFKA)),
+    Load("launch", "launch", SECONDS, (Target(SECONDS, KAFKA, 0.2),), systems=(FLOODMARK, KAFKA)),
     Load(
         "fan-out",
         "produce",
@@ -132,5 +136,30 @@ LOADS = (
         (Target(RATE, KAFKA, 0.9),),
         systems=(FLOODMARK, KAFKA),
         linger_ms=50,
+    ),
+    Load(
+        "replicated-fan-out",
+        "produce",
+        RATE,
+        (Target(RATE, KAFKA_SYNCED, 2),),
+        replicated=True,
+        partitions=100,
+        producers=8,
+        batch_bytes=4 * KIB,
+        buffer_bytes=MIB,
+    ),
+    *(
+        Load(
+            name,
+            "failover",
+            SECONDS,
+            (Target(SECONDS, KAFKA, 0.5),),
+            systems=(FLOODMARK, KAFKA),
+            replicated=True,
+            kills_controller=kills_controller,
+            on_request=kills_controller,
+            partitions=1,
+        )
+        for name, kills_controller in (("leader-kill", False), ("leader-and-controller-kill", True))
     ),
 )

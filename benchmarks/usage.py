@@ -1,7 +1,8 @@
-"""What a stretch of work costs a broker's process: time, CPU and resident memory."""
+"""What a stretch of work costs a system's processes together: time, CPU and resident memory."""
 
 import threading
 import time
+from collections.abc import Sequence
 from typing import Self
 
 import psutil
@@ -12,9 +13,9 @@ from benchmarks.loads import CPU, MEMORY, Sample
 class Usage:
     """Measures the body of a `with` statement."""
 
-    def __init__(self, pid: int) -> None:
+    def __init__(self, pids: Sequence[int]) -> None:
         self.seconds = 0.0
-        self._process = psutil.Process(pid)
+        self._processes = [psutil.Process(pid) for pid in pids]
         self._peak_resident_bytes = 0
         self._ended = threading.Event()
         self._sampler = threading.Thread(target=self._sample_memory, daemon=True)
@@ -35,12 +36,12 @@ class Usage:
         return {CPU: self._cpu_s / (payload_bytes / 1e9), MEMORY: self._peak_resident_bytes / 1e6}
 
     def _cpu_so_far_s(self) -> float:
-        times = self._process.cpu_times()
-        return float(times.user + times.system)
+        times = [process.cpu_times() for process in self._processes]
+        return float(sum(each.user + each.system for each in times))
 
     def _sample_memory(self) -> None:
         while True:
-            resident_bytes = self._process.memory_info().rss
+            resident_bytes = sum(process.memory_info().rss for process in self._processes)
             self._peak_resident_bytes = max(self._peak_resident_bytes, resident_bytes)
             if self._ended.wait(0.2):
                 return
