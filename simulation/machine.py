@@ -1,6 +1,7 @@
 """One simulated machine: a disk and a clock that last, and a whole broker that comes and goes."""
 
 import asyncio
+import contextvars
 from collections.abc import Callable, Coroutine, Mapping
 from dataclasses import dataclass
 from random import Random
@@ -136,4 +137,6 @@ class Machine:
         if self.broker is broker:
             self._world.trace.note(self.name, f"exits: {failure!r}" if failure else "exits")
             self.kill()
-            self.on_exit(self, failure)
+            # Outside the process, which is dead now, so that whatever this raises ends the run.
+            loop = asyncio.get_running_loop()
+            loop.call_soon(self.on_exit, self, failure, context=contextvars.Context())

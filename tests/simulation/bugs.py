@@ -174,6 +174,9 @@ BUGS = {
         Edit(retention.new_start_offset, "log.high_watermark", "log.end_offset"),
         Edit(Storage.advance_start, "log.high_watermark", "log.end_offset"),
     ],
+    "outage taken for a rival": Edit(
+        Membership._is_being_renewed, " and view.interruptions == interruptions", ""
+    ),
     "cluster id not checked": Edit(
         Membership._check_cluster,
         "own = self._view.image, self._identity.cluster_id",

@@ -87,6 +87,19 @@ async def test_log_start_never_passes_a_stuck_high_watermark(play):
     await play.until(lambda: all(play.log(node).start_offset == 2 for node in (A, B, C)))
 
 
+@story("outage taken for a rival")
+async def test_broker_on_a_new_disk_outwaits_its_old_lease_through_a_store_outage(play):
+    await play.write("m1")
+    play.machines[C].wipe()
+    play.machines[C].start()
+    await play.elapse(0.5)
+    play.cluster.store.set_down(True)
+    await play.elapse(10)
+    play.cluster.store.set_down(False)
+    await play.until(lambda: play.machines[C].is_ready)
+    await play.ends_with("m1")
+
+
 async def start_on_other_metadata(play, *records):
     await play.write("m1")
     play.kill(A, B, C)

@@ -133,11 +133,18 @@ class Membership:
                 if image.controller and image.controller.node_id == self._node_id:
                     ended.append(image.controller)
                 await self._view.commit([r.guard() for r in ended], [r.delete() for r in ended])
-            elif not await self._view.until(lambda: not self._registration(), 2 * self._ttl_s + 2):
+            elif await self._is_being_renewed():
                 raise MembershipError(
                     f"Node id {self._node_id} is in use by the broker at"
                     f" {Endpoint(old.host, old.port)}. Give this one its own --node-id."
                 )
+
+    async def _is_being_renewed(self) -> bool:
+        """Whether the registration outlasts its lease. An outage of the store prolongs leases."""
+        view = self._view
+        interruptions = view.interruptions
+        is_gone = await view.until(lambda: not self._registration(), 2 * self._ttl_s + 2)
+        return not is_gone and view.interruptions == interruptions
 
     async def _keep_session(self) -> None:
         while True:

@@ -37,6 +37,8 @@ class ClusterView:
         self.node_id = self.settings.node_id
         #: Called with the records that were put or deleted, after the image has changed.
         self.listeners: list[Callable[[Sequence[Record]], None]] = []
+        #: Rises for as long as the store cannot be followed.
+        self.interruptions = 0
         self._waiters: dict[asyncio.Event, None] = {}
         self._topic_settings: dict[str, TopicSettings] = {}
 
@@ -75,7 +77,9 @@ class ClusterView:
                         self._announce(self.image.apply(Update(update.revision, fresh)))
             except StoreUnavailable as error:
                 logger.warning("Lost the watch on the metadata store: %s", error)
+            self.interruptions += 1
             while not await self._try_reload():
+                self.interruptions += 1
                 await asyncio.sleep(RETRY_INTERVAL_S)
 
     async def commit(self, guards: Sequence[Guard], changes: Sequence[Change]) -> Outcome:
