@@ -134,9 +134,7 @@ BUGS = {
     "join at a stale high watermark": Edit(
         Leadership._may_join, "max(high_watermark, self.start_offset)", "high_watermark"
     ),
-    "join with records below the leader's log": Edit(
-        Leadership._may_join, "self._log_start_offset", "0"
-    ),
+    "join with records below the leader's log": Edit(Fetch._classify, "end_offset = 0", "pass"),
     "join not guarded on the incarnation": Edit(
         Leadership.desire, "tuple(joining), reason", "(), reason"
     ),

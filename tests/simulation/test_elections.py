@@ -2,7 +2,8 @@
 
 from floodmark.metadata.model import NO_LEADER
 from floodmark.metadata.stores.interface import Conflict
-from tests.simulation.driver import NO_LAG_LIMIT, TOPIC, A, B, C, story
+from simulation.machine import PORT
+from tests.simulation.driver import LONG_LEASES, NO_LAG_LIMIT, TOPIC, A, B, C, story
 
 UNCLEAN = {"unclean.leader.election.enable": "true"}
 
@@ -155,3 +156,27 @@ async def test_topic_created_again_while_a_replica_was_away_starts_empty(play):
     await play.ends_with("new")
     await play.until(lambda: not play.cluster.image.deletions)
     assert list(play.machines[C].broker.storage.logs) == [play.partition_id]
+
+
+@story(settings=LONG_LEASES)
+async def test_leader_whose_process_is_gone_is_replaced_before_its_lease_ends(play):
+    await play.write("m1")
+    play.kill(A)
+    await play.until_leads(B)
+    await play.write("m2")
+    await play.ends_with("m1", "m2")
+
+
+@story(settings=LONG_LEASES)
+async def test_leader_that_is_wrongly_taken_for_dead_registers_again(play):
+    await play.write("m1")
+    network, name = play.cluster.network, play.machines[A].name
+    listener = network.listeners.pop((name, PORT))
+    brokers = play.cluster.image.brokers
+    first = brokers[A].revision
+    network.reset_connections(name)
+    await play.until(lambda: A in brokers and brokers[A].revision > first)
+    network.listeners[name, PORT] = listener
+    await play.settle()
+    await play.write("m2")
+    await play.ends_with("m1", "m2")

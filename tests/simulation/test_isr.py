@@ -1,7 +1,7 @@
 """Who is in the ISR, when a change to it counts, and when a leader gives way."""
 
 from floodmark.metadata.stores.interface import Conflict, Unknown
-from tests.simulation.driver import LONG_LEASES, NO_LAG_LIMIT, A, B, C, story
+from tests.simulation.driver import LONG_LEASES, NO_LAG_LIMIT, A, B, C, batch, story
 
 
 async def hold_the_adding_of_c(play):
@@ -35,7 +35,7 @@ async def test_follower_joins_only_once_it_has_reached_the_epochs_start(play):
 @story("join with records below the leader's log", settings=NO_LAG_LIMIT)
 async def test_follower_drops_what_the_leader_cannot_compare_before_it_joins(play):
     play.cut(A, B, C)
-    await play.write_uncommitted(A, "stale1", "stale2")
+    await play.write_uncommitted(A, "stale1", batch("stale2", producer_id=7, sequence=0))
     play.kill(A)
     await play.until_leads(B)
     await play.write("m1", "m2")
@@ -50,6 +50,13 @@ async def test_follower_drops_what_the_leader_cannot_compare_before_it_joins(pla
     await play.start(A)
     await play.until(lambda: A in play.state.isr)
     assert play.log(A).start_offset == 2
+    play.elect(A)
+    await play.until_leads(A)
+    assert await play.send(A, batch("retry", producer_id=7, sequence=0), 1900) in (
+        2,
+        "REQUEST_TIMED_OUT",
+    )
+    assert play.log(A).end_offset == 3  # Not taken for a duplicate of what was never committed.
 
 
 @story("late ISR expansion", settings=NO_LAG_LIMIT)

@@ -129,9 +129,7 @@ class Membership:
         while old := self._registration():
             if self._is_current(old.directory_id, old.incarnation):
                 # This process holds the directory's lock, so that one is gone.
-                ended: list[model.Record] = [old]
-                if image.controller and image.controller.node_id == self._node_id:
-                    ended.append(image.controller)
+                ended = image.leased_by(old)
                 await self._view.commit([r.guard() for r in ended], [r.delete() for r in ended])
             elif await self._is_being_renewed():
                 raise MembershipError(

@@ -41,6 +41,15 @@ class Image:
     def overrides(self, node_id: int | None) -> Overrides:
         return self._overrides.get(node_id) or Overrides(node_id)
 
+    def leased_by(self, broker: Registration) -> list[Record]:
+        """The records that go when a broker's session ends."""
+        controller = self.controller
+        return (
+            [broker, controller]
+            if controller and controller.node_id == broker.node_id
+            else [broker]
+        )
+
     def states(self, topic: Topic) -> Iterator[PartitionState]:
         """Each partition's state. One that the controller has yet to reach has no leader."""
         for partition, replicas in enumerate(topic.assignment):

@@ -45,6 +45,8 @@ class Owner(Protocol):
 
     def trim(self, following: Following) -> None: ...
 
+    def report_gone(self, leader: Registration) -> None: ...
+
 
 class Fetcher:
     def __init__(self, owner: Owner, leader: Registration) -> None:
@@ -87,6 +89,7 @@ class Fetcher:
         owner, leader = self._owner, self.leader
         client_id = f"floodmark-{owner.identity.replica_id}"
         failures = 0
+        has_answered = False
         while True:
             peer = None
             try:
@@ -98,9 +101,12 @@ class Fetcher:
                 session_id = epoch = 0
                 while True:
                     response = await self._fetch(peer, session_id, epoch)
-                    session_id, failures = response.session_id, 0
+                    session_id, failures, has_answered = response.session_id, 0, True
                     epoch = epoch % (2**31 - 1) + 1 if session_id else 0
             except OSError as error:
+                if has_answered and isinstance(error, ConnectionRefusedError):
+                    has_answered = False
+                    owner.report_gone(leader)
                 if not failures:
                     cause = str(error) or "it did not answer in time"
                     logger.warning("Cannot fetch from broker %d: %s", leader.node_id, cause)

@@ -62,6 +62,20 @@ class Followers:
             self._trimming.add(following.replica)
             self._tasks.spawn(self._trim(following))
 
+    def report_gone(self, leader: Registration) -> None:
+        """A leader that was serving now refuses connections, so do not wait for its lease to end.
+
+        If it lives after all, it registers again. That costs an election, and nothing that is safe.
+        """
+        image = self._view.image
+        registration = image.brokers.get(leader.node_id)
+        if registration and registration.incarnation == leader.incarnation:
+            logger.warning("Broker %d refuses connections, and is taken for dead", leader.node_id)
+            held = image.leased_by(registration)
+            self._tasks.spawn(
+                self._view.commit([r.guard() for r in held], [r.delete() for r in held])
+            )
+
     async def _reshape(self, replica: Replica, change: Truncate | Restart) -> None:
         if replica.is_closed:
             return

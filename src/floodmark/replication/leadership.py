@@ -48,15 +48,12 @@ class Progress:
 
 
 class Leadership:
-    def __init__(
-        self, state: PartitionState, start_offset: int, patience: int = 1, log_start_offset: int = 0
-    ) -> None:
+    def __init__(self, state: PartitionState, start_offset: int, patience: int = 1) -> None:
         self.state = state
         self.has_quorum = len(state.isr) >= state.min_isr
         self.node_id = state.leader
         self.epoch = state.leader_epoch
         self.start_offset = start_offset
-        self._log_start_offset = log_start_offset
         self.progress = {node: Progress() for node in state.replicas}
         #: How many lag periods to stay below the minimum ISR before resigning.
         self.patience = min(patience, _RESIGNATION_BACKOFF_MAX)
@@ -77,6 +74,10 @@ class Leadership:
         self.has_quorum = len(state.isr) >= state.min_isr
         self.progress = {node: self.progress.get(node) or Progress() for node in state.replicas}
         self._list_awaited()
+
+    def counts_on(self, node_id: int) -> bool:
+        """Whether the replica could be elected, as far as this leader can tell."""
+        return node_id in (*self.state.isr, *self.state.eligible, *self._proposed)
 
     def committed_offset(self, own_end_offset: int) -> int:
         """The offset below which every replica that could be elected has the log, or -1."""
@@ -158,8 +159,6 @@ class Leadership:
             and progress.incarnation == broker.incarnation
             # A new leader's high watermark may be stale. The epoch's start is not.
             and progress.end_offset >= max(high_watermark, self.start_offset)
-            # Below the leader's log there are no epochs to compare, so what is there may diverge.
-            and progress.start_offset >= self._log_start_offset
         )
 
     def _resignation(self, brokers: Mapping[int, Registration]) -> Proposal | None:

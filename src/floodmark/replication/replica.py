@@ -122,9 +122,7 @@ class Replica:
             if leads:
                 log.accept_gaps()
             patience = 1 << min(self._short_reigns, 8)
-            self.leadership = (
-                Leadership(state, log.end_offset, patience, log.start_offset) if leads else None
-            )
+            self.leadership = Leadership(state, log.end_offset, patience) if leads else None
             waiters = [*self._waiters, *self._local_waiters]
             self._waiters.clear()
             self._local_waiters.clear()

@@ -13,6 +13,7 @@ from floodmark.replication.following import UNMATCHED_EPOCH
 from floodmark.replication.replica import Replica
 from floodmark.replication.replicas import Replicas
 from floodmark.runtime.tasks import wait_for_event
+from floodmark.storage.epochs import NO_EPOCH
 from floodmark.storage.log import Log
 from floodmark.storage.reading import Span
 
@@ -81,6 +82,8 @@ class Fetch:
         log, offset = replica.log, wanted.fetch_offset
         if wanted.last_fetched_epoch >= 0 and offset >= self._start_offset(log):
             epoch, end_offset = log.epochs.end_of(wanted.last_fetched_epoch, log.end_offset)
+            if follower and _cannot_compare(replica, follower.node_id, offset):
+                end_offset = 0
             # An empty log has no epoch to differ in, and must not let a flawed one into the ISR.
             is_flawed = follower and wanted.last_fetched_epoch == UNMATCHED_EPOCH
             if epoch < wanted.last_fetched_epoch or end_offset < offset or is_flawed:
@@ -187,6 +190,17 @@ class Fetch:
         for interest, answer in self._refusals.items():
             interest.told, answers[interest] = None, answer
         return answers
+
+
+def _cannot_compare(replica: Replica, node_id: int, offset: int) -> bool:
+    """A log that was started afresh knows no epoch below its start.
+
+    A follower's records there may diverge, and so may what it remembers of their producers. Unless
+    it is known to have all that is committed, it must start afresh too.
+    """
+    if not offset or replica.check_leader().counts_on(node_id):
+        return False
+    return replica.log.epochs.span_at(offset - 1)[0] == NO_EPOCH
 
 
 def _answer(interest: Interest, log: Log) -> PartitionData:
