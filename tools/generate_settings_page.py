@@ -44,7 +44,13 @@ def render(page: str) -> str:
         "topic": table(
             ["Setting", "Default", "Values", "Meaning", "On the broker"],
             [
-                [names(s.name), default_of(s), values_of(s), s.doc, names(s.synonym, *s.aliases)]
+                [
+                    names(s.name),
+                    default_of(s),
+                    values_of(s),
+                    s.doc,
+                    names(*filter(None, (s.synonym, *s.aliases))),
+                ]
                 for s in TOPIC_SETTINGS.values()
             ],
         ),

@@ -102,7 +102,8 @@ def test_only_lists_are_lists():
 
 def test_the_declarations_agree():
     dynamic = {name: setting.doc for name, setting in BROKER_SETTINGS.items() if setting.dynamic}
-    assert dynamic == {setting.synonym: setting.doc for setting in TOPIC_SETTINGS.values()}
+    del dynamic["leader.replication.throttled.rate"], dynamic["follower.replication.throttled.rate"]
+    assert dynamic == {each.synonym: each.doc for each in TOPIC_SETTINGS.values() if each.synonym}
     assert not kafka_names.BROKER & BROKER_SETTINGS.keys()
     assert not kafka_names.TOPIC & TOPIC_SETTINGS.keys()
 

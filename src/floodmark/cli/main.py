@@ -6,7 +6,17 @@ import click
 
 from floodmark import __version__
 
-COMMANDS = ("serve", "cluster", "topics", "produce", "consume", "groups", "brokers", "log")
+COMMANDS = (
+    "serve",
+    "cluster",
+    "topics",
+    "produce",
+    "consume",
+    "groups",
+    "brokers",
+    "metadata",
+    "log",
+)
 
 
 class LazyGroup(click.Group):

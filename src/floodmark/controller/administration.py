@@ -14,6 +14,7 @@ from floodmark.controller import configuration
 from floodmark.controller.configuration import ResourceType, SettingsEdit
 from floodmark.controller.placement import place
 from floodmark.metadata import settings as declared
+from floodmark.metadata.image import Image
 from floodmark.metadata.model import INTERNAL_TOPICS, OFFSETS_TOPIC, Deletion, Record, Topic
 from floodmark.metadata.stores.interface import COMMIT_BYTES_MAX, Applied, Unknown
 from floodmark.metadata.view import ClusterView
@@ -80,7 +81,7 @@ class Administration:
         if name == OFFSETS_TOPIC and partitions is None and assignment is None:
             partitions, replication_factor, settings = self._offsets_topic()
         topic_id = new_id(self._random.randbytes)
-        async with self._deadline():
+        async with store_timeout():
             while True:
                 existing = self._view.image.topics.get(name)
                 if existing and existing.topic_id == topic_id:
@@ -108,13 +109,14 @@ class Administration:
             reason = f"Topic {name} cannot grow: its keys would no longer be found."
             raise KafkaError(ErrorCode.INVALID_REQUEST, reason)
         attempt = None
-        async with self._deadline():
+        async with store_timeout():
             while (topic := self.topic(name)) != attempt:
                 present = len(topic.assignment)
                 if partitions <= present:
                     reason = f"Topic {name} has {present} partitions, and can only be given more."
                     raise KafkaError(ErrorCode.INVALID_PARTITIONS, reason)
-                replication_factor = len(next(self._view.image.states(topic)).replicas)
+                first = next(self._view.image.states(topic))
+                replication_factor = len(first.target or first.replicas)
                 if assignment is None:
                     added = self._place(partitions - present, replication_factor)
                 elif len(assignment) != partitions - present:
@@ -139,10 +141,10 @@ class Administration:
     async def delete_topic(self, topic_id: bytes) -> None:
         self.check_deletion_is_enabled()
         image = self._view.image
-        async with self._deadline():
+        async with store_timeout():
             while topic := image.topics_by_id.get(topic_id):
-                nodes = sorted({node for state in image.states(topic) for node in state.replicas})
-                deletion = Deletion(topic_id, topic.name, tuple(nodes))
+                # Not only its replicas: others may be receiving it, or have yet to let go of it.
+                deletion = Deletion(topic_id, topic.name, tuple(image.members))
                 await self._view.commit([topic.guard()], [topic.delete(), deletion.put()])
 
     async def configure(
@@ -161,7 +163,7 @@ class Administration:
         self, name: str, edit: SettingsEdit, *, validate_only: bool = False
     ) -> None:
         check_topic_name(name)
-        async with self._deadline():
+        async with store_timeout():
             while True:
                 topic = self.topic(name)
                 edited = _within_limits(replace(topic, settings=dict(edit(topic.settings))))
@@ -173,9 +175,9 @@ class Administration:
         self, node_id: int | None, edit: SettingsEdit, *, validate_only: bool = False
     ) -> None:
         """Change one broker's settings, or with None those of all."""
-        if node_id is not None and node_id not in self._view.image.nodes:
+        if node_id is not None and node_id not in self._view.image.members:
             raise KafkaError(ErrorCode.INVALID_REQUEST, f"Broker {node_id} is not in the cluster.")
-        async with self._deadline():
+        async with store_timeout():
             while True:
                 overrides = self._view.image.overrides(node_id)
                 edited = replace(overrides, settings=dict(edit(overrides.settings)))
@@ -241,31 +243,39 @@ class Administration:
     ) -> tuple[tuple[int, ...], ...]:
         image = self._view.image
         for replicas in assignment:
-            if unknown := [node for node in replicas if node not in image.nodes]:
-                problem = f"names broker {unknown[0]}, which is not in the cluster"
-            elif not replicas or len(set(replicas)) < len(replicas):
-                problem = "must name at least one broker, and none twice"
-            elif len(replicas) != (replication_factor or len(assignment[0])):
+            check_replicas(image, replicas)
+            if len(replicas) != (replication_factor or len(assignment[0])):
                 problem = "has another number of replicas than the topic's other partitions"
-            elif not any(node in image.brokers for node in replicas):
-                problem = "names no broker that is up"
-            else:
-                continue
-            reason = f"The assignment {list(replicas[:20])} {problem}."
-            raise KafkaError(ErrorCode.INVALID_REPLICA_ASSIGNMENT, reason)
+                raise _bad_assignment(replicas, problem)
+            if not any(node in image.brokers for node in replicas):
+                raise _bad_assignment(replicas, "names no broker that is up")
         return tuple(map(tuple, assignment))
 
     async def _put(self, topic: Topic) -> bool:
         return isinstance(await self._view.commit([topic.guard()], [topic.put()]), Applied)
 
-    @contextlib.asynccontextmanager
-    async def _deadline(self) -> AsyncIterator[None]:
-        try:
-            async with asyncio.timeout(COMMIT_TIMEOUT_S):
-                yield
-        except TimeoutError:
-            reason = "The metadata store did not answer. The change may or may not take effect."
-            raise KafkaError(ErrorCode.REQUEST_TIMED_OUT, reason) from None
+
+@contextlib.asynccontextmanager
+async def store_timeout() -> AsyncIterator[None]:
+    try:
+        async with asyncio.timeout(COMMIT_TIMEOUT_S):
+            yield
+    except TimeoutError:
+        reason = "The metadata store did not answer. The change may or may not take effect."
+        raise KafkaError(ErrorCode.REQUEST_TIMED_OUT, reason) from None
+
+
+def check_replicas(image: Image, replicas: Sequence[int]) -> None:
+    for node in replicas:
+        if node not in image.nodes or image.nodes[node].removed:
+            raise _bad_assignment(replicas, f"names broker {node}, which is not in the cluster")
+    if not replicas or len(set(replicas)) < len(replicas):
+        raise _bad_assignment(replicas, "must name at least one broker, and none twice")
+
+
+def _bad_assignment(replicas: Sequence[int], problem: str) -> KafkaError:
+    reason = f"The assignment {list(replicas[:20])} {problem}."
+    return KafkaError(ErrorCode.INVALID_REPLICA_ASSIGNMENT, reason)
 
 
 def _validate(

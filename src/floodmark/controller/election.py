@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
+from floodmark.controller import reassignment
 from floodmark.metadata import transitions
 from floodmark.metadata.model import PartitionState, Registration
 from floodmark.metadata.settings import TopicSettings
@@ -14,7 +15,17 @@ def next_state(
     state: PartitionState, brokers: Brokers, settings: TopicSettings
 ) -> tuple[PartitionState, str]:
     """The state that the partition should have, and what an election may have cost."""
-    min_isr = min(settings.min_insync_replicas, len(state.replicas))
+    state, risk = _with_live_leader(state, brokers, settings)
+    if state.target:
+        state = reassignment.finished(state, brokers, settings.min_insync_replicas) or state
+    return state, risk
+
+
+def _with_live_leader(
+    state: PartitionState, brokers: Brokers, settings: TopicSettings
+) -> tuple[PartitionState, str]:
+    # Replicas that a reassignment adds do not raise the minimum until it is over.
+    min_isr = min(settings.min_insync_replicas, len(state.origin or state.replicas))
     state = replace(state, min_isr=max(min_isr, state.min_isr))
     if state.leader_epoch < 0:
         state = replace(state, isr=state.replicas)  # Nothing is written, so all have all of it.

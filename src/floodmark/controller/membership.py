@@ -80,7 +80,12 @@ class Membership:
         identity = self._identity
         # The directory counts first, so that a crash cannot leave it behind the store.
         await storage.set_identity(
-            replace(identity, cluster_id=cluster.cluster_id, starts=self.incarnation)
+            replace(
+                identity,
+                cluster_id=cluster.cluster_id,
+                starts=self.incarnation,
+                store_generation=cluster.generation,
+            )
         )
         rack = self._view.settings.broker_rack
         self._wanted = Registration(
@@ -123,6 +128,28 @@ class Membership:
             )
         if cluster.format_version > model.FORMAT_VERSION:
             raise MembershipError("The cluster's metadata is of a newer format. Upgrade Floodmark.")
+        self._check_generation(cluster)
+
+    def _check_generation(self, cluster: Cluster) -> None:
+        """Old metadata would elect replicas that have fallen behind since."""
+        identity, node = self._identity, self._view.image.nodes.get(self._node_id)
+        if cluster.is_incomplete:
+            problem = "holds half a copy. Run `floodmark metadata copy` again."
+        elif cluster.generation < identity.store_generation:
+            problem = (
+                "has been replaced by a copy, which this broker has used. Give that as --metadata."
+            )
+        elif (
+            cluster.generation > identity.store_generation
+            and not cluster.is_restored
+            and node is not None
+            and node.directory_id == identity.directory_id
+            and node.starts < identity.starts
+        ):
+            problem = "is a copy from before this broker last ran. Copy the metadata again."
+        else:
+            return
+        raise MembershipError(f"The metadata store {problem}")
 
     async def _end_previous(self) -> None:
         image = self._view.image
@@ -166,6 +193,8 @@ class Membership:
             assert self._wanted is not None
             node, old = view.image.nodes.get(self._node_id), self._registration()
             own = Node(self._node_id, self._wanted.directory_id, self.incarnation)
+            if node and node.removed and node.starts == self.incarnation:
+                raise MembershipError(f"Broker {self._node_id} has been removed from the cluster.")
             if node and node != own and node.starts >= self.incarnation:
                 raise MembershipError(
                     f"Another process has registered as node {self._node_id}."

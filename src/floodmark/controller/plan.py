@@ -43,7 +43,8 @@ def plan_partitions(
 
 def plan_deletions(image: Image) -> Iterator[Step]:
     """Drop each deletion record once nothing of its topic is left."""
-    finished = [deletion for deletion in image.deletions.values() if not deletion.nodes]
+    members = set(image.members)
+    finished = [d for d in image.deletions.values() if members.isdisjoint(d.nodes)]
     if finished:
         remaining = {partition_id.topic_id for partition_id in image.partitions}
         for deletion in finished:

@@ -38,6 +38,11 @@ class Image:
         self._overrides: dict[int | None, Overrides] = {}
         self._records: dict[str, Record] = {}
 
+    @property
+    def members(self) -> list[int]:
+        """The brokers that belong to the cluster, up or down."""
+        return sorted(node.node_id for node in self.nodes.values() if not node.removed)
+
     def overrides(self, node_id: int | None) -> Overrides:
         return self._overrides.get(node_id) or Overrides(node_id)
 

@@ -43,6 +43,11 @@ class Record:
 class Cluster(Record):
     cluster_id: str
     format_version: int = FORMAT_VERSION
+    #: Rises with each copy to another store. A directory never goes back to an earlier one.
+    generation: int = 0
+    #: This generation began as a backup, so directories are expected to be ahead of it.
+    is_restored: bool = False
+    is_incomplete: bool = False
 
     @property
     def key(self) -> str:
@@ -57,6 +62,7 @@ class Node(Record):
     directory_id: str
     #: The data directory counts along. One that is behind has been restored from a backup.
     starts: int
+    removed: bool = False
 
     @property
     def key(self) -> str:
@@ -149,6 +155,19 @@ class PartitionState(Record):
     #: Would be eligible, had they not perhaps lost data.
     last_known: tuple[int, ...] = ()
     reports: tuple[LogReport, ...] = ()
+    #: During a reassignment, the replicas that it should end with, and those that it began with.
+    target: tuple[int, ...] = ()
+    origin: tuple[int, ...] = ()
+    #: Brokers that a reassignment has taken the partition from. Their licence to delete its log.
+    retired: tuple[int, ...] = ()
+
+    @property
+    def adding(self) -> tuple[int, ...]:
+        return tuple(node for node in self.target if node not in self.origin)
+
+    @property
+    def removing(self) -> tuple[int, ...]:
+        return self.replicas[len(self.target) :] if self.target else ()
 
     @property
     def key(self) -> str:

@@ -21,6 +21,7 @@ from floodmark.protocol.messages.fetch import (
     ReplicaState,
 )
 from floodmark.replication.following import Following, Restart, Truncate
+from floodmark.replication.throttle import Throttle
 from floodmark.rpc.peer import Peer
 from floodmark.runtime.environment import Environment
 from floodmark.runtime.tasks import wait_for_event
@@ -38,6 +39,7 @@ class Owner(Protocol):
     environment: Environment
     identity: ReplicaState
     cluster_id: str | None
+    throttle: Throttle
     timeout_s: float
     response_bytes_max: int
 
@@ -134,6 +136,10 @@ class Fetcher:
         for topic in response.responses:
             for answer in topic.partitions:
                 self._take(PartitionId(topic.topic_id, answer.partition_index), answer, now_ms)
+        if wait_s := self._owner.throttle.wait_s():
+            for key, following in self.assigned.items():
+                if key not in self._resting and self._is_throttled(following):
+                    self._rest(key, following, wait_s)
         return response
 
     def _is_ready(self) -> bool:
@@ -143,8 +149,15 @@ class Fetcher:
 
     def _request(self, session_id: int, epoch: int) -> FetchRequest:
         wanted: dict[bytes, list[FetchPartition]] = {}
-        for (topic_id, _), following in self._changed.items():
-            wanted.setdefault(topic_id, []).append(following.ask())
+        throttled = [
+            key for key, following in self._changed.items() if self._is_throttled(following)
+        ]
+        shares = dict.fromkeys(
+            throttled, self._owner.throttle.burst_bytes // max(len(throttled), 1)
+        )
+        for key, following in self._changed.items():
+            asked = following.ask(shares[key]) if key in shares else following.ask()
+            wanted.setdefault(key.topic_id, []).append(asked)
         forgotten: dict[bytes, list[int]] = {}
         for topic_id, partition in self._forgotten if session_id else ():
             forgotten.setdefault(topic_id, []).append(partition)
@@ -170,20 +183,24 @@ class Fetcher:
         except KafkaError as error:
             level = logging.WARNING if error.code == ErrorCode.CORRUPT_MESSAGE else logging.DEBUG
             logger.log(level, "Cannot follow %s for now: %s", following.replica, error)
-            self._rest(partition_id, following)
+            self._rest(partition_id, following, _backoff_s(following.failures))
+            following.failures += 1
             return
         if change:
             self._owner.reshape(following, change)
             return
         if answer.records:
             self._changed[partition_id] = following
+            if self._is_throttled(following):
+                self._owner.throttle.spend(len(answer.records))
         if following.leader_start_offset > following.replica.log.start_offset:
             self._owner.trim(following)
 
-    def _rest(self, partition_id: PartitionId, following: Following) -> None:
+    def _is_throttled(self, following: Following) -> bool:
+        return following.is_throttled(self._owner.identity.replica_id)
+
+    def _rest(self, partition_id: PartitionId, following: Following, delay_s: float) -> None:
         self._withdraw(partition_id)
-        delay_s = _backoff_s(following.failures)
-        following.failures += 1
         loop = asyncio.get_running_loop()
         self._resting[partition_id] = loop.call_later(delay_s, self.report, following)
 

@@ -10,6 +10,7 @@ from floodmark.replication.fetcher import Fetcher
 from floodmark.replication.following import Following, Restart, Truncate
 from floodmark.replication.replica import Replica
 from floodmark.replication.replicas import Replicas
+from floodmark.replication.throttle import Throttle
 from floodmark.runtime.environment import Environment
 from floodmark.runtime.tasks import TaskScope
 
@@ -29,6 +30,10 @@ class Followers:
         self.timeout_s = max(view.settings.replica_lag_time_max_ms / 1000, _TIMEOUT_MIN_S)
         self.response_bytes_max = view.settings.socket_request_max_bytes + _RESPONSE_OVERHEAD_BYTES
         self._view = view
+        self.throttle = Throttle(
+            environment.clock, lambda: view.settings.follower_replication_throttled_rate
+        )
+        self._replicas = replicas
         self._storage = replicas.storage
         self._tasks = tasks
         #: By the leader's node id and incarnation.
@@ -83,8 +88,11 @@ class Followers:
             await self._storage.truncate(replica.log, change.offset)
         else:
             await self._storage.restart_at(replica.log, change.offset)
-        replica.is_reshaping = False
-        replica.update(replica.state)
+        # The partition may have been taken from this broker and given back meanwhile.
+        current = self._replicas.local.get(replica.partition_id)
+        if current and current.log is replica.log:
+            current.is_reshaping = False
+            current.update(current.state)
 
     async def _trim(self, following: Following) -> None:
         replica, log = following.replica, following.replica.log

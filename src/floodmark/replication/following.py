@@ -50,7 +50,10 @@ class Following:
         log = self.replica.log
         return log.stable_end_offset >= log.end_offset or log.damage is not None
 
-    def ask(self) -> FetchPartition:
+    def is_throttled(self, node_id: int) -> bool:
+        return self.replica.throttles_as_follower and node_id not in self.replica.state.isr
+
+    def ask(self, bytes_max: int = PARTITION_BYTES_MAX) -> FetchPartition:
         log = self.replica.log
         # A flawed log keeps its files until a leader has answered, and so has another copy.
         last_epoch = log.epochs.last if log.flawed_from is None else UNMATCHED_EPOCH
@@ -61,7 +64,7 @@ class Following:
             fetch_offset=log.end_offset,
             last_fetched_epoch=last_epoch,
             log_start_offset=log.start_offset,
-            partition_max_bytes=PARTITION_BYTES_MAX,
+            partition_max_bytes=min(bytes_max, PARTITION_BYTES_MAX),
         )
 
     def take(self, answer: PartitionData, now_ms: int) -> Truncate | Restart | None:

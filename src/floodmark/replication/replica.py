@@ -18,6 +18,7 @@ from floodmark.protocol.errors import ErrorCode, KafkaError
 from floodmark.protocol.schema import Buffer
 from floodmark.protocol.validation import BatchRules
 from floodmark.replication.leadership import Leadership
+from floodmark.replication.throttle import is_listed
 from floodmark.runtime.environment import Clock
 from floodmark.storage.log import Log, LogPolicy
 from floodmark.storage.reading import Span
@@ -63,7 +64,7 @@ class Replica:
         self.unreported_losses = int(log.record.suspect or log.flawed_from is not None)
         self.is_closed = False
         #: While a follower's log is being cut, it neither follows nor leads.
-        self.is_reshaping = False
+        self.is_reshaping = log.is_frozen
         #: For its fetcher, which waits for each append to be synced.
         self.on_stable: Callable[[], None] | None = None
         self.consumers: dict[Watcher, None] = {}
@@ -98,6 +99,11 @@ class Replica:
             settings.message_timestamp_type == "LogAppendTime",
             settings.message_timestamp_before_max_ms,
             settings.message_timestamp_after_max_ms,
+        )
+        own = self.partition, self._host.node_id
+        self.throttles_as_leader = is_listed(settings.leader_replication_throttled_replicas, *own)
+        self.throttles_as_follower = is_listed(
+            settings.follower_replication_throttled_replicas, *own
         )
         policy = LogPolicy(
             self.is_strict,

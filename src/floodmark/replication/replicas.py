@@ -1,6 +1,7 @@
 """This broker's replicas, kept in line with the cluster's image.
 
-Data is removed only for a deletion record. A log that the metadata does not mention is left alone.
+Data is removed only where the metadata says so: for a deletion record, or because a reassignment
+has retired this broker. A log that it does not mention is left alone.
 """
 
 import asyncio
@@ -22,6 +23,7 @@ from floodmark.protocol.errors import ErrorCode, KafkaError
 from floodmark.protocol.identifiers import PartitionId
 from floodmark.replication.proposals import Proposals
 from floodmark.replication.replica import Replica
+from floodmark.replication.throttle import Throttle
 from floodmark.runtime.environment import Environment
 from floodmark.runtime.tasks import TaskScope, wait_for_event
 from floodmark.storage.storage import Storage
@@ -41,6 +43,9 @@ class Replicas:
         self.leadership_listeners: list[Callable[[Replica], None]] = []
         #: Called whenever a replica's state or fitness may have changed.
         self.listeners: list[Callable[[Replica], None]] = []
+        self.throttle = Throttle(
+            self.clock, lambda: view.settings.leader_replication_throttled_rate
+        )
         self._proposals = Proposals(view, storage)
         self._by_name: dict[tuple[str, int], Replica] = {}
         self._missing: dict[PartitionId, None] = {}
@@ -131,6 +136,8 @@ class Replicas:
             if topic is None or state is None or self.node_id not in state.replicas:
                 if replica:
                     self._drop(replica)
+                if partition_id in self.storage.logs:
+                    self._has_deletions.set()
                 continue
             settings = self._view.topic_settings(topic)
             if replica is None:
@@ -170,6 +177,12 @@ class Replicas:
             self._reconcile(missing)
             self._view.recheck()
 
+    def _is_given_up(self, partition_id: PartitionId) -> bool:
+        image = self._view.image
+        state = image.partitions.get(partition_id)
+        is_retired = state is not None and self.node_id in state.retired
+        return is_retired or partition_id.topic_id in image.deletions
+
     async def _keep_deleting(self) -> None:
         image = self._view.image
         while True:
@@ -177,7 +190,7 @@ class Replicas:
             while True:
                 await self.storage.settle()  # A log that is being created must go too.
                 logs = self.storage.logs
-                if doomed := [log for key, log in logs.items() if key.topic_id in image.deletions]:
+                if doomed := [log for key, log in logs.items() if self._is_given_up(key)]:
                     await self.storage.delete(doomed)
                     continue
                 owed = [d for d in image.deletions.values() if self.node_id in d.nodes]

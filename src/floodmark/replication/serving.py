@@ -19,6 +19,8 @@ from floodmark.storage.reading import Span
 
 Answers = dict[Interest, PartitionData]
 
+_THROTTLE_PAUSE_MIN_S = 0.005
+
 
 class FetchLimits(NamedTuple):
     wait_max_s: float
@@ -53,7 +55,11 @@ class Fetch:
                 answers, is_enough = await self._read()
                 if is_due or is_enough:
                     return self._conclude(answers)
-            if not await wait_for_event(session.woken, deadline - clock.monotonic()):
+            left_s = deadline - clock.monotonic()
+            pause_s = self._throttled_s()
+            if pause_s is not None and pause_s < left_s:
+                await wait_for_event(session.woken, pause_s)
+            elif not await wait_for_event(session.woken, left_s):
                 self._is_due = True
         raise KafkaError(ErrorCode.FETCH_SESSION_ID_NOT_FOUND)
 
@@ -130,6 +136,18 @@ class Fetch:
     def _end_offset(self, log: Log) -> int:
         return log.end_offset if self._session.follower else log.high_watermark
 
+    def _is_throttled(self, replica: Replica) -> bool:
+        follower = self._session.follower
+        if follower is None or not replica.throttles_as_leader:
+            return False
+        return follower.node_id not in replica.state.isr
+
+    def _throttled_s(self) -> float | None:
+        """How soon to look again at records that wait only for the throttle, if any do."""
+        if any(map(self._is_throttled, self._readable.values())):
+            return max(self._replicas.throttle.wait_s(), _THROTTLE_PAUSE_MIN_S)
+        return None
+
     def _may_be_enough(self) -> bool:
         if self._limits.bytes_min == 1:
             return bool(self._readable)
@@ -143,13 +161,17 @@ class Fetch:
         return available >= self._limits.bytes_min
 
     async def _read(self) -> tuple[Answers, bool]:
-        reads = self._replicas.storage.reads
+        reads, throttle = self._replicas.storage.reads, self._replicas.throttle
         answers: Answers = {}
         total = 0
         is_cut_short = False
         for interest, replica in list(self._readable.items()):
             log, wanted = replica.log, interest.wanted
             room = min(wanted.partition_max_bytes, self._limits.bytes_max - total)
+            if is_throttled := self._is_throttled(replica):
+                if throttle.wait_s():
+                    continue
+                room = min(room, throttle.burst_bytes)
             try:
                 replica.check_leader(
                     wanted.current_leader_epoch
@@ -162,6 +184,8 @@ class Fetch:
                     found = reads.cached(log, span) or await reads.read(log, span)
                     answer.records = found.records
                     total += len(found.records)
+                    if is_throttled:
+                        throttle.spend(len(found.records))
                     is_cut_short |= found.next_offset < span.end_offset
                 answers[interest] = answer
             except KafkaError as error:

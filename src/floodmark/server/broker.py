@@ -8,8 +8,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from floodmark.controller.administration import Administration
+from floodmark.controller.balancing import keep_leaders_balanced
 from floodmark.controller.loop import Controller
 from floodmark.controller.membership import Membership
+from floodmark.controller.partition_requests import PartitionRequests
 from floodmark.controller.producer_ids import ProducerIdSource
 from floodmark.coordinators.groups.coordinator import GroupCoordinator
 from floodmark.metadata.settings import Endpoint, StaticSettings
@@ -52,6 +54,7 @@ class Broker:
     membership: Membership
     replicas: Replicas
     administration: Administration
+    partition_requests: PartitionRequests
     producer_ids: ProducerIdSource
     groups: GroupCoordinator
     address: Endpoint
@@ -151,6 +154,7 @@ class Broker:
                 " can lose their offsets in a failure that their topics survive",
                 *(offsets_factor, replication_factor),
             )
+        self.partition_requests = PartitionRequests(view)
         self.producer_ids = ProducerIdSource(view)
         await self.replicas.start(tasks, is_trusted=self.membership.is_trusted)
 
@@ -159,6 +163,7 @@ class Broker:
         self.has_joined = True
         tasks.spawn(Controller(view, self.membership).run())
         Followers(environment, view, self.replicas, tasks)
+        tasks.spawn(keep_leaders_balanced(view, self.partition_requests))
         tasks.spawn(watch_lag(view, self.replicas))
         tasks.spawn(keep_house(view, self.replicas))
 

@@ -21,7 +21,8 @@ _MODULES = (
     *("delete_groups", "offset_delete", "create_topics", "delete_topics", "create_partitions"),
     *("delete_records", "describe_configs", "alter_configs", "incremental_alter_configs"),
     *("list_config_resources", "describe_cluster", "describe_topic_partitions"),
-    "describe_log_dirs",
+    *("describe_log_dirs", "elect_leaders", "alter_partition_reassignments"),
+    *("list_partition_reassignments", "unregister_broker"),
 )
 _SOFTWARE_LABEL = re.compile(r"[a-zA-Z0-9](?:[a-zA-Z0-9.-]*[a-zA-Z0-9])?")
 

@@ -26,6 +26,8 @@ class Identity:
     #: None until the broker has first reached its metadata store.
     cluster_id: str | None = None
     starts: int = 0
+    #: The generation of the cluster's metadata store that this directory last ran on.
+    store_generation: int = 0
     format_version: int = FORMAT_VERSION
 
 

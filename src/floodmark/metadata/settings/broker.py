@@ -6,6 +6,7 @@ from typing import Any, Literal
 from floodmark.metadata.settings.declaration import (
     DAY_MS,
     INT_MAX,
+    LONG_MAX,
     MIB,
     MINUTE_MS,
     ConfigType,
@@ -30,6 +31,11 @@ def _milliseconds(
 
 def _bytes(default: int, doc: str, minimum: int, type: ConfigType = ConfigType.INT) -> Any:
     return declare(type, default, doc, unit="bytes", minimum=minimum)
+
+
+def _rate(verb: str) -> Any:
+    doc = f"The most that this broker {verb} throttled replicas while they are out of sync."
+    return declare(ConfigType.LONG, LONG_MAX, doc, unit="bytes a second", minimum=1, dynamic=True)
 
 
 def _check_one_directory(text: str) -> None:
@@ -194,6 +200,16 @@ class BrokerSettings:
     broker_session_timeout_ms: int = _milliseconds(
         3000, "How long a silent broker stays registered in the metadata store."
     )
+    auto_leader_rebalance_enable: bool = declare(
+        ConfigType.BOOLEAN,
+        True,
+        "Whether partitions go back to their preferred leaders by themselves.",
+    )
+    leader_imbalance_check_interval_seconds: int = declare(
+        ConfigType.LONG, 300, "How often that happens.", unit="seconds", minimum=1
+    )
+    leader_replication_throttled_rate: int = _rate("sends to")
+    follower_replication_throttled_rate: int = _rate("fetches for")
     replica_lag_time_max_ms: int = _milliseconds(
         10_000, "A follower that lags longer than this leaves the ISR.", ConfigType.LONG, 100
     )

@@ -8,8 +8,8 @@ import re
 
 _TOPIC = """
 compression.gzip.level compression.lz4.level compression.zstd.level delete.retention.ms
-file.delete.delay.ms follower.replication.throttled.replicas internal.segment.bytes
-leader.replication.throttled.replicas local.retention.bytes local.retention.ms max.compaction.lag.ms
+file.delete.delay.ms internal.segment.bytes
+local.retention.bytes local.retention.ms max.compaction.lag.ms
 min.cleanable.dirty.ratio min.compaction.lag.ms preallocate remote.log.copy.disable
 remote.log.delete.on.disable remote.storage.enable segment.index.bytes segment.jitter.ms
 """
@@ -17,7 +17,7 @@ remote.log.delete.on.disable remote.storage.enable segment.index.bytes segment.j
 _BROKER = """
 add.partitions.to.txn.retry.backoff.max.ms add.partitions.to.txn.retry.backoff.ms
 alter.log.dirs.replication.quota.window.num alter.log.dirs.replication.quota.window.size.seconds
-auto.leader.rebalance.enable background.threads broker.heartbeat.interval.ms
+background.threads broker.heartbeat.interval.ms
 broker.id.generation.enable client.quota.callback.class compression.gzip.level compression.lz4.level
 compression.zstd.level config.providers connection.failed.authentication.delay.ms
 connections.max.idle.ms controlled.shutdown.enable controlled.shutdown.max.retries
@@ -50,7 +50,7 @@ group.streams.session.timeout.ms initial.broker.registration.timeout.ms inter.br
 inter.broker.protocol.version internal.metadata.delete.delay.millis
 internal.metadata.log.segment.bytes internal.metadata.max.batch.size.in.bytes
 internal.metadata.max.fetch.size.in.bytes kafka.metrics.polling.interval.secs
-kafka.metrics.reporters leader.imbalance.check.interval.seconds
+kafka.metrics.reporters
 leader.imbalance.per.broker.percentage listener.security.protocol.map log.cleaner.backoff.ms
 log.cleaner.dedupe.buffer.size log.cleaner.delete.retention.ms log.cleaner.enable
 log.cleaner.io.buffer.load.factor log.cleaner.io.buffer.size log.cleaner.io.max.bytes.per.second

@@ -50,7 +50,8 @@ def is_list_setting(name: str) -> bool:
 def broker_hint(name: str) -> str:
     """The end of a sentence about an unknown broker setting."""
     if name in TOPIC_SETTINGS:
-        return _hint(TOPIC_SETTINGS[name].synonym)
+        synonym = TOPIC_SETTINGS[name].synonym
+        return _hint(synonym) if synonym else "; it can only be set on a topic."
     return _hint(closest(name, [*BROKER_NAMES, *kafka_names.BROKER]))
 
 

@@ -1,5 +1,6 @@
 """The settings of a topic. Each takes its default from a broker setting, its synonym."""
 
+import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -18,6 +19,19 @@ from floodmark.metadata.settings.declaration import (
 
 def _declare(type: ConfigType, default: Value, doc: str, *, synonym: str, **details: Any) -> Any:
     return declare(type, default, doc, synonym=synonym, dynamic=True, **details)
+
+
+def _check_replicas(text: str) -> None:
+    if not re.fullmatch(r"\*?|[0-9]{1,10}:[0-9]{1,10}(,[0-9]{1,10}:[0-9]{1,10})*", text):
+        raise ValueError("use PARTITION:BROKER pairs with commas between them, or * for all")
+
+
+def _throttled_replicas(role: str) -> Any:
+    doc = (
+        f"The replicas to which `{role}.replication.throttled.rate` applies as {role}s:"
+        " `PARTITION:BROKER` pairs, or `*`."
+    )
+    return declare(ConfigType.LIST, "", doc, check=_check_replicas, dynamic=True)
 
 
 @dataclass(frozen=True, slots=True)
@@ -149,6 +163,8 @@ class TopicSettings:
         minimum=0,
         synonym="log.flush.interval.ms",
     )
+    leader_replication_throttled_replicas: str = _throttled_replicas("leader")
+    follower_replication_throttled_replicas: str = _throttled_replicas("follower")
 
 
 TOPIC_SETTINGS = declared_in(TopicSettings)

@@ -27,7 +27,7 @@ def handle(call: Call, request: DescribeClusterRequest) -> DescribeClusterRespon
     ]
     if request.include_fenced_brokers:
         # A broker's address goes with its session.
-        down = sorted(image.nodes.keys() - image.brokers.keys())
+        down = [node_id for node_id in image.members if node_id not in image.brokers]
         brokers += [DescribeClusterBroker(node_id, "", -1, is_fenced=True) for node_id in down]
     response = DescribeClusterResponse(
         cluster_id=image.cluster.cluster_id if image.cluster else "",

@@ -1,0 +1,148 @@
+"""Copies a cluster's metadata from one store to another, while no broker uses either.
+
+The source is not changed. The target's cluster record is written first, marked as incomplete, and
+completed last, so no broker starts on half a copy, and an interrupted copy can be run again.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from floodmark.metadata import model, transitions
+from floodmark.metadata.image import Image
+from floodmark.metadata.model import (
+    Cluster,
+    Controllership,
+    PartitionState,
+    ProducerIds,
+    Registration,
+)
+from floodmark.metadata.stores.interface import (
+    OPERATIONS_MAX,
+    Applied,
+    Change,
+    Conflict,
+    Guard,
+    Store,
+    StoreUnavailable,
+    Update,
+)
+
+#: What a cluster is taken to have used up, at most, since a backup was made.
+EPOCHS_SKIPPED = 100_000
+PRODUCER_IDS_SKIPPED = 10**10
+
+_CHUNK_BYTES = 256 << 10
+
+
+class CopyRefused(Exception):
+    """The message says why, and what to do."""
+
+
+class Copied(NamedTuple):
+    cluster_id: str
+    topics: int
+    partitions: int
+
+
+async def copy_metadata(source: Store, target: Store, *, from_backup: bool = False) -> Copied:
+    """`from_backup` says that the source is older than the brokers' data."""
+    snapshot = await source.snapshot()
+    image = _image_of(snapshot)
+    cluster = image.cluster
+    if cluster is None or cluster.is_incomplete:
+        raise CopyRefused("The source holds no whole cluster. Check its URL.")
+    if cluster.format_version > model.FORMAT_VERSION:
+        raise CopyRefused("The source is of a newer format. Upgrade Floodmark.")
+    if image.brokers and not from_backup:
+        raise _in_use(image)
+
+    found = await target.snapshot()
+    earlier = _image_of(found).cluster
+    if found.entries and not (
+        earlier and earlier.is_incomplete and earlier.cluster_id == cluster.cluster_id
+    ):
+        raise CopyRefused("The target is not empty. Name a new file, prefix or path.")
+    marker = replace(
+        cluster,
+        generation=cluster.generation + 1,
+        is_restored=from_backup,
+        is_incomplete=True,
+        revision=earlier.revision if earlier else 0,
+    )
+    marker = replace(marker, revision=await _commit(target, marker.guard(), [marker.put()]))
+    changes = {entry.key: Change(entry.key, None) for entry in found.entries}
+    changes |= {change.key: change for change in _changes(snapshot, from_backup)}
+    changes.pop(marker.key, None)
+    for chunk in _chunks(list(changes.values())):
+        await _commit(target, marker.guard(), chunk)
+    if not from_backup and (await source.snapshot()).entries != snapshot.entries:
+        raise CopyRefused("The source changed during the copy. Stop its brokers, and copy again.")
+    await _commit(target, marker.guard(), [replace(marker, is_incomplete=False).put()])
+    return Copied(cluster.cluster_id, len(image.topics), len(image.partitions))
+
+
+def _image_of(snapshot: Update) -> Image:
+    image = Image()
+    try:
+        image.apply(snapshot)
+    except (ValueError, TypeError, AttributeError):
+        raise CopyRefused("A store holds keys that are not Floodmark's. Check the URLs.") from None
+    return image
+
+
+def _in_use(image: Image) -> CopyRefused:
+    nodes = ", ".join(map(str, sorted(image.brokers)))
+    return CopyRefused(f"The source is in use by broker {nodes}. Stop every broker first.")
+
+
+def _changes(snapshot: Update, from_backup: bool) -> Iterator[Change]:
+    next_id = 0
+    for key, value, revision in snapshot.entries:
+        assert value is not None
+        record = model.parse(key, value, revision)
+        if isinstance(record, Cluster | Registration | Controllership):
+            continue  # The last two belong to sessions.
+        if from_backup and isinstance(record, ProducerIds):
+            next_id = record.next_id
+        elif from_backup and isinstance(record, PartitionState):
+            yield _distrusted(record).put()
+        else:
+            yield Change(key, value)
+    if from_backup:
+        yield ProducerIds(next_id + PRODUCER_IDS_SKIPPED).put()
+
+
+def _distrusted(state: PartitionState) -> PartitionState:
+    """Its ISR is out of date, so every replica must report, and the longest log leads."""
+    return replace(
+        transitions.without_leader(state),
+        leader_epoch=state.leader_epoch + EPOCHS_SKIPPED,
+        isr=(),
+        eligible=(),
+        last_known=state.replicas,
+        reports=(),
+        retired=(),  # One of them may have been given the partition again since.
+    )
+
+
+def _chunks(changes: Sequence[Change]) -> Iterator[list[Change]]:
+    chunk: list[Change] = []
+    size = 0
+    for change in changes:
+        size += len(change.value or b"")
+        if chunk and (len(chunk) == OPERATIONS_MAX or size > _CHUNK_BYTES):
+            yield chunk
+            chunk, size = [], len(change.value or b"")
+        chunk.append(change)
+    if chunk:
+        yield chunk
+
+
+async def _commit(target: Store, guard: Guard, changes: Sequence[Change]) -> int:
+    outcome = await target.commit([guard], changes)
+    if isinstance(outcome, Applied):
+        return outcome.revision
+    if isinstance(outcome, Conflict):
+        raise CopyRefused("Something else is writing to the target. Name another.")
+    raise StoreUnavailable(outcome.reason)

@@ -1,0 +1,39 @@
+"""ElectLeaders v0-2: preferred and unclean elections."""
+
+from floodmark.controller.partition_requests import TopicPartition
+from floodmark.protocol.errors import ErrorCode
+from floodmark.protocol.messages.elect_leaders import (
+    ElectLeadersRequest,
+    ElectLeadersResponse,
+    PartitionResult,
+    ReplicaElectionResult,
+)
+from floodmark.server.admin_requests import error_of
+from floodmark.server.api import Api, Call
+
+_PREFERRED, _UNCLEAN = 0, 1
+
+
+async def handle(call: Call, request: ElectLeadersRequest) -> ElectLeadersResponse:
+    requests, named = call.broker.partition_requests, request.topic_partitions
+    if request.election_type not in (_PREFERRED, _UNCLEAN):
+        return ElectLeadersResponse(error_code=ErrorCode.INVALID_REQUEST)
+    if named is None:
+        partitions = requests.everything()
+    else:
+        partitions = [
+            TopicPartition(t.topic, partition) for t in named for partition in t.partitions
+        ]
+    elect = (
+        requests.elect_unclean if request.election_type == _UNCLEAN else requests.elect_preferred
+    )
+    results: dict[str, list[PartitionResult]] = {}
+    for (topic, partition), outcome in (await elect(partitions)).items():
+        code, message = error_of(outcome)
+        found = results.setdefault(topic, [])
+        if named is not None or code != ErrorCode.ELECTION_NOT_NEEDED:
+            found.append(PartitionResult(partition, code, message))
+    return ElectLeadersResponse(0, 0, [ReplicaElectionResult(*entry) for entry in results.items()])
+
+
+API = Api(ElectLeadersRequest, range(0, 3), handle)

@@ -1,0 +1,29 @@
+"""ListPartitionReassignments v0: the moves that are under way."""
+
+from floodmark.protocol.messages.list_partition_reassignments import (
+    ListPartitionReassignmentsRequest,
+    ListPartitionReassignmentsResponse,
+    OngoingPartitionReassignment,
+    OngoingTopicReassignment,
+)
+from floodmark.server.api import Api, Call
+
+
+def handle(
+    call: Call, request: ListPartitionReassignmentsRequest
+) -> ListPartitionReassignmentsResponse:
+    image = call.broker.view.image
+    wanted = {(t.name, index) for t in request.topics or () for index in t.partition_indexes}
+    topics = []
+    for topic in image.topics.values():
+        moves = [
+            OngoingPartitionReassignment(s.partition, s.replicas, s.adding, s.removing)
+            for s in image.states(topic)
+            if s.target and (request.topics is None or (topic.name, s.partition) in wanted)
+        ]
+        if moves:
+            topics.append(OngoingTopicReassignment(topic.name, moves))
+    return ListPartitionReassignmentsResponse(error_message=None, topics=topics)
+
+
+API = Api(ListPartitionReassignmentsRequest, range(0, 1), handle)
