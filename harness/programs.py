@@ -38,3 +38,14 @@ def require(program: str, install: str | None = None) -> str:
         how = install or _HOW_TO_INSTALL.get(program, "your package manager")
         unavailable(f"needs {program}: install it with {how}")
     return path
+
+
+def require_zookeeper() -> str:
+    """The class path of a ZooKeeper server: ZOOKEEPER_CLASSPATH, or that of Debian's package."""
+    __tracebackhide__ = True
+    if class_path := os.environ.get("ZOOKEEPER_CLASSPATH"):
+        return class_path
+    if not os.path.exists("/usr/share/java/zookeeper.jar"):
+        unavailable("needs ZooKeeper: `apt-get install zookeeper`, or set ZOOKEEPER_CLASSPATH")
+    jars = ("zookeeper", "zookeeper-jute", "metrics-core", "snappy-java", "slf4j-simple")
+    return ":".join(f"/usr/share/java/{name}.jar" for name in jars)
