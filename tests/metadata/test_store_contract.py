@@ -1,4 +1,4 @@
-"""What every metadata store must do: SQLite, etcd, and the simulator's fake alike."""
+"""What every metadata store must do: SQLite, etcd, ZooKeeper and the simulator's fake alike."""
 
 import asyncio
 import contextlib
@@ -21,6 +21,7 @@ from floodmark.metadata.stores.interface import (
 )
 from floodmark.metadata.view import ClusterView
 from harness.etcd_process import EtcdProcess
+from harness.zookeeper_process import ZooKeeperProcess
 from simulation.store import FakeStoreServer
 from tests.metadata.stores import asynchronous, contents, opened, put, read_until
 
@@ -31,7 +32,13 @@ def etcd(tmp_path_factory):
         yield process
 
 
-@pytest.fixture(params=["sqlite", "etcd", "fake"])
+@pytest.fixture(scope="module")
+def zookeeper(tmp_path_factory):
+    with ZooKeeperProcess(tmp_path_factory.mktemp("zookeeper")) as process:
+        yield process
+
+
+@pytest.fixture(params=["sqlite", "etcd", "zookeeper", "fake"])
 def connect(request, tmp_path):
     """Makes clients of one empty store."""
     if request.param == "fake":
@@ -39,7 +46,7 @@ def connect(request, tmp_path):
         return lambda: server.client(uuid.uuid4().hex)
     if request.param == "sqlite":
         return lambda: opened(f"sqlite://{tmp_path}/metadata.db")
-    url = f"{request.getfixturevalue('etcd').url}/{uuid.uuid4().hex * 3}"
+    url = f"{request.getfixturevalue(request.param).url}/{uuid.uuid4().hex * 3}"
     return lambda: opened(url)
 
 

@@ -1,5 +1,6 @@
 """Turns the `metadata.store` URL into a store."""
 
+import importlib.util
 import posixpath
 from collections.abc import Callable
 from typing import NamedTuple
@@ -7,6 +8,7 @@ from typing import NamedTuple
 from floodmark.metadata.settings import BROKER_SETTINGS, BrokerSettings, SettingError
 from floodmark.metadata.stores.etcd_address import parse_etcd_url
 from floodmark.metadata.stores.interface import Store
+from floodmark.metadata.stores.zookeeper_address import parse_zookeeper_url
 from floodmark.runtime.environment import Environment
 
 EMBEDDED_FILE = "metadata.db"
@@ -29,6 +31,17 @@ def locate(url: str, data_dir: str, settings: BrokerSettings | None = None) -> S
         from floodmark.metadata.stores.etcd import EtcdStore
 
         return StoreLocation(str(address), lambda _: EtcdStore(address), replication_factor=3)
+    if scheme.lower() == "zookeeper":
+        ensemble = parse_zookeeper_url(url, settings)
+        if importlib.util.find_spec("kazoo") is None:
+            raise SettingError(
+                "ZooKeeper needs kazoo. Install it with: pip install 'floodmark[zookeeper]'"
+            )
+        from floodmark.metadata.stores.zookeeper import ZooKeeperStore
+
+        return StoreLocation(
+            str(ensemble), lambda _: ZooKeeperStore(ensemble), replication_factor=3
+        )
     if scheme.lower() == "sqlite" and rest.startswith("/") and rest.strip("/"):
         from floodmark.metadata.stores.sqlite import SqliteStore
 
@@ -36,8 +49,9 @@ def locate(url: str, data_dir: str, settings: BrokerSettings | None = None) -> S
         path = posixpath.normpath("/" + rest.lstrip("/"))
         return StoreLocation(f"sqlite://{path}", lambda environment: SqliteStore(environment, path))
     raise SettingError(
-        "The metadata store's URL is not supported. Write it as sqlite:///PATH or"
-        " etcd://HOST:PORT[,HOST:PORT...][/PREFIX], with etcds:// for TLS."
+        "The metadata store's URL is not supported. Write it as sqlite:///PATH,"
+        " etcd://HOST:PORT[,HOST:PORT...][/PREFIX] (etcds:// for TLS) or"
+        " zookeeper://HOST:PORT[,HOST:PORT...][/PATH]."
     )
 
 
@@ -45,4 +59,4 @@ def _check_no_credentials(settings: BrokerSettings) -> None:
     """They suggest a forgotten URL, and the broker would found a cluster of its own."""
     for name, setting in BROKER_SETTINGS.items():
         if name.startswith("metadata.store.") and getattr(settings, setting.attribute):
-            raise SettingError(f"{name} is for etcd. Remove it, or give --metadata an etcd URL.")
+            raise SettingError(f"{name} is for etcd or ZooKeeper. Remove it, or set --metadata.")
