@@ -82,8 +82,9 @@ class BrokerSettings:
     metadata_store: str = declare(
         ConfigType.STRING,
         "",
-        "The URL of the cluster's metadata store: `sqlite:///PATH`, or "
-        "`etcd://[USER[:PASSWORD]@]HOST:PORT[,HOST:PORT...][/PREFIX]` with `etcds://` for TLS; "
+        "The URL of the cluster's metadata store: `sqlite:///PATH`, "
+        "`etcd://[USER[:PASSWORD]@]HOST:PORT[,HOST:PORT...][/PREFIX]` with `etcds://` for TLS, "
+        "or `zookeeper://[USER[:PASSWORD]@]HOST:PORT[,HOST:PORT...][/PATH]`; "
         "empty means SQLite in the data directory.",
     )
     metadata_store_ca_file: str | None = declare(
@@ -100,7 +101,7 @@ class BrokerSettings:
         "A PEM file of that certificate's unencrypted key; unset, the certificate's file has it.",
     )
     metadata_store_user: str | None = declare(
-        ConfigType.STRING, None, "The user to log in to etcd as, unless the URL names one."
+        ConfigType.STRING, None, "The user to log in to the store as, unless the URL names one."
     )
     metadata_store_password: str | None = declare(
         ConfigType.PASSWORD,
