@@ -14,6 +14,7 @@ COMMANDS = (
     "consume",
     "groups",
     "brokers",
+    "partitions",
     "metadata",
     "log",
 )

@@ -23,7 +23,8 @@ def counted(count: int, noun: str) -> str:
 
 
 def note(text: str) -> None:
-    click.echo(visible(text), err=True)
+    # Named here, since a progress bar swaps the stream to keep notes above itself.
+    click.echo(visible(text), file=sys.stderr)
 
 
 def print_json(result: object) -> None:
@@ -77,3 +78,25 @@ def progress(total: int | None, wanted: bool) -> Iterator[Callable[[int, int], N
     ) as bar:
         task = bar.add_task("", total=total, records=0)
         yield lambda done, records: bar.update(task, completed=done, records=records)
+
+
+@contextmanager
+def copy_progress() -> Iterator[Callable[[int, int], None]]:
+    """Yields a function that takes the bytes copied and the bytes in all, which may grow."""
+    if not sys.stderr.isatty():
+        yield lambda copied, total: None
+        return
+
+    from rich.console import Console
+    from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
+
+    with Progress(
+        BarColumn(),
+        DownloadColumn(),
+        TimeRemainingColumn(),
+        console=Console(stderr=True, markup=False),
+        transient=True,
+        redirect_stdout=False,
+    ) as bar:
+        task = bar.add_task("", total=None)
+        yield lambda copied, total: bar.update(task, completed=copied, total=total or None)
