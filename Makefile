@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: run test lint kafka test-kafka simulate bench messages clean
+.PHONY: run test lint kafka test-kafka simulate bench bench-throttle messages clean
 
 run: $(READY)  ## Start a broker. Pass flags with ARGS="...".
 	$(BIN)/floodmark serve $(ARGS)
@@ -26,6 +26,9 @@ simulate: $(READY)  ## Run a cluster under faults on virtual time: ARGS="--seeds
 
 bench: $(READY) kafka  ## Measure Floodmark beside Apache Kafka.
 	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-throttle: $(READY)  ## Measure how closely a throttled move keeps to its limit. Needs etcd.
+	$(BIN)/python -m benchmarks.throttled_move
 
 messages: $(READY)  ## Generate the protocol's message classes.
 	$(BIN)/python -m tools.generate_messages

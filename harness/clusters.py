@@ -25,6 +25,7 @@ from harness.java import QUICK_START_FLAGS
 from harness.kafka_process import KafkaProcess
 from harness.waiting import wait_until
 from harness.wire import Connection
+from harness.zookeeper_process import ZooKeeperProcess
 
 NODE_IDS = (1, 2, 3)
 
@@ -154,15 +155,20 @@ class Cluster(ABC):
 
 
 class FloodmarkCluster(Cluster):
-    """Three brokers, and an etcd of one member."""
+    """Three brokers, and an etcd or a ZooKeeper of one member."""
 
     kind = "floodmark"
 
     def __init__(
-        self, directory: Path, settings: Settings | None = None, *, http: bool = False
+        self,
+        directory: Path,
+        settings: Settings | None = None,
+        *,
+        http: bool = False,
+        store: type[EtcdProcess | ZooKeeperProcess] = EtcdProcess,
     ) -> None:
-        self.etcd = EtcdProcess(directory / "etcd")
-        settings = {"metadata.store": self.etcd.url, **(settings or {})}
+        self.store = store(directory / "store")
+        settings = {"metadata.store": self.store.url, **(settings or {})}
         super().__init__(
             [
                 FloodmarkProcess(directory / f"node-{n}", settings, node_id=n, http=http)
@@ -172,16 +178,16 @@ class FloodmarkCluster(Cluster):
 
     @property
     def pids(self) -> list[int]:
-        return [*super().pids, self.etcd.pid]
+        return [*super().pids, self.store.pid]
 
     def start(self) -> Self:
-        if not self.etcd.running:
-            self.etcd.start()
+        if not self.store.running:
+            self.store.start()
         return super().start()
 
     def kill(self) -> None:
         super().kill()
-        self.etcd.kill()
+        self.store.kill()
 
     def _controller_id(self) -> int:
         # While there is no controller, each broker names itself.

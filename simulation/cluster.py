@@ -95,6 +95,8 @@ class Cluster:
                 leader = replicas.get(state.leader)
                 if not leader or not leader.is_leader or len(state.isr) < len(replicas):
                     return False
+                if state.target or self._holders(state.partition_id) != sorted(state.replicas):
+                    return False
                 if len(replicas) < len(state.replicas) or not all(
                     replica.is_fit
                     and replica.state.revision == state.revision
@@ -103,6 +105,10 @@ class Cluster:
                 ):
                     return False
         return True
+
+    def _holders(self, partition_id: PartitionId) -> list[int]:
+        brokers = ((node, machine.broker) for node, machine in self.machines.items())
+        return [node for node, broker in brokers if broker and partition_id in broker.storage.logs]
 
     def _observe(self, update: Update) -> None:
         before = dict(self.image.partitions)
@@ -123,7 +129,8 @@ class Cluster:
 
 def _describe(state: PartitionState) -> str:
     text = f"leader {state.leader}, epoch {state.leader_epoch}, ISR {list(state.isr)}"
-    for title, nodes in (("eligible", state.eligible), ("last known", state.last_known)):
+    sets = {"eligible": state.eligible, "last known": state.last_known, "moving to": state.target}
+    for title, nodes in sets.items():
         text += f", {title} {list(nodes)}" if nodes else ""
     for report in state.reports:
         flaw = "" if report.intact else ", corrupt"

@@ -4,6 +4,7 @@
 - Every replica that could be elected has all that is committed.
 - Replicas agree below the high watermark.
 - An epoch has one leader, in one process.
+- A reassignment never takes an ISR below its minimum.
 - Idempotent writes appear once, and in order.
 """
 
@@ -43,6 +44,7 @@ class Checker:
         self._leaders: dict[tuple[PartitionId, int], tuple[int, int]] = {}
         self._producer_ids: set[int] = set()
         self._committed_offset = -1
+        self._is_forgiving = False
         cluster.on_state.append(self._check_transition)
 
     def note_acknowledged(
@@ -77,6 +79,10 @@ class Checker:
 
     def note_deletion(self, partition_id: PartitionId, offset: int) -> None:
         self._deletable[partition_id] = max(offset, self.deletable_below(partition_id))
+
+    def forgive_losses(self) -> None:
+        """For a story that asks for an unclean election."""
+        self._is_forgiving = True
 
     def deletable_below(self, partition_id: PartitionId) -> int:
         return self._deletable.get(partition_id, 0)
@@ -149,6 +155,8 @@ class Checker:
         )
 
     def _check_electable(self, partition_id: PartitionId, end_offset: int, why: str) -> None:
+        if self._is_forgiving:
+            return
         self._committed[partition_id] = max(self._committed[partition_id], end_offset)
         state = self._cluster.image.partitions[partition_id]
         electable = (*state.isr, *state.eligible)
@@ -182,6 +190,9 @@ class Checker:
             if new.leader_epoch < old.leader_epoch + is_new:
                 name = self._cluster.name_of(new.partition_id)
                 raise Violation(f"{name}: epoch {new.leader_epoch} is reused")
+            if any(node not in new.replicas for node in old.isr) and len(new.isr) < new.min_isr:
+                name = self._cluster.name_of(new.partition_id)
+                raise Violation(f"{name}: a reassignment took the ISR below its minimum")
             self._check_committed(new.partition_id)
         except Violation as violation:
             self._deferred = self._deferred or violation
@@ -190,6 +201,7 @@ class Checker:
             if new.leader not in old.isr:
                 source = "eligible replicas" if new.leader in old.eligible else "longest log"
                 self._counts[f"elections from the {source}"] += 1
+        self._counts["reassignments finished"] += bool(old.target and not new.target)
         self._counts["ISR shrinks"] += len(new.isr) < len(old.isr)
         self._counts["ISR expansions"] += len(new.isr) > len(old.isr)
 

@@ -20,6 +20,7 @@ from simulation.cluster import Cluster
 from simulation.faults import FAULTS, Nemesis
 from simulation.invariants import Checker, Violation
 from simulation.machine import Machine
+from simulation.operations import Operator
 from simulation.trace import Trace
 from simulation.workloads import GROUP, TOPIC, Committer, Consumer, Producer, Trimmer, Workload
 
@@ -39,6 +40,10 @@ EVENTS = (
     "truncations",
     "corrupt replicas healed",
     "logs restarted at the leader's start",
+    "reassignments finished",
+    "reassignments cancelled",
+    "preferred leaders elected on request",
+    "rounds of automatic leader balancing",
     *(f"fault: {kind}" for kind in FAULTS),
 )
 
@@ -46,6 +51,7 @@ _LOGGED_EVENTS = {
     "which the leader does not have": "truncations",
     "copying again from the corrupt place": "corrupt replicas healed",
     "starting afresh at offset": "logs restarted at the leader's start",
+    "back to their preferred leaders": "rounds of automatic leader balancing",
 }
 
 
@@ -88,6 +94,7 @@ class _Run:
             "durability": "relaxed" if is_relaxed else "strict",
             "replica.lag.time.max.ms": str(lag_ms),
             "broker.session.timeout.ms": str(lease_ms),
+            "leader.imbalance.check.interval.seconds": random.choice(("3", "300")),
         }
         self._cluster = cluster = Cluster(random, trace, random.choice((3, 3, 3, 4)), settings)
         self._checker = Checker(cluster, is_relaxed=is_relaxed)
@@ -112,8 +119,12 @@ class _Run:
         await self._create_topics()
         workloads = self._workloads()
         tasks = [self._spawn(workload.run()) for workload in workloads]
+        operator = Operator(cluster, self._checker, "operator", cluster.random.choice((0.3, 1.5)))
+        if cluster.random.random() < 0.5:
+            tasks.append(self._spawn(operator.run()))
         await self._nemesis.run(FAULTY_S)
         self._nemesis.heal()
+        operator.is_ending = True
         try:
             async with asyncio.timeout(CONVERGENCE_MAX_S):
                 await cluster.until(self._has_one_view, "", CONVERGENCE_MAX_S)
@@ -167,7 +178,8 @@ class _Run:
         """False if reading came upon rot, which the cluster must then heal."""
         cluster = self._cluster
         await cluster.until(cluster.is_converged, "", CONVERGENCE_MAX_S)
-        for partition_id, state in list(cluster.image.partitions.items()):
+        for partition_id in list(cluster.image.partitions):
+            state = cluster.image.partitions[partition_id]
             readings = [_read_log(cluster.machines[node], partition_id) for node in state.replicas]
             logs = await asyncio.gather(*readings)
             whole = {n: log for n, log in zip(state.replicas, logs, strict=True) if log is not None}

@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 from harness.clusters import FloodmarkCluster
+from harness.etcd_process import EtcdProcess
 
 QUICK_AND_SMALL = {
     "broker.session.timeout.ms": 2000,
@@ -16,10 +17,12 @@ QUICK_AND_SMALL = {
 
 
 @pytest.fixture
-def cluster(tmp_path_factory):
-    """A running cluster of the test's own."""
+def cluster(tmp_path_factory, request):
+    """A running cluster of the test's own. An indirect parameter chooses another store."""
     directory = tmp_path_factory.mktemp("cluster")
-    cluster = FloodmarkCluster(directory, QUICK_AND_SMALL)
+    cluster = FloodmarkCluster(
+        directory, QUICK_AND_SMALL, store=getattr(request, "param", EtcdProcess)
+    )
     try:
         yield cluster.start()
     finally:

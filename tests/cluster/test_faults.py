@@ -6,10 +6,16 @@ import time
 import pytest
 
 from harness.clusters import partitions_from
+from harness.etcd_process import EtcdProcess
+from harness.zookeeper_process import ZooKeeperProcess
 from tests.cluster.replica_files import identical_logs
 from tests.cluster.traffic import GROUP, PARTITIONS, TOPIC, Traffic
 
 pytestmark = pytest.mark.floodmark_only
+
+on_each_store = pytest.mark.parametrize(
+    "cluster", [EtcdProcess, ZooKeeperProcess], ids=["etcd", "zookeeper"], indirect=True
+)
 
 
 @pytest.fixture
@@ -35,12 +41,14 @@ def plain_leader(cluster):
     return min((cluster.leader(TOPIC, p) for p in PARTITIONS), key=busy.count)
 
 
+@on_each_store
 def test_killing_a_leader(cluster, traffic):
     plain_leader(cluster).kill()
     traffic.wait_for_progress()
     assert_recovers(cluster, traffic)
 
 
+@on_each_store
 def test_killing_the_controller(cluster, traffic):
     controller = cluster.controller()
     controller.kill()
@@ -57,6 +65,7 @@ def test_killing_the_coordinator(cluster, traffic):
     assert_recovers(cluster, traffic)
 
 
+@on_each_store
 def test_pausing_a_leader(cluster, traffic):
     leader = plain_leader(cluster)
     leader.pause()
@@ -73,14 +82,14 @@ def test_wiping_a_follower(cluster, traffic):
 
 
 def test_acknowledgements_go_on_while_etcd_is_stopped(cluster, traffic):
-    cluster.etcd.stop()
+    cluster.store.stop()
     lease_s = cluster.brokers[0].settings["broker.session.timeout.ms"] / 1000
     leases_long_gone = time.monotonic() + 2 * lease_s
     while time.monotonic() < leases_long_gone:
         traffic.wait_for_progress()
     traffic.wait_for_progress()
 
-    cluster.etcd.start()
+    cluster.store.start()
     plain_leader(cluster).kill()  # An election shows that the brokers have found etcd again.
     traffic.wait_for_progress()
     assert_recovers(cluster, traffic)

@@ -56,7 +56,7 @@ def test_a_data_directory_from_another_cluster_is_refused(cluster, start_broker)
     stranger.stop()
     before = fingerprint(stranger.data_dir)
 
-    stranger.settings["metadata.store"] = cluster.etcd.url
+    stranger.settings["metadata.store"] = cluster.store.url
     message = refusal(stranger)
     assert f"belongs to cluster {own_id}" in message
     assert metadata_from(cluster.brokers[0]).cluster_id in message
@@ -68,10 +68,10 @@ def test_an_unreachable_store_stops_the_start(cluster):
     write_one_record(cluster.bootstrap)
     broker = cluster.brokers[0]
     broker.stop()
-    cluster.etcd.stop()
+    cluster.store.stop()
     before = fingerprint(broker.data_dir)
     message = refusal(broker)
-    assert cluster.etcd.address in message
+    assert cluster.store.address in message
     assert "--metadata" in message
     assert fingerprint(broker.data_dir) == before
 

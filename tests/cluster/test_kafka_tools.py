@@ -58,7 +58,9 @@ def test_leader_election(cluster, tool):
     preferred.stop()
     cluster.start()
     assert cluster.leader("orders") is not preferred
-    printed = tool("LeaderElectionCommand", "--election-type", "preferred", "--all-topic-partitions")
+    printed = tool(
+        "LeaderElectionCommand", "--election-type", "preferred", "--all-topic-partitions"
+    )
     assert "Successfully completed leader election" in printed
     wait_until(lambda: cluster.leader("orders") is preferred, 60)
 
@@ -71,7 +73,9 @@ def test_reassignment_with_a_throttle(cluster, tool, tmp_path):
 
     topics, plan = tmp_path / "topics.json", tmp_path / "plan.json"
     topics.write_text(json.dumps({"version": 1, "topics": [{"topic": "orders"}]}))
-    generated = tool(command, "--generate", "--topics-to-move-json-file", topics, "--broker-list", "2,3")
+    generated = tool(
+        command, "--generate", "--topics-to-move-json-file", topics, "--broker-list", "2,3"
+    )
     plan.write_text(re.findall(r"^\{.*", generated, re.MULTILINE)[1])
     started = tool(command, "--execute", "--reassignment-json-file", plan, "--throttle", 200_000)
     assert "Successfully started" in started

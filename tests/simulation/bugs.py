@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import pytest
 
-from floodmark.controller import election
+from floodmark.controller import election, reassignment
 from floodmark.controller.loop import Controller
 from floodmark.controller.membership import Membership
 from floodmark.coordinators.shard import Shard
@@ -25,6 +25,7 @@ from floodmark.replication.proposals import Proposals
 from floodmark.replication.replica import Replica
 from floodmark.replication.replicas import Replicas
 from floodmark.replication.serving import Fetch
+from floodmark.replication.throttle import Throttle
 from floodmark.server.apis import produce
 from floodmark.server.broker import Broker
 from floodmark.storage import recovery, retention
@@ -97,14 +98,14 @@ BUGS = {
         "follower and replica.note_fetch(*follower, offset, 0)",
     ),
     "reused epoch": Edit(
-        election.next_state,
+        election._with_live_leader,
         "    if leads and state.leader in members:",
         "    if state.leader in members and not leads:\n"
         "        return replace(state, leader_incarnation=leader.incarnation), ''\n"
         "    if leads and state.leader in members:",
     ),
     "restarted leader carries on": [
-        Edit(election.next_state, " and leader.incarnation == state.leader_incarnation", ""),
+        Edit(election._with_live_leader, " and leader.incarnation == state.leader_incarnation", ""),
         Edit(Replica.is_elected.fget, "host.incarnation)", "state.leader_incarnation)"),
         Edit(Followers._leader_of, "state.leader_incarnation", "leader.incarnation"),
     ],
@@ -161,9 +162,25 @@ BUGS = {
         "if any(node not in reports for node in candidates):",
         "if not (candidates := [node for node in candidates if node in reports]):",
     ),
-    "always unclean": Edit(election.next_state, "settings.unclean_leader_election_enable", "True"),
-    "never unclean": Edit(election.next_state, "settings.unclean_leader_election_enable", "False"),
+    "always unclean": Edit(
+        election._with_live_leader, "settings.unclean_leader_election_enable", "True"
+    ),
+    "never unclean": Edit(
+        election._with_live_leader, "settings.unclean_leader_election_enable", "False"
+    ),
     "controller's key not guarded": Edit(Controller._commit, "{holder.guard(): None}", "{}"),
+    # Reassignment.
+    "move ends before the new replicas catch up": Edit(
+        reassignment.finished, "for node in state.adding", "for node in ()"
+    ),
+    "move ends below the minimum ISR": Edit(
+        reassignment.finished, "len(isr) < min_isr and", "False and"
+    ),
+    "added replicas raise the minimum": Edit(election._with_live_leader, "state.origin or ", ""),
+    "removal keeps the epoch": Edit(
+        reassignment.finished, "done.leader_epoch + 1", "done.leader_epoch"
+    ),
+    "no throttle": Edit(Throttle.spend, "+= size", "+= 0"),
     # Disks and metadata.
     "damage not reported": Edit(Replica._note_damage, "+= 1", "+= 0"),
     "corrupt replica elected": Edit(election._longest_log, "if best.intact", "if True"),
@@ -181,7 +198,7 @@ BUGS = {
         "own = self._view.image, None",
     ),
     "missing topics deleted": Edit(
-        Replicas._keep_deleting, "in image.deletions]", "not in image.topics_by_id]"
+        Replicas._is_given_up, "in image.deletions", "not in image.topics_by_id"
     ),
     "replicas belong to a name": Edit(
         Replicas._reconcile,

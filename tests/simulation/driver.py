@@ -8,6 +8,7 @@ from random import Random
 
 import pytest
 
+from floodmark.controller import reassignment
 from floodmark.metadata import transitions
 from floodmark.protocol import batches
 from floodmark.protocol.errors import ErrorCode
@@ -164,6 +165,12 @@ class Play:
     def elect(self, node):
         """Commit a clean election, and spare the story the failures that would lead to it."""
         state = transitions.with_leader(self.state, self.cluster.image.brokers[node])
+        self.cluster.store.commit([state.guard()], [state.put()])
+
+    def reassign(self, target):
+        """Commit what a request and then the controller would, with no broker's help."""
+        state = reassignment.begun(self.state, target)
+        state = reassignment.finished(state, self.cluster.image.brokers, 2) or state
         self.cluster.store.commit([state.guard()], [state.put()])
 
     def hold_commit(self, node, containing=b'"isr"'):
