@@ -11,6 +11,8 @@ from harness.clusters import partitions_from
 
 pytestmark = pytest.mark.floodmark_only
 
+CONFIGS = "kafka.admin.ConfigCommand"
+
 
 @pytest.fixture
 def tool(cluster):
@@ -30,13 +32,13 @@ def test_topics_settings_and_groups(cluster, tool):
     orders = "--topic", "orders"
     tool("TopicCommand", "--create", *orders, "--partitions", 2, "--replication-factor", 3)
     tool("TopicCommand", "--alter", *orders, "--partitions", 3)
-    tool("ConfigCommand", "--alter", *orders, "--add-config", "retention.ms=86400000")
+    tool(CONFIGS, "--alter", *orders, "--add-config", "retention.ms=86400000")
     described = tool("TopicCommand", "--describe", *orders)
     assert "PartitionCount: 3" in described and "retention.ms=86400000" in described
     assert len(re.findall(r"Isr: \d,\d,\d", described)) == 3
 
-    tool("ConfigCommand", "--alter", "--broker", 2, "--add-config", "log.retention.ms=7200000")
-    assert "log.retention.ms=7200000" in tool("ConfigCommand", "--describe", "--broker", 2)
+    tool(CONFIGS, "--alter", "--broker", 2, "--add-config", "log.retention.ms=7200000")
+    assert "log.retention.ms=7200000" in tool(CONFIGS, "--describe", "--broker", 2)
 
     produce(cluster.bootstrap, "orders", [{"value": b"paid", "partition": 0}] * 5)
     consumer = group_consumer(cluster.bootstrap, "billing")
@@ -79,7 +81,7 @@ def test_reassignment_with_a_throttle(cluster, tool, tmp_path):
     plan.write_text(re.findall(r"^\{.*", generated, re.MULTILINE)[1])
     started = tool(command, "--execute", "--reassignment-json-file", plan, "--throttle", 200_000)
     assert "Successfully started" in started
-    settings = "ConfigCommand", "--describe", "--topic", "orders"
+    settings = CONFIGS, "--describe", "--topic", "orders"
     assert "follower.replication.throttled.replicas" in tool(*settings)
 
     verify = command, "--verify", "--reassignment-json-file", plan
