@@ -1,7 +1,6 @@
 """DeleteRecords: moves the start of partitions that this broker leads."""
 
 import asyncio
-from collections.abc import Awaitable
 
 from floodmark.metadata.model import INTERNAL_TOPICS
 from floodmark.protocol.errors import ErrorCode, KafkaError
@@ -11,6 +10,7 @@ from floodmark.protocol.messages.delete_records import (
     DeleteRecordsResponse,
     DeleteRecordsTopicResult,
 )
+from floodmark.replication.replica import Replica
 from floodmark.server.api import Api, Call
 
 
@@ -33,14 +33,16 @@ async def handle(call: Call, request: DeleteRecordsRequest) -> DeleteRecordsResp
         except KafkaError as error:
             result.error_code = error.code
         else:
-            deletions.append(_record(replica.delete_records(offset, timeout_s), result))
+            deletions.append(_delete(replica, offset, timeout_s, result))
     await asyncio.gather(*deletions)
     return DeleteRecordsResponse(topics=[DeleteRecordsTopicResult(*t) for t in results.items()])
 
 
-async def _record(deletion: Awaitable[int], result: DeleteRecordsPartitionResult) -> None:
+async def _delete(
+    replica: Replica, offset: int, timeout_s: float, result: DeleteRecordsPartitionResult
+) -> None:
     try:
-        result.low_watermark = await deletion
+        result.low_watermark = await replica.delete_records(offset, timeout_s)
     except KafkaError as error:
         result.error_code = error.code
 
