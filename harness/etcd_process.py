@@ -1,23 +1,17 @@
-"""etcd as a child process, alone or in a cluster, on loopback ports that were free.
+"""etcd as a child process, alone or in a cluster, on loopback ports that were free."""
 
-A member keeps its ports and data across restarts, and is killed when Python exits at the latest.
-"""
-
-import atexit
 import http.client
 import json
 import os
-import shutil
-import signal
 import ssl
 import subprocess
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+from harness.child_process import ChildProcess
 from harness.ports import HOST, free_port
 from harness.programs import require
-from harness.waiting import wait_until
 
 
 class Certificates(NamedTuple):
@@ -42,7 +36,7 @@ class Certificates(NamedTuple):
         return cls(directory / "ca.pem", directory / "member.pem", directory / "member.key")
 
 
-class EtcdProcess:
+class EtcdProcess(ChildProcess):
     """`directory` takes the data and output. With `tls`, clients must show a certificate too."""
 
     def __init__(
@@ -53,16 +47,12 @@ class EtcdProcess:
         tls: Certificates | None = None,
         arguments: Sequence[str] = (),
     ) -> None:
-        self.directory = directory
-        self.name = name
+        super().__init__(directory, name, directory / f"{name}-data")
         self.tls = tls
         self.port = free_port()
-        self.data_dir = directory / f"{name}-data"
         self.members: Sequence[EtcdProcess] = [self]
         self._peer_url = f"http://{HOST}:{free_port()}"
         self._arguments = arguments
-        self._output_path = directory / f"{name}.out"
-        self._process: subprocess.Popen[bytes] | None = None
 
     @property
     def address(self) -> str:
@@ -72,87 +62,15 @@ class EtcdProcess:
     def url(self) -> str:
         return f"{'etcds' if self.tls else 'etcd'}://{self.address}"
 
-    @property
-    def pid(self) -> int:
-        assert self._process is not None
-        return self._process.pid
+    def _environment(self) -> dict[str, str]:
+        # etcd would take settings and proxies from the environment.
+        return {"ETCD_UNSUPPORTED_ARCH": "arm64"} if os.uname().machine == "aarch64" else {}
 
-    @property
-    def running(self) -> bool:
-        return self._process is not None and self._process.poll() is None
-
-    def output(self) -> str:
-        return self._output_path.read_text(errors="replace")
-
-    def launch(self) -> None:
-        """Start the process without waiting for it to serve."""
-        if self.running:
-            raise RuntimeError(f"{self.name} is running already")
-        command = self._command()
-        self.directory.mkdir(parents=True, exist_ok=True)
-        with self._output_path.open("ab") as output:
-            self._process = subprocess.Popen(
-                command,
-                # etcd would take settings and proxies from the environment.
-                env={"ETCD_UNSUPPORTED_ARCH": "arm64"} if os.uname().machine == "aarch64" else {},
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=subprocess.STDOUT,
-            )
-        atexit.register(self.kill)
-
-    def wait_until_ready(self, timeout: float = 60) -> None:
-        def ready() -> bool:
-            if not self.running:
-                raise ChildProcessError("it exited")
-            try:
-                return int(self.call("maintenance/status").get("leader", 0)) != 0
-            except (OSError, http.client.HTTPException, ValueError):
-                return False
-
+    def _is_ready(self) -> bool:
         try:
-            wait_until(ready, timeout, "it to have a leader")
-        except (ChildProcessError, TimeoutError) as error:
-            self.kill()
-            raise RuntimeError(f"etcd did not start: {error}\n{self.output()[-4000:]}") from None
-
-    def start(self) -> Self:
-        self.launch()
-        self.wait_until_ready()
-        return self
-
-    def stop(self, timeout: float = 30) -> None:
-        """Send SIGTERM and wait. A member that hangs is killed, and this raises."""
-        if self._process is not None:
-            self._process.terminate()
-            self.resume()
-            try:
-                self._process.wait(timeout)
-            finally:
-                self.kill()
-
-    def kill(self) -> None:
-        if self._process is not None:
-            self._process.kill()
-            self._process.wait()
-            atexit.unregister(self.kill)
-
-    def restart(self) -> None:
-        """Start again on the same ports and data, after a clean stop if it is running."""
-        self.stop()
-        self.start()
-
-    def pause(self) -> None:
-        assert self._process is not None
-        self._process.send_signal(signal.SIGSTOP)
-
-    def resume(self) -> None:
-        assert self._process is not None
-        self._process.send_signal(signal.SIGCONT)
-
-    def wipe(self) -> None:
-        self.kill()
-        shutil.rmtree(self.data_dir, ignore_errors=True)
+            return int(self.call("maintenance/status").get("leader", 0)) != 0
+        except (OSError, http.client.HTTPException, ValueError):
+            return False
 
     def is_leader(self) -> bool:
         status = self.call("maintenance/status")
@@ -174,13 +92,7 @@ class EtcdProcess:
         finally:
             connection.close()
 
-    def __enter__(self) -> Self:
-        return self.start()
-
-    def __exit__(self, *exception: object) -> None:
-        self.kill()
-
-    def _command(self) -> list[str]:
+    def _prepare(self) -> list[str]:
         client_url = f"{'https' if self.tls else 'http'}://{self.address}"
         flags: dict[str, object] = {
             "name": self.name,

@@ -1,16 +1,11 @@
-"""Where an etcd cluster is and how to log in, from a URL and the settings beside it.
-
-No message here repeats any part of the URL: in a mistyped one, any part may be the password.
-"""
+"""Where an etcd cluster is and how to log in, from a URL and the settings beside it."""
 
 import re
 from dataclasses import dataclass, field
-from urllib.parse import unquote
 
-from floodmark.metadata.settings import BrokerSettings, Endpoint, SettingError, parse_endpoint
+from floodmark.metadata.settings import BrokerSettings, Endpoint, SettingError
 from floodmark.metadata.stores.interface import PREFIX_BYTES_MAX
-
-DEFAULT_PREFIX = "/floodmark"
+from floodmark.metadata.stores.urls import split_url
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,21 +25,8 @@ class EtcdAddress:
 
 
 def parse_etcd_url(url: str, settings: BrokerSettings) -> EtcdAddress:
-    """The settings supply the user and the password where the URL has none."""
-    scheme, _, rest = url.partition("://")
-    login, _, place = rest.rpartition("@")
-    user, _, password = login.partition(":")
-    hosts, _, path = place.partition("/")
-    try:
-        endpoints = tuple(dict.fromkeys(map(parse_endpoint, hosts.split(","))))
-    except SettingError:
-        endpoints = ()
-    if not endpoints or "/" in user or not all(host and port for host, port in endpoints):
-        raise SettingError(
-            "The metadata store's URL is malformed. Write it as"
-            " etcd://[USER[:PASSWORD]@]HOST:PORT[,HOST:PORT...][/PREFIX], or with etcds:// for TLS."
-        )
-    prefix = f"/{path.strip('/')}" if path.strip("/") else DEFAULT_PREFIX
+    form = "etcd://[USER[:PASSWORD]@]HOST:PORT[,HOST:PORT...][/PREFIX], or with etcds:// for TLS"
+    endpoints, prefix, user, password = split_url(url, settings, form)
     if len(prefix) >= PREFIX_BYTES_MAX or not re.fullmatch(r"[A-Za-z0-9_./-]+", prefix):
         raise SettingError(
             f"The prefix in the metadata store's URL must be shorter than {PREFIX_BYTES_MAX}"
@@ -53,9 +35,9 @@ def parse_etcd_url(url: str, settings: BrokerSettings) -> EtcdAddress:
     address = EtcdAddress(
         endpoints,
         prefix,
-        scheme.lower() == "etcds",
-        unquote(user) or settings.metadata_store_user,
-        unquote(password) or settings.metadata_store_password,
+        url.lower().startswith("etcds:"),
+        user,
+        password,
         settings.metadata_store_ca_file,
         settings.metadata_store_certificate_file,
         settings.metadata_store_key_file,
@@ -69,9 +51,3 @@ def _check(address: EtcdAddress) -> None:
         raise SettingError("Certificates are set for the metadata store. Use an etcds:// URL.")
     if address.key_file and not address.certificate_file:
         raise SettingError("metadata.store.key.file needs metadata.store.certificate.file too.")
-    if address.user and not address.password:
-        raise SettingError(
-            "The metadata store's user has no password. Set metadata.store.password."
-        )
-    if address.password and not address.user:
-        raise SettingError("The metadata store's password has no user. Set metadata.store.user.")
