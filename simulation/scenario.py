@@ -94,6 +94,8 @@ class _Run:
             "durability": "relaxed" if is_relaxed else "strict",
             "replica.lag.time.max.ms": str(lag_ms),
             "broker.session.timeout.ms": str(lease_ms),
+            # Without scrubbing, rot lies in wait for longer.
+            "log.scrub.bytes.per.second": random.choice(("0", "100000")),
             "leader.imbalance.check.interval.seconds": random.choice(("3", "300")),
         }
         self._cluster = cluster = Cluster(random, trace, random.choice((3, 3, 3, 4)), settings)

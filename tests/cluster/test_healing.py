@@ -87,3 +87,11 @@ def test_a_repaired_replica_copies_its_lost_offsets_from_the_leader(cluster, sou
 
     follower.start()
     assert_heals(cluster, follower, sound_log)
+
+
+def test_a_flipped_bit_that_nobody_reads_is_found_by_scrubbing(cluster, sound_log):
+    follower = cluster.others(cluster.leader(TOPIC))[0]
+    follower.stop()
+    flip_a_bit(follower)
+    follower.start()
+    assert_heals(cluster, follower, sound_log)

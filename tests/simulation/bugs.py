@@ -16,7 +16,7 @@ from floodmark.controller.loop import Controller
 from floodmark.controller.membership import Membership
 from floodmark.coordinators.shard import Shard
 from floodmark.metadata import transitions
-from floodmark.replication import offsets
+from floodmark.replication import offsets, scrubbing
 from floodmark.replication.fetcher import Fetcher
 from floodmark.replication.followers import Followers
 from floodmark.replication.following import Following
@@ -182,6 +182,7 @@ BUGS = {
     ),
     "no throttle": Edit(Throttle.spend, "+= size", "+= 0"),
     # Disks and metadata.
+    "no scrubbing": Edit(scrubbing._scrub, "while replica.is_fit", "while False"),
     "damage not reported": Edit(Replica._note_damage, "+= 1", "+= 0"),
     "corrupt replica elected": Edit(election._longest_log, "if best.intact", "if True"),
     "torn payload trusted": Edit(recovery.restore_log, "record.suspect = True\n", "pass\n"),

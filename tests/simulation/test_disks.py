@@ -133,3 +133,18 @@ async def test_topic_that_is_missing_without_a_deletion_record_keeps_its_files(p
     play.machines[A].start()
     await play.elapse(10)
     assert log_files(play, A) == files
+
+
+@story("no scrubbing")
+async def test_rot_on_a_follower_is_found_and_healed_though_nobody_reads_it(play):
+    await play.write("m1", "m2")
+    await play.settle()
+    path = play.segment_path(C)
+    play.machines[C].stop()
+    await play.until(lambda: not play.machines[C].is_running)
+    play.machines[C].disk.flip_bit(path, 67)
+    await play.start(C)
+    assert play.stored(C) != ["m1", "m2"]
+    await play.elapse(5)
+    await play.ends_with("m1", "m2")
+    assert play.state.leader == A

@@ -21,6 +21,7 @@ from floodmark.replication.fetch_sessions import FetchSessions
 from floodmark.replication.followers import Followers
 from floodmark.replication.housekeeping import keep_house, watch_lag
 from floodmark.replication.replicas import Replicas
+from floodmark.replication.scrubbing import keep_scrubbing
 from floodmark.runtime.environment import Environment
 from floodmark.runtime.network import Listener
 from floodmark.runtime.tasks import TaskScope
@@ -165,6 +166,7 @@ class Broker:
         Followers(environment, view, self.replicas, tasks)
         tasks.spawn(keep_leaders_balanced(view, self.partition_requests))
         tasks.spawn(watch_lag(view, self.replicas))
+        tasks.spawn(keep_scrubbing(environment, view, self.replicas))
         tasks.spawn(keep_house(view, self.replicas))
 
     def _advertised_address(self) -> Endpoint:

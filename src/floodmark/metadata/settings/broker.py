@@ -126,6 +126,14 @@ class BrokerSettings:
     log_retention_check_interval_ms: int = _milliseconds(
         5 * MINUTE_MS, "How often segments are checked against retention.", ConfigType.LONG
     )
+    log_scrub_bytes_per_second: int = declare(
+        ConfigType.LONG,
+        4 * MIB,
+        "How fast replicated logs are read through to find rot, after a start and then an hour"
+        " after each pass. 0 turns it off.",
+        unit="bytes a second",
+        minimum=0,
+    )
     auto_create_topics_enable: bool = declare(
         ConfigType.BOOLEAN, True, "Whether a client may create a topic just by asking about it."
     )
