@@ -2,13 +2,21 @@
 
 import asyncio
 import errno
+import logging
+import resource
 import socket
+import time
 from collections.abc import Callable
-from typing import Protocol
+from typing import Protocol, cast
+
+logger = logging.getLogger(__name__)
 
 ProtocolFactory = Callable[[], asyncio.Protocol]
 
 _BACKLOG = 1024
+#: Kept for logs, the metadata store and other brokers, however many clients come.
+_RESERVED_DESCRIPTORS = 512
+_WARNING_INTERVAL_S = 60.0
 
 
 class Listener(Protocol):
@@ -32,6 +40,34 @@ class Network(Protocol):
     async def connect(self, host: str, port: int, protocol: asyncio.Protocol) -> None: ...
 
 
+class _Doorway(asyncio.Protocol):
+    """Passes each new connection on, unless it has taken a reserved descriptor.
+
+    The system always gives out the lowest free number, so the highest ones can be the reserve.
+    """
+
+    def __init__(self, factory: ProtocolFactory) -> None:
+        self._factory = factory
+        self._quiet_until = 0.0
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        reserved_from = limit - min(_RESERVED_DESCRIPTORS, limit // 2)
+        descriptor = transport.get_extra_info("socket").fileno()
+        if limit == resource.RLIM_INFINITY or descriptor < reserved_from:
+            protocol = self._factory()
+            transport.set_protocol(protocol)
+            protocol.connection_made(transport)
+            return
+        cast(asyncio.Transport, transport).abort()
+        if (now := time.monotonic()) >= self._quiet_until:
+            self._quiet_until = now + _WARNING_INTERVAL_S
+            logger.warning(
+                "Refusing connections near the limit of %d open files. Raise it with ulimit -n",
+                limit,
+            )
+
+
 class OsListener:
     def __init__(self, sockets: list[socket.socket]) -> None:
         self._sockets = sockets
@@ -40,9 +76,11 @@ class OsListener:
 
     async def accept(self, factory: ProtocolFactory) -> None:
         loop = asyncio.get_running_loop()
+        doorway = _Doorway(factory)
         while self._sockets:
             bound = self._sockets.pop()
-            self._servers.append(await loop.create_server(factory, sock=bound, backlog=_BACKLOG))
+            server = await loop.create_server(lambda: doorway, sock=bound, backlog=_BACKLOG)
+            self._servers.append(server)
 
     def close(self) -> None:
         for server in self._servers:
