@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from floodmark.protocol import framing
 from floodmark.protocol.codec import MalformedMessage
+from floodmark.protocol.messages.produce import ProduceResponse
 from floodmark.protocol.schema import Buffer, Response
 from floodmark.server import registry
 from floodmark.server.api import Call, CloseConnection
@@ -25,10 +26,16 @@ UNANSWERED_BYTES_MAX = 16 << 20
 UNANSWERED_MAX = 1024
 #: Requests that have been read and wait for their turn.
 BACKLOG_BYTES_MAX = 1 << 20
+#: Requests begun in a row, before other connections get a turn.
+TURN_REQUESTS_MAX = 128
+#: How long a handler may go on waiting for a client that has closed its side.
+LINGER_S = 3.0
 
+#: What a reply counts for while it waits behind a commit. A short request can have a long one.
+_HELD_REPLY_BYTES = 1 << 20
 _JOIN_BYTES_MAX = 64 << 10
 
-#: The response or its future, the version, the correlation id, and the request's size.
+#: The response or its future, the version, the correlation id, and its share of the budget.
 _Unanswered = tuple[Response | asyncio.Future[Any], int, int, int]
 
 
@@ -42,11 +49,12 @@ class Connection(asyncio.Protocol):
         self._backlog_bytes = 0
         self._unanswered: collections.deque[_Unanswered] = collections.deque()
         self._unanswered_bytes = 0
-        #: The request that the next one must wait for.
+        #: The request that the next one must wait for, until its reply has left.
         self._blocking: tuple[Call, asyncio.Task[Any]] | None = None
         self._is_reading = True
         self._is_writable = True
         self._is_ending = False
+        self._is_yielding = False
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -55,6 +63,7 @@ class Connection(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._broker.connections.pop(self, None)
+        self._broker.deadlines.discard(self)
         self._transport = None
         self._backlog.clear()
         self._unanswered.clear()
@@ -76,8 +85,19 @@ class Connection(asyncio.Protocol):
 
     def eof_received(self) -> bool:
         # A producer with acks=0 may leave as soon as it has sent, and its requests still count.
+        # Another client may have closed only its own side, and still be reading.
         self._is_ending = True
-        return bool(self._backlog)
+        if not (self._backlog or self._unanswered):
+            return False
+        self._broker.deadlines.add(self, LINGER_S)
+        return True
+
+    def expire(self) -> None:
+        """The client has most likely gone, and a long poll could keep its socket for weeks."""
+        if self._blocking and not self._blocking[1].done():
+            self.end()
+        else:
+            self._broker.deadlines.add(self, LINGER_S)
 
     def pause_writing(self) -> None:
         self._is_writable = False
@@ -104,7 +124,13 @@ class Connection(asyncio.Protocol):
             return  # Its reply left with an earlier one of the same commit round.
         try:
             self._send_ready()
+            begun = 0
             while self._backlog and self._may_begin():
+                if begun == TURN_REQUESTS_MAX:
+                    self._is_yielding = True
+                    asyncio.get_running_loop().call_soon(self._take_turn)
+                    break
+                begun += 1
                 frame = self._backlog.popleft()
                 self._backlog_bytes -= len(frame)
                 self._begin(frame)
@@ -128,11 +154,14 @@ class Connection(asyncio.Protocol):
             self._is_reading = not self._is_reading
             transport.resume_reading() if self._is_reading else transport.pause_reading()
 
+    def _take_turn(self) -> None:
+        self._is_yielding = False
+        self._advance()
+
     def _may_begin(self) -> bool:
-        if self._blocking and self._blocking[1].done():
-            self._blocking = None
         return (
             self._blocking is None
+            and not self._is_yielding
             and self._transport is not None
             and self._is_writable
             and self._unanswered_bytes < UNANSWERED_BYTES_MAX
@@ -143,6 +172,7 @@ class Connection(asyncio.Protocol):
         header = framing.read_request_header(frame)
         api_key, version, correlation_id, client_id, _ = header
         api = registry.APIS.get(api_key)
+        size = len(frame)
         reply: Any
         if api is None or version not in api.versions:
             reply, version = registry.refuse(api_key, version), 0
@@ -156,8 +186,10 @@ class Connection(asyncio.Protocol):
                     reply = self._broker.handlers.spawn(reply)
                     self._blocking = call, reply
                 reply.add_done_callback(self._advance)
-        self._unanswered.append((reply, version, correlation_id, len(frame)))
-        self._unanswered_bytes += len(frame)
+            elif not isinstance(reply, ProduceResponse):
+                size += _HELD_REPLY_BYTES
+        self._unanswered.append((reply, version, correlation_id, size))
+        self._unanswered_bytes += size
         if isinstance(reply, Response):
             self._send_ready()
 
@@ -177,6 +209,8 @@ class Connection(asyncio.Protocol):
                     reply = cast(Response, reply.result())
                 parts += framing.write_response(reply, version, correlation_id)
         finally:
+            if not unanswered:
+                self._blocking = None  # Nothing is begun after it, so its reply was the last.
             if parts and self._transport and not self._transport.is_closing():
                 self._transport.writelines(_gathered(parts))
 
