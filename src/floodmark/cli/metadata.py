@@ -95,7 +95,8 @@ async def _copy(
             stack.push_async_callback(store.close)
         if not from_backup:
             await _let_leases_end(stores[0], settings.broker_session_timeout_ms / 1000 + 2)
-        return await copy_metadata(*stores, from_backup=from_backup)
+        now_ms = environment.clock.wall_ms()
+        return await copy_metadata(*stores, from_backup=from_backup, now_ms=now_ms)
 
 
 async def _let_leases_end(store: Store, timeout_s: float) -> None:

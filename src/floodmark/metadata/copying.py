@@ -28,9 +28,14 @@ from floodmark.metadata.stores.interface import (
     Update,
 )
 
-#: What a cluster is taken to have used up, at most, since a backup was made.
+#: A restore takes its leader epochs and producer ids from the clock, which outruns their use. A
+#: fixed step would repeat the numbers of an earlier restore that the backup knows nothing of.
+_CLOCK_START_MS = 1_735_689_600_000  # 2025, so that a count of seconds fits an epoch until 2093.
+_PRODUCER_IDS_PER_MS = 1000
+#: The steps to take instead if the clock is wrong.
 EPOCHS_SKIPPED = 100_000
 PRODUCER_IDS_SKIPPED = 10**10
+_EPOCH_MAX = 2**31 - 1 - EPOCHS_SKIPPED
 
 _CHUNK_BYTES = 256 << 10
 
@@ -45,8 +50,10 @@ class Copied(NamedTuple):
     partitions: int
 
 
-async def copy_metadata(source: Store, target: Store, *, from_backup: bool = False) -> Copied:
-    """`from_backup` says that the source is older than the brokers' data."""
+async def copy_metadata(
+    source: Store, target: Store, *, from_backup: bool = False, now_ms: int = 0
+) -> Copied:
+    """`from_backup` says that the source is older than the brokers' data, and uses `now_ms`."""
     snapshot = await source.snapshot()
     image = _image_of(snapshot)
     cluster = image.cluster
@@ -72,7 +79,7 @@ async def copy_metadata(source: Store, target: Store, *, from_backup: bool = Fal
     )
     marker = replace(marker, revision=await _commit(target, marker.guard(), [marker.put()]))
     changes = {entry.key: Change(entry.key, None) for entry in found.entries}
-    changes |= {change.key: change for change in _changes(snapshot, from_backup)}
+    changes |= {change.key: change for change in _changes(snapshot, from_backup, now_ms)}
     changes.pop(marker.key, None)
     for chunk in _chunks(list(changes.values())):
         await _commit(target, marker.guard(), chunk)
@@ -96,7 +103,8 @@ def _in_use(image: Image) -> CopyRefused:
     return CopyRefused(f"The source is in use by broker {nodes}. Stop every broker first.")
 
 
-def _changes(snapshot: Update, from_backup: bool) -> Iterator[Change]:
+def _changes(snapshot: Update, from_backup: bool, now_ms: int) -> Iterator[Change]:
+    clock_ms = now_ms - _CLOCK_START_MS
     next_id = 0
     for key, value, revision in snapshot.entries:
         assert value is not None
@@ -106,18 +114,20 @@ def _changes(snapshot: Update, from_backup: bool) -> Iterator[Change]:
         if from_backup and isinstance(record, ProducerIds):
             next_id = record.next_id
         elif from_backup and isinstance(record, PartitionState):
-            yield _distrusted(record).put()
+            yield _distrusted(record, clock_ms // 1000).put()
         else:
             yield Change(key, value)
     if from_backup:
-        yield ProducerIds(next_id + PRODUCER_IDS_SKIPPED).put()
+        clock_id = clock_ms * _PRODUCER_IDS_PER_MS
+        yield ProducerIds(clock_id if clock_id > next_id else next_id + PRODUCER_IDS_SKIPPED).put()
 
 
-def _distrusted(state: PartitionState) -> PartitionState:
+def _distrusted(state: PartitionState, clock_epoch: int) -> PartitionState:
     """Its ISR is out of date, so every replica must report, and the longest log leads."""
+    is_plausible = max(state.leader_epoch, 0) < clock_epoch <= _EPOCH_MAX
     return replace(
         transitions.without_leader(state),
-        leader_epoch=state.leader_epoch + EPOCHS_SKIPPED,
+        leader_epoch=clock_epoch if is_plausible else state.leader_epoch + EPOCHS_SKIPPED,
         isr=(),
         eligible=(),
         last_known=state.replicas,
