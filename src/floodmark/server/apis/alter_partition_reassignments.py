@@ -23,10 +23,9 @@ async def handle(
     outcomes = await call.broker.partition_requests.reassign(
         targets, may_change_replication_factor=may_change
     )
-    results: dict[str, list[ReassignablePartitionResponse]] = {}
+    results: dict[str, list[ReassignablePartitionResponse]] = {t.name: [] for t in request.topics}
     for (topic, partition), outcome in outcomes.items():
-        answer = ReassignablePartitionResponse(partition, *error_of(outcome))
-        results.setdefault(topic, []).append(answer)
+        results[topic].append(ReassignablePartitionResponse(partition, *error_of(outcome)))
     return AlterPartitionReassignmentsResponse(
         allow_replication_factor_change=may_change,
         error_message=None,

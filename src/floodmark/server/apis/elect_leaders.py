@@ -27,7 +27,7 @@ async def handle(call: Call, request: ElectLeadersRequest) -> ElectLeadersRespon
     elect = (
         requests.elect_unclean if request.election_type == _UNCLEAN else requests.elect_preferred
     )
-    results: dict[str, list[PartitionResult]] = {}
+    results: dict[str, list[PartitionResult]] = {t.topic: [] for t in named or ()}
     for (topic, partition), outcome in (await elect(partitions)).items():
         code, message = error_of(outcome)
         found = results.setdefault(topic, [])
