@@ -40,7 +40,10 @@ def with_sole_survivor(state: PartitionState, leader: Registration) -> Partition
     # The others stay last known until the ISR reaches its minimum: this log may yet prove corrupt.
     last_known = (*state.last_known, *state.eligible)
     isr = (leader.node_id,)
-    return with_leader(replace(state, isr=isr, eligible=(), last_known=last_known), leader)
+    # After a restore of the metadata, the logs can know of later epochs than the store does.
+    epoch = max((state.leader_epoch, *(report.last_epoch for report in state.reports)))
+    state = replace(state, isr=isr, eligible=(), last_known=last_known, leader_epoch=epoch)
+    return with_leader(state, leader)
 
 
 def without_leader(state: PartitionState) -> PartitionState:

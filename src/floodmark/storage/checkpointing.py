@@ -10,7 +10,8 @@ from floodmark.storage.commits import Commits
 #: How much of a segment a start after a crash may have to scan, besides what the journal holds.
 SUMMARY_INTERVAL_BYTES = 8 << 20
 
-_LANES = 2
+#: Few, so that syncs which hold up acknowledgements find a free thread. At a stop there are none.
+_LANES, _LANES_AT_A_STOP = 2, 8
 _LOGS_PER_JOB = 8
 
 
@@ -24,6 +25,7 @@ class Checkpointer:
         self._data_dir = data_dir
         self._commits = commits
         self._interval_s = interval_ms / 1000
+        self._lanes = _LANES
         self._lock = asyncio.Lock()
         self.tasks = TaskScope(commits.fail)
         self.tasks.spawn(self._run())
@@ -43,6 +45,7 @@ class Checkpointer:
 
     async def finish(self) -> None:
         """Take the last one, which tells the next start that there is nothing to recover."""
+        self._lanes = _LANES_AT_A_STOP
         await self.take(summarize_all=True)
         await self._commits.journal.flush()
         async with self._lock:
@@ -73,7 +76,7 @@ class Checkpointer:
             for job in jobs:
                 await commits.sync(job, summarize_from_bytes)
 
-        await asyncio.gather(*(commits.tasks.spawn(lane()) for _ in range(_LANES)))
+        await asyncio.gather(*(commits.tasks.spawn(lane()) for _ in range(self._lanes)))
         for log in logs:
             last = log.segments[-1]
             if last.summarized_size < last.size and not log.record.deleted:
