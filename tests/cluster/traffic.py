@@ -105,7 +105,8 @@ class Traffic:
         wait_until(lambda: not producer.flush(0.1) or self._ended.is_set(), TIMEOUT_S, "a flush")
 
     def _note_delivery(self, error, message):
-        if error or message.offset() != int(message.value()):
+        # librdkafka knows no offset for a batch that timed out and was confirmed by a later one.
+        if error or message.offset() not in (int(message.value()), None):
             self._faults.append(f"{message.value()} went to offset {message.offset()}: {error}")
         self.acknowledged[message.partition()] += 1
 

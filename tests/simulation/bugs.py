@@ -111,11 +111,11 @@ BUGS = {
     ],
     "progress outlives its epoch": Edit(
         Replica.update,
-        "        waiters = [",
+        "        if not leads:",
         "        if new := self.leadership:\n"
         "            new.progress = vars(self).setdefault('kept', new.progress)\n"
         "            new.update(state)\n"
-        "        waiters = [",
+        "        if not leads:",
     ),
     "flawed log matches an empty one": Edit(Fetch._classify, " or is_flawed", ""),
     "requests not fenced": Edit(Replica.check_leader, "current_leader_epoch >= 0", "False"),

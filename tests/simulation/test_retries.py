@@ -51,3 +51,15 @@ async def test_deposed_leader_answers_waiting_produces_at_once_and_as_unknown(pl
     play.elect(B)
     assert await sending == "REQUEST_TIMED_OUT"
     await play.ends_with("paid")
+
+
+@story(settings=NO_LAG_LIMIT)
+async def test_waiting_produce_commits_when_only_the_epoch_changes(play):
+    play.block(B, A)
+    await play.write_uncommitted(A, "m1")
+    sending = asyncio.ensure_future(play.send(A, "m2", 1900))
+    await play.until(lambda: play.log(A).end_offset == 2)
+    play.elect(A)
+    await play.until_leads(A)
+    play.heal()
+    assert await sending == 1

@@ -129,11 +129,8 @@ class Replica:
                 log.accept_gaps()
             patience = 1 << min(self._short_reigns, 8)
             self.leadership = Leadership(state, log.end_offset, patience) if leads else None
-            waiters = [*self._waiters, *self._local_waiters]
-            self._waiters.clear()
-            self._local_waiters.clear()
-            for _, waiter in waiters:
-                waiter(ErrorCode.NOT_LEADER_OR_FOLLOWER)
+            if not leads:  # Else the log is as it was, and what waits can commit in the new epoch.
+                self._fail_waiters()
         self.advance_high_watermark()
         if len(state.isr) < state.min_isr <= len(previous.isr):
             host.storage.remember_high_watermark(log)  # It may stand still over a restart.
@@ -200,7 +197,7 @@ class Replica:
         return header
 
     def when_committed(self, end_offset: int, waiter: Waiter) -> None:
-        """Call `waiter` once: when the high watermark gets there, or when this leadership ends."""
+        """Call `waiter` once: when the high watermark gets there, or this replica stops leading."""
         waiters = self._waiters
         if self.leadership is None:
             waiter(ErrorCode.NOT_LEADER_OR_FOLLOWER)
@@ -214,7 +211,7 @@ class Replica:
             bisect.insort(waiters, (end_offset, waiter), key=_end_offset)
 
     def when_stable(self, end_offset: int, waiter: Waiter) -> None:
-        """Call `waiter` once: when this replica alone has got there, or this leadership ends."""
+        """Call `waiter` once: when this replica alone has got there, or it stops leading."""
         bisect.insort(self._local_waiters, (end_offset, waiter), key=_end_offset)
 
     def forget(self, waiter: Waiter) -> None:
@@ -301,6 +298,13 @@ class Replica:
                 raise KafkaError(ErrorCode.REQUEST_TIMED_OUT)
             await asyncio.sleep(0.02)
         raise KafkaError(ErrorCode.NOT_LEADER_OR_FOLLOWER)
+
+    def _fail_waiters(self) -> None:
+        waiters = [*self._waiters, *self._local_waiters]
+        self._waiters.clear()
+        self._local_waiters.clear()
+        for _, waiter in waiters:
+            waiter(ErrorCode.NOT_LEADER_OR_FOLLOWER)
 
     def _note_damage(self) -> None:
         self.unreported_losses += 1

@@ -109,12 +109,14 @@ async def read_checkpoint(connection: Connection) -> Record:
 
 async def write_checkpoint(connection: Connection, at: Position, items: Sequence[Item]) -> None:
     """Replace an older checkpoint, and delete what readers then no longer need."""
-    old = await connection.read("checkpoint")
-    if old is None or (old.data and _HEADER.unpack_from(old.data)[1] >= at.revision):
-        return
-    data = await _stage(connection, Record(at, ORIGIN.stamp, items))
-    if await connection.multi([("set_data", "checkpoint", data, old.version)]) is not None:
-        return
+    data = None
+    while True:  # An earlier checkpoint that is still being written may get in between.
+        old = await connection.read("checkpoint")
+        if old is None or (old.data and _HEADER.unpack_from(old.data)[1] >= at.revision):
+            return
+        data = data or await _stage(connection, Record(at, ORIGIN.stamp, items))
+        if await connection.multi([("set_data", "checkpoint", data, old.version)]) is None:
+            break
     for parent in "log", "parts":
         stale: list[Operation] = [
             ("delete", f"{parent}/{name}", ANY_VERSION)
