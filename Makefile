@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: run test lint kafka test-kafka simulate bench bench-throttle messages clean
+.PHONY: run test lint kafka test-kafka conformance simulate bench bench-throttle messages clean
 
 run: $(READY)  ## Start a broker. Pass flags with ARGS="...".
 	$(BIN)/floodmark serve $(ARGS)
@@ -20,6 +20,10 @@ kafka: .kafka/.ready  ## Fetch Apache Kafka's jars. Needs Java 17 and Maven.
 
 test-kafka: $(READY) kafka  ## Run the black-box tests against Apache Kafka instead.
 	$(BIN)/pytest --broker=kafka tests/wire tests/clients tests/cli $(ARGS)
+
+conformance: $(READY) kafka  ## Compare Floodmark's answers with Apache Kafka's, and try other clients.
+	$(BIN)/pytest conformance $(ARGS)
+	$(MAKE) test-kafka ARGS=
 
 simulate: $(READY)  ## Run a cluster under faults on virtual time: ARGS="--seeds 10000".
 	$(BIN)/python -m simulation $(ARGS)

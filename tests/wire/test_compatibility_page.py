@@ -1,4 +1,4 @@
-"""docs/protocol.md lists exactly the APIs and versions that the broker advertises."""
+"""docs/compatibility.md lists exactly the APIs and versions that the broker advertises."""
 
 import re
 from pathlib import Path
@@ -8,7 +8,7 @@ from kio.schema.index import api_key_map
 
 from floodmark.protocol.messages.api_versions import ApiVersionsRequest
 
-PAGE = Path(__file__).parents[2] / "docs/protocol.md"
+PAGE = Path(__file__).parents[2] / "docs/compatibility.md"
 ROW = re.compile(r"\| (\w+) \| (\d+) \| (\d+)(?:-(\d+))? \|$", re.MULTILINE)
 
 
