@@ -38,7 +38,7 @@ messages: $(READY)  ## Generate the protocol's message classes.
 	$(BIN)/python -m tools.generate_messages
 
 clean:
-	rm -rf .venv .kafka dist
+	rm -rf .venv .kafka .conformance dist
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
