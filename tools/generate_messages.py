@@ -31,8 +31,18 @@ APIS = (
     *("delete_records", "describe_configs", "alter_configs", "incremental_alter_configs"),
     *("list_config_resources", "describe_cluster", "describe_topic_partitions"),
     *("describe_log_dirs", "elect_leaders", "alter_partition_reassignments"),
-    *("list_partition_reassignments", "unregister_broker"),
+    *("list_partition_reassignments", "unregister_broker", "add_partitions_to_txn"),
+    *("add_offsets_to_txn", "end_txn", "txn_offset_commit", "write_txn_markers"),
+    *("describe_producers", "describe_transactions", "list_transactions"),
 )
+
+#: Tagged fields of our own, which only brokers send to each other. Kafka's tags count up from 0.
+OWN_FIELDS = {
+    ("fetch", "PartitionData"): 'purged_offset: int = wire("int64", since=12, tag=10000)',
+    ("write_txn_markers", "WritableTxnMarker"): (
+        'serial: int = wire("int32", tag=10000, default=-1)'
+    ),
+}
 
 KINDS = {
     "error_code": "int16",
@@ -193,6 +203,7 @@ def render_api(api: str) -> str:
                 lines.append("")
             order = graphlib.TopologicalSorter(structure.predecessors).static_order()
             lines += [render_field(structure.fields[n], structure.versions) for n in order]
+            lines += [f"    {OWN_FIELDS[api, name]}"] if (api, name) in OWN_FIELDS else []
     return "\n".join(lines) + "\n"
 
 

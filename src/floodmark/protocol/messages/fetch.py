@@ -53,6 +53,7 @@ class PartitionData:
     )
     preferred_read_replica: int = wire("int32", since=11, default=-1)
     records: Buffer | None = wire("records", null_since=4)
+    purged_offset: int = wire("int64", since=12, tag=10000)
 
 
 @dataclass(slots=True)
