@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
+from floodmark.controller.configuration import ResourceType, SettingsEdit
 from floodmark.metadata.model import Topic
 from floodmark.protocol.errors import ErrorCode, KafkaError
 
@@ -38,6 +39,16 @@ async def apply_each(
                     store_failure = error  # The other items would each wait as long.
         outcomes.append((item, outcome))
     return outcomes
+
+
+async def configure(
+    broker: "Broker", resource: tuple[int, str], edit: SettingsEdit, validate_only: bool
+) -> None:
+    """Change the settings of the resource with that type and name."""
+    if resource == (ResourceType.TOPIC, ""):
+        reason = "Name a topic. The defaults of all topics are settings of the brokers."
+        raise KafkaError(ErrorCode.INVALID_REQUEST, reason)
+    await broker.administration.configure(*resource, edit, validate_only=validate_only)
 
 
 def error_of(outcome: object) -> tuple[ErrorCode, str | None]:

@@ -7,16 +7,14 @@ from floodmark.protocol.messages.alter_configs import (
     AlterConfigsResourceResponse,
     AlterConfigsResponse,
 )
-from floodmark.server.admin_requests import apply_each, error_of
+from floodmark.server.admin_requests import apply_each, configure, error_of
 from floodmark.server.api import Api, Call
 
 
 async def handle(call: Call, request: AlterConfigsRequest) -> AlterConfigsResponse:
     async def alter(resource: AlterConfigsResource) -> None:
         edit = replacing([Alteration(c.name, c.value) for c in resource.configs])
-        await call.broker.administration.configure(
-            *_identity(resource), edit, validate_only=request.validate_only
-        )
+        await configure(call.broker, _identity(resource), edit, request.validate_only)
 
     return AlterConfigsResponse(
         responses=[

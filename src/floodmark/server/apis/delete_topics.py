@@ -40,12 +40,18 @@ async def handle(call: Call, request: DeleteTopicsRequest) -> DeleteTopicsRespon
         await administration.delete_topic(topic.topic_id)
         return topic
 
+    names = {target.name for target in targets if target.name is not None}
+    # A repeat is reported by its last mention, which should be the one with the id.
+    targets.sort(key=lambda target: target.name is None)
     results = []
     for target, outcome in await apply_each(targets, identity, delete):
         code, message = error_of(outcome)
         if code is ErrorCode.TOPIC_DELETION_DISABLED and call.version < _DISABLED_ERROR_SINCE:
             code = ErrorCode.INVALID_REQUEST
         named = outcome if isinstance(outcome, Topic) else target
+        if target.name is None and (name := identity(target)[0]) in names:
+            # This one entry answers both mentions, so a client must find it by either.
+            named = DeleteTopicState(name, target.topic_id)
         results.append(DeletableTopicResult(named.name, named.topic_id, code, message))
     return DeleteTopicsResponse(responses=results)
 

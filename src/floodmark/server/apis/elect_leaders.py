@@ -17,7 +17,7 @@ _PREFERRED, _UNCLEAN = 0, 1
 async def handle(call: Call, request: ElectLeadersRequest) -> ElectLeadersResponse:
     requests, named = call.broker.partition_requests, request.topic_partitions
     if request.election_type not in (_PREFERRED, _UNCLEAN):
-        return ElectLeadersResponse(error_code=ErrorCode.INVALID_REQUEST)
+        return _refuse(request, f"There is no election of type {request.election_type}.")
     if named is None:
         partitions = requests.everything()
     else:
@@ -34,6 +34,15 @@ async def handle(call: Call, request: ElectLeadersRequest) -> ElectLeadersRespon
         if named is not None or code != ErrorCode.ELECTION_NOT_NEEDED:
             found.append(PartitionResult(partition, code, message))
     return ElectLeadersResponse(0, 0, [ReplicaElectionResult(*entry) for entry in results.items()])
+
+
+def _refuse(request: ElectLeadersRequest, reason: str) -> ElectLeadersResponse:
+    code = ErrorCode.INVALID_REQUEST
+    results = [
+        ReplicaElectionResult(t.topic, [PartitionResult(p, code, reason) for p in t.partitions])
+        for t in request.topic_partitions or ()
+    ]
+    return ElectLeadersResponse(0, code, results)
 
 
 API = Api(ElectLeadersRequest, range(0, 3), handle)

@@ -7,7 +7,7 @@ from floodmark.protocol.messages.incremental_alter_configs import (
     IncrementalAlterConfigsRequest,
     IncrementalAlterConfigsResponse,
 )
-from floodmark.server.admin_requests import apply_each, error_of
+from floodmark.server.admin_requests import apply_each, configure, error_of
 from floodmark.server.api import Api, Call
 
 
@@ -16,9 +16,7 @@ async def handle(
 ) -> IncrementalAlterConfigsResponse:
     async def alter(resource: AlterConfigsResource) -> None:
         edit = amending([Alteration(c.name, c.value, c.config_operation) for c in resource.configs])
-        await call.broker.administration.configure(
-            *_identity(resource), edit, validate_only=request.validate_only
-        )
+        await configure(call.broker, _identity(resource), edit, request.validate_only)
 
     return IncrementalAlterConfigsResponse(
         responses=[

@@ -10,6 +10,9 @@ from floodmark.server.api import Api, Call
 
 
 async def handle(call: Call, request: SyncGroupRequest) -> SyncGroupResponse:
+    if call.version >= 5 and None in (request.protocol_type, request.protocol_name):
+        # From this version on, a member has to say which protocol it believes was chosen.
+        return SyncGroupResponse(error_code=ErrorCode.INCONSISTENT_GROUP_PROTOCOL)
     if not request.group_id:
         return SyncGroupResponse(error_code=ErrorCode.INVALID_GROUP_ID)
     answer: asyncio.Future[SyncGroupResponse] = asyncio.get_running_loop().create_future()
