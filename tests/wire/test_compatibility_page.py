@@ -1,4 +1,4 @@
-"""docs/compatibility.md lists exactly the APIs and versions that the broker advertises."""
+"""docs/compatibility.md has exactly the advertised versions and the declared differences."""
 
 import re
 from pathlib import Path
@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from kio.schema.index import api_key_map
 
+from conformance.answers.differences import DIFFERENCES
 from floodmark.protocol.messages.api_versions import ApiVersionsRequest
 
 PAGE = Path(__file__).parents[2] / "docs/compatibility.md"
@@ -22,3 +23,9 @@ def test_page_agrees_with_api_versions(wire):
         (api_key_map[a.api_key].title().replace("_", ""), a.api_key, a.min_version, a.max_version)
         for a in wire.call(ApiVersionsRequest(), 0).api_keys
     }
+
+
+def test_page_has_the_declared_differences():
+    section = PAGE.read_text().split("### In the answers\n")[1].split("\n#")[0]
+    rows = [line for line in section.splitlines() if line.startswith("|")]
+    assert rows[2:] == [difference.row() for difference in DIFFERENCES]

@@ -1,0 +1,288 @@
+"""Where Floodmark's answers differ from Kafka's, and why.
+
+Any other difference fails the suite, and so does a place here in which there no longer is one.
+`python -m conformance.answers.differences` prints the rows that docs/compatibility.md must have.
+"""
+
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+ABSENT = "<absent>"
+
+
+class Place(NamedTuple):
+    """Patterns as in the shell, with `|` between alternatives. Values are matched as text."""
+
+    api: str
+    case: str
+    field: str
+    floodmark: object = "*"
+    kafka: object = "*"
+    #: Whether the answer's other fields differ in consequence.
+    decides_answer: bool = False
+
+    def covers(self, mismatch):
+        found = mismatch.exchange.api, mismatch.exchange.case, *mismatch[1:]
+        return all(
+            any(fnmatchcase(str(value), choice) for choice in str(pattern).split("|"))
+            for value, pattern in zip(found, self, strict=False)
+        )
+
+
+class Difference(NamedTuple):
+    case: str
+    floodmark: str
+    kafka: str
+    reason: str
+    places: list[Place]
+
+    def row(self):
+        return f"| {self.case} | {self.floodmark} | {self.kafka} | {self.reason} |"
+
+
+def _outcome(api, case, floodmark, kafka):
+    """The error codes differ, and with them the rest of the answer."""
+    return Place(api, case, "*error_code", floodmark, kafka, decides_answer=True)
+
+
+_ALTER = "AlterConfigs|IncrementalAlterConfigs"
+_SHOW_SETTINGS = "CreateTopics|DescribeConfigs"
+_SETTINGS_OF_KAFKA = (
+    *("compression.*.level", "file.delete.delay.ms", "local.retention.*", "preallocate"),
+    *("remote.*", "segment.index.bytes", "segment.jitter.ms"),
+)
+
+DIFFERENCES = [
+    Difference(
+        "ApiVersions",
+        "Lists the APIs above, and no features.",
+        "Lists more APIs, and its features.",
+        "Only what works is advertised.",
+        [
+            Place("ApiVersions", "the APIs", "api_keys/*|*_features/*", ABSENT),
+            Place("ApiVersions", "the APIs", "finalized_features_epoch", -1),
+        ],
+    ),
+    Difference(
+        "An idempotent producer's first batch on a partition that was never written",
+        "Must have sequence 0.",
+        "May have any sequence.",
+        "It must not overtake a batch that was refused.",
+        [_outcome("Produce", "* never written", "OUT_OF_ORDER_SEQUENCE_NUMBER", "NONE")],
+    ),
+    Difference(
+        "A batch with a producer id and epoch -1",
+        "`INVALID_RECORD`",
+        "Stored.",
+        "Without an epoch, its retry could not be recognized.",
+        [_outcome("Produce", "a producer id with epoch -1", "INVALID_RECORD", "NONE")],
+    ),
+    Difference(
+        "The append time in the answer to a retry, under `CreateTime`",
+        "-1, as for the first try.",
+        "The batch's own timestamp.",
+        "Clients take any other value for the broker's time.",
+        [Place("Produce", "a retry*", "*/log_append_time_ms", -1)],
+    ),
+    Difference(
+        "A batch whose base offset is not 0",
+        "The offset is overwritten.",
+        "`INVALID_RECORD`",
+        "The broker assigns offsets, so nothing depends on it.",
+        [_outcome("Produce", "a base offset of 5", "NONE", "INVALID_RECORD")],
+    ),
+    Difference(
+        "A batch with bad compression, linked LZ4 blocks, gaps in its offsets or a header name"
+        " that is not UTF-8",
+        "`INVALID_RECORD`",
+        "Stored, or `UNKNOWN_SERVER_ERROR`.",
+        "Nothing is stored that would stop some consumer.",
+        [
+            _outcome("Produce", "offsets with a gap", "INVALID_RECORD", "NONE"),
+            _outcome("Produce", "a header name that is not UTF-8", "INVALID_RECORD", "NONE"),
+            _outcome(
+                "Produce", "an unknown codec|gzip *", "INVALID_RECORD", "UNKNOWN_SERVER_ERROR"
+            ),
+        ],
+    ),
+    Difference(
+        "A batch that is larger than `segment.bytes`",
+        "Stored.",
+        "`RECORD_LIST_TOO_LARGE`",
+        "A segment may run over its size.",
+        [_outcome("Produce", "a batch over segment.bytes", "NONE", "RECORD_LIST_TOO_LARGE")],
+    ),
+    Difference(
+        "An unknown partition in a fetch",
+        "Answered in its place.",
+        "Answered last.",
+        "One order, the request's, is simpler to rely on.",
+        [Place("Fetch", "an unknown partition before another", "*_index", 9, 1, True)],
+    ),
+    Difference(
+        "The aborted transactions of a fetch that failed",
+        "An empty list.",
+        "Empty or null, by the kind of error.",
+        "Clients ignore it, and all can read an empty list.",
+        [Place("Fetch", "*", "*/aborted_transactions", "{}", None)],
+    ),
+    Difference(
+        "A fetch with a replica id, before version 15",
+        "Served as a consumer's.",
+        "Taken for a follower's.",
+        "Only a follower that gives its broker epoch may move a high watermark.",
+        [
+            _outcome("Fetch", "a broker that is no replica", "NONE", "NOT_LEADER_OR_FOLLOWER"),
+        ],
+    ),
+    Difference(
+        "A fetch from a broker that is no replica",
+        "The refusal has the leader's address.",
+        "It has only the leader's id.",
+        "Followers and consumers are redirected alike.",
+        [Place("Fetch", "a broker that is no replica", "node_endpoints/0", kafka=ABSENT)],
+    ),
+    Difference(
+        "A fetch with another cluster's id",
+        "`INCONSISTENT_CLUSTER_ID`",
+        "Served.",
+        "A broker of another cluster must not copy or confirm anything.",
+        [_outcome("Fetch", "another cluster's id", "INCONSISTENT_CLUSTER_ID", "NONE")],
+    ),
+    Difference(
+        "A fetch whose last epoch is newer than the leader's log",
+        "Told where the logs part.",
+        "`OFFSET_OUT_OF_RANGE`",
+        "A follower then cuts its log back to that point.",
+        [_outcome("Fetch", "a reader whose log is newer", "NONE", "OFFSET_OUT_OF_RANGE")],
+    ),
+    Difference(
+        "Metadata that creates a topic",
+        "Waits a few seconds at most, and returns the leaders.",
+        "`UNKNOWN_TOPIC_OR_PARTITION` until the client asks again.",
+        "The first send need not back off.",
+        [_outcome("Metadata", "a topic to create", "NONE", "UNKNOWN_TOPIC_OR_PARTITION")],
+    ),
+    Difference(
+        "More partitions for an internal topic",
+        "`INVALID_REQUEST`",
+        "Accepted.",
+        "Groups and transactions would be looked for in the wrong partition.",
+        [_outcome("CreatePartitions", "an internal topic", "INVALID_REQUEST", "NONE")],
+    ),
+    Difference(
+        "The settings of a topic",
+        "Has `durability`. Has none for tiered storage, recompression or Kafka's files, and"
+        " refuses them.",
+        "The reverse.",
+        "No setting is accepted that does nothing.",
+        [
+            Place(_SHOW_SETTINGS, "*", "*/configs/durability", kafka=ABSENT),
+            *(
+                Place(_SHOW_SETTINGS, "*", f"*/configs/{name}", ABSENT)
+                for name in _SETTINGS_OF_KAFKA
+            ),
+            _outcome(_ALTER, "a setting that only Kafka has", "INVALID_CONFIG", "NONE"),
+            _outcome(_ALTER, "compression by the broker", "INVALID_CONFIG", "NONE"),
+        ],
+    ),
+    Difference(
+        "The default of `min.insync.replicas`",
+        "2, capped at the number of replicas.",
+        "1, stored for the cluster.",
+        "An acknowledged record must outlive one disk.",
+        [
+            Place(_SHOW_SETTINGS, "*", "*/min.insync.replicas/value", 2, 1),
+            Place(_SHOW_SETTINGS, "*", "*/min.insync.replicas/config_source", 5, 3),
+        ],
+    ),
+    Difference(
+        "`segment.bytes` below 1 MiB",
+        "Accepted, from 1024.",
+        "`INVALID_CONFIG`",
+        "Retention and compaction can be tried on little data.",
+        [_outcome(_ALTER, "a small segment", "NONE", "INVALID_CONFIG")],
+    ),
+    Difference(
+        "An empty `cleanup.policy`",
+        "`INVALID_CONFIG`",
+        "Nothing is ever deleted.",
+        "`retention.ms=-1` says that, and an empty value is more often a slip.",
+        [
+            _outcome("CreateTopics", "cleanup.policy=", "INVALID_CONFIG", "NONE"),
+            _outcome("DescribeConfigs", "cleanup.policy=", "UNKNOWN_TOPIC_OR_PARTITION", "NONE"),
+        ],
+    ),
+    Difference(
+        "A value such as `.25` or `delete, compact` in the answer to CreateTopics",
+        "As DescribeConfigs spells it.",
+        "As it was sent.",
+        "A value has one spelling.",
+        [
+            Place("CreateTopics", "cleanup.policy=*,*", "*/cleanup.policy/value"),
+            Place("CreateTopics", "*", "*/min.cleanable.dirty.ratio/value", 0.25, ".25"),
+        ],
+    ),
+    Difference(
+        "The synonyms of a setting",
+        "Always end with the default.",
+        "Leave some defaults out.",
+        "The list shows what deleting an override would bring back.",
+        [Place("DescribeConfigs", "*", "*/synonyms/0", "*'source': 5}", ABSENT)],
+    ),
+    Difference(
+        "An unknown setting of a broker",
+        "`INVALID_REQUEST`",
+        "Stored.",
+        "It is a typing error, since there are no plug-ins to read it.",
+        [_outcome(_ALTER, "an unknown setting of a broker", "INVALID_REQUEST", "NONE")],
+    ),
+    Difference(
+        "Settings of groups, loggers and client metrics",
+        "`INVALID_REQUEST`, and none are listed.",
+        "Supported.",
+        "They belong to features that Floodmark lacks.",
+        [
+            _outcome(f"DescribeConfigs|{_ALTER}", "a group's settings", "INVALID_REQUEST", "NONE"),
+            Place("ListConfigResources", "loggers|all kinds", "config_resources/8:1", ABSENT),
+        ],
+    ),
+    Difference(
+        "A resource or partition that is named twice, in the APIs for settings and elections",
+        "Answered once.",
+        "Answered twice, or by AlterConfigs not at all.",
+        "A short request cannot ask for a huge answer.",
+        [
+            Place("DescribeConfigs", "a resource twice", "* again", ABSENT),
+            Place("IncrementalAlterConfigs", "a resource twice", "* again", ABSENT),
+            Place("AlterConfigs", "a resource twice", "", "*INVALID_REQUEST*", "<no reply>"),
+            Place("ElectLeaders", "a partition twice", "* again", ABSENT),
+        ],
+    ),
+    Difference(
+        "Other nonsense in a request, such as an unknown operation on a setting",
+        "An error code that names the fault, or the nearest sensible reading.",
+        "`UNKNOWN_SERVER_ERROR`, or no reply.",
+        "Kafka's answer is that of an exception which it did not expect.",
+        [
+            _outcome(_ALTER, "an unknown operation", "INVALID_REQUEST", "UNKNOWN_SERVER_ERROR"),
+            _outcome("Fetch", "an unknown isolation level", "NONE", "UNKNOWN_SERVER_ERROR"),
+            _outcome("Metadata", "neither id *", "INVALID_TOPIC_EXCEPTION", "UNKNOWN_SERVER_ERROR"),
+            Place("Produce", "null for a batch", "", "*INVALID_RECORD*", "<no reply>"),
+        ],
+    ),
+]
+
+#: Differences that nobody wants. They are counted apart, and are held to the same two rules.
+FAULTS = [
+    Place("Produce", "*", "*/log_start_offset", -1),
+    Place("Produce", "a record from *|a record without a key*", "*/record_errors/0", ABSENT),
+    Place("ListOffsets", "a partition twice", "* again", kafka=ABSENT),
+    Place("OffsetCommit", "no partitions", "topics/*", kafka=ABSENT),
+    _outcome(
+        "CreateTopics", "no partitions and *", "INVALID_REPLICATION_FACTOR", "INVALID_PARTITIONS"
+    ),
+]
+
+if __name__ == "__main__":
+    print(*(difference.row() for difference in DIFFERENCES), sep="\n")
