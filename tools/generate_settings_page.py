@@ -24,6 +24,8 @@ def values_of(setting: Setting) -> str:
         return ", ".join(f"`{choice}`" for choice in setting.choices)
     if setting.type is ConfigType.BOOLEAN:
         return "`true`, `false`"
+    if setting.type is ConfigType.DOUBLE:
+        return "from 0 to 1"
     if setting.maximum is None:
         return "text"
     lowest = "" if setting.minimum is None else f"from {setting.minimum}"

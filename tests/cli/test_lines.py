@@ -53,7 +53,8 @@ def test_broken_utf16_is_refused_after_the_good_lines(tail):
 
 
 @pytest.mark.parametrize(
-    ("data", "expected"), [(b"one\rtwo\r", "CR alone"), (gzip.compress(b"one\n", mtime=0), "compressed")]
+    ("data", "expected"),
+    [(b"one\rtwo\r", "CR alone"), (gzip.compress(b"one\n", mtime=0), "compressed")],
 )
 def test_what_is_not_lines_is_refused(data, expected):
     with pytest.raises(UnreadableLine, match=expected):

@@ -58,13 +58,15 @@ def test_stored_names_that_do_not_apply_are_passed_over():
 
 def test_a_stored_value_is_never_guessed_at():
     with pytest.raises(SettingError, match="stored for the topic"):
-        StaticSettings.load().topic({"cleanup.policy": "compact"})
+        StaticSettings.load().topic({"cleanup.policy": "archive"})
 
 
 @pytest.mark.parametrize(
     ("validate", "name", "text", "expected"),
     [
-        (validate_topic_overrides, "cleanup.policy", "delete,compact", "compact is not supported"),
+        (validate_topic_overrides, "compression.type", "lz4", "lz4 is not supported"),
+        (validate_topic_overrides, "min.cleanable.dirty.ratio", "0,5", "from 0 to 1"),
+        (validate_topic_overrides, "min.cleanable.dirty.ratio", "1.5", "from 0 to 1"),
         (validate_topic_overrides, "cleanup.policy", "", "use delete"),
         (validate_topic_overrides, "compression.type", "zstd", "use producer"),
         (validate_topic_overrides, "segment.bytes", "1023", "1024 or more"),

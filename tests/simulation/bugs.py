@@ -29,6 +29,7 @@ from floodmark.replication.throttle import Throttle
 from floodmark.server.apis import produce
 from floodmark.server.broker import Broker
 from floodmark.storage import recovery, retention
+from floodmark.storage.cuts import Cuts
 from floodmark.storage.log import Log
 from floodmark.storage.storage import Storage
 
@@ -216,11 +217,11 @@ BUGS = {
     ),
     "no producer state on followers": Edit(
         Following.take,
-        "log.append(answer.records, headers, now_ms)",
-        "log.append(answer.records, [h._replace(producer_id=-1) for h in headers], now_ms)",
+        "log.append(records, headers, now_ms)",
+        "log.append(records, [h._replace(producer_id=-1) for h in headers], now_ms)",
     ),
     "producer state survives truncation": Edit(
-        Storage._truncate,
+        Cuts._truncate,
         "log.adopt(content)",
         "log.adopt(content._replace(producers=log.producers))",
     ),

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from floodmark.protocol.errors import KafkaError
 from floodmark.runtime.disk import SyncError
 from floodmark.storage.commits import Commits
 from floodmark.storage.errors import DirectoryError
@@ -13,6 +14,7 @@ from floodmark.storage.ledger import Entry, Kind
 from floodmark.storage.syncing import LogSync
 from simulation.disk import FakeDisk, FakeFile
 from tests.storage import crashes
+from tests.storage import test_compaction as compaction
 from tests.storage import test_disk_rules as rules
 from tests.storage.rig import LARGE, segment_path
 
@@ -101,6 +103,11 @@ def random_runs():
         crashes.run_at_random(seed)
 
 
+def swaps():
+    for seed in range(4):
+        compaction.test_crash_at_every_step_finishes_or_discards_the_swap(seed)
+
+
 BUGS = {
     "journal not synced": (
         skipped(FakeFile, "sync", "Journal._write"),
@@ -131,6 +138,15 @@ BUGS = {
         stale_completion_counted,
         rules.test_sync_that_finishes_after_a_truncation_counts_for_nothing,
     ),
+    "compacted segment not synced": (
+        skipped(FakeFile, "sync", "Rewrite.flush.<locals>.write"),
+        swaps,
+    ),
+    "swap's directory not synced": (skipped(FakeDisk, "sync_directory", "finish_swaps"), swaps),
+    "journal replayed into a compacted segment": (
+        unjournaled(Kind.COMPACTING),
+        compaction.test_journal_is_not_replayed_into_a_compacted_segment,
+    ),
     "sync retried": (sync_retried, random_runs),
     "journal overwritten before a checkpoint": (
         journal_freed_early,
@@ -143,5 +159,5 @@ BUGS = {
 def test_planted_bug_is_caught(bug, monkeypatch):
     plant, check = BUGS[bug]
     plant(monkeypatch)
-    with pytest.raises((AssertionError, DirectoryError)):
+    with pytest.raises((AssertionError, DirectoryError, KafkaError)):
         check()

@@ -146,7 +146,7 @@ def test_bad_broker_change_is_refused(wire, name, key, value):
 
 @pytest.mark.floodmark_only
 def test_settings_that_would_have_no_effect_are_refused(wire, topic_name):
-    (result,) = wire.create_topics(new_topic(topic_name, settings={"cleanup.policy": "compact"}))
+    (result,) = wire.create_topics(new_topic(topic_name, settings={"compression.type": "lz4"}))
     assert (result.error_code, "not supported" in result.error_message) == (BAD_CONFIG, True)
     assert wire.alter(BROKER, "", ("no.such.key", SET, "1")).error_code == BAD_REQUEST
     assert wire.describe_configs(GROUP, "billing").error_code == BAD_REQUEST

@@ -121,6 +121,7 @@ def build(
     records: Sequence[Record],
     *,
     codec: Compression = Compression.NONE,
+    attributes: int = 0,
     producer_id: int = -1,
     producer_epoch: int = -1,
     base_sequence: int = -1,
@@ -138,7 +139,7 @@ def build(
         leader_epoch=-1,
         magic=MAGIC,
         crc=0,
-        attributes=codec,
+        attributes=attributes | codec,
         last_offset_delta=len(records) - 1,
         base_timestamp=base_timestamp,
         max_timestamp=max((record.timestamp for record in records), default=NO_TIMESTAMP),
@@ -148,6 +149,17 @@ def build(
         record_count=len(records),
     )
     rewrite_header(batch, header)
+    return batch
+
+
+def build_empty(
+    offset: int, end_offset: int, leader_epoch: int, base_timestamp: int = NO_TIMESTAMP
+) -> memoryview:
+    """A batch of no records that takes up a range of offsets. Clients step over it."""
+    batch = build([])
+    header = place(batch, offset, leader_epoch)
+    delta = end_offset - offset - 1
+    rewrite_header(batch, header._replace(last_offset_delta=delta, base_timestamp=base_timestamp))
     return batch
 
 

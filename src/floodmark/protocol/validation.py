@@ -23,11 +23,14 @@ class BatchRules(NamedTuple):
     log_append_time: bool
     before_max_ms: int
     after_max_ms: int
+    needs_keys: bool = False
+    #: A coordinator writes batches in a producer's name, and gives them no sequence.
+    needs_sequences: bool = True
 
 
 def admit(batch: memoryview, rules: BatchRules, now_ms: int) -> BatchHeader:
     """Check that `batch` is one sound batch, and settle its timestamps in place."""
-    header = _check_envelope(batch, rules.bytes_max)
+    header = _check_envelope(batch, rules)
     attributes = header.attributes
     if codec := attributes & batches.COMPRESSION_MASK:
         records: bytes | bytearray = compression.decompress(codec, batch[HEADER_BYTES:])
@@ -35,10 +38,12 @@ def admit(batch: memoryview, rules: BatchRules, now_ms: int) -> BatchHeader:
         # Indexing bytes is so much quicker than indexing a view that the copy pays for itself.
         records = batch[HEADER_BYTES:].tobytes()
     try:
-        delta_min, delta_max = _check_records(records, header.record_count)
+        delta_min, delta_max, is_keyless = _check_records(records, header.record_count)
     except (IndexError, ValueError) as error:
         reason = "they end too early" if isinstance(error, IndexError) else error
         raise _invalid(f"The batch's records are malformed: {reason}.") from None
+    if is_keyless and rules.needs_keys:
+        raise _invalid("A compacted topic takes no record without a key.")
 
     if rules.log_append_time:
         if attributes & batches.LOG_APPEND_TIME:
@@ -55,8 +60,8 @@ def admit(batch: memoryview, rules: BatchRules, now_ms: int) -> BatchHeader:
     return header
 
 
-def _check_envelope(batch: memoryview, bytes_max: int) -> BatchHeader:
-    size = len(batch)
+def _check_envelope(batch: memoryview, rules: BatchRules) -> BatchHeader:
+    size, bytes_max = len(batch), rules.bytes_max
     if size > _MAGIC_POSITION and batch[_MAGIC_POSITION] != batches.MAGIC:
         known = batch[_MAGIC_POSITION] < batches.MAGIC
         code = ErrorCode.INVALID_RECORD if known else ErrorCode.CORRUPT_MESSAGE
@@ -78,13 +83,16 @@ def _check_envelope(batch: memoryview, bytes_max: int) -> BatchHeader:
         raise _invalid("The batch's record count does not match its range of offsets.")
     if header.attributes & batches.CONTROL:
         raise _invalid("Clients may not write control batches.")
-    if header.producer_id >= 0 and (header.base_sequence < 0 or header.producer_epoch < 0):
+    if header.producer_id < 0:
+        if header.attributes & batches.TRANSACTIONAL:
+            raise _invalid("The batch is transactional but has no producer id.")
+    elif header.producer_epoch < 0 or (header.base_sequence < 0 and rules.needs_sequences):
         raise _invalid("The batch has a producer id but no sequence number or epoch.")
     return header
 
 
-def _check_records(data: bytes | bytearray, count: int) -> tuple[int, int]:
-    """Walk every record, and return the least and greatest timestamp delta.
+def _check_records(data: bytes | bytearray, count: int) -> tuple[int, int, bool]:
+    """Walk every record. Return the least and greatest timestamp delta, and whether a key is null.
 
     This is the broker's hottest loop, so varints of one and two bytes are read inline, and values
     stay zigzag-encoded: twice the number, or odd if it is negative.
@@ -92,6 +100,7 @@ def _check_records(data: bytes | bytearray, count: int) -> tuple[int, int]:
     field_bytes = _FIELD_BYTES
     at = 0
     previous_delta = -1
+    is_keyless = False
     delta_min, delta_max = _INT64_MAX, -_INT64_MAX
     for expected_offset in range(0, 2 * count, 2):
         value = data[at]
@@ -137,9 +146,14 @@ def _check_records(data: bytes | bytearray, count: int) -> tuple[int, int]:
         if value != expected_offset:
             raise ValueError("their offsets are not consecutive")
 
-        if size := field_bytes[data[at]]:  # The key.
+        value = data[at]  # The key.
+        if value == _NULL:
+            at += 1
+            is_keyless = True
+        elif size := field_bytes[value]:
             at += size
         else:
+            is_keyless |= bool(value & 1)
             at = _skip_bytes(data, at)
 
         value = data[at]  # The value.
@@ -155,7 +169,7 @@ def _check_records(data: bytes | bytearray, count: int) -> tuple[int, int]:
             raise ValueError("one's fields do not add up to its length")
     if at != len(data):
         raise ValueError("their lengths do not add up to the batch")
-    return delta_min, delta_max
+    return delta_min, delta_max, is_keyless
 
 
 def _read_varint(data: bytes | bytearray, at: int) -> tuple[int, int]:

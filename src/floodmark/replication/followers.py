@@ -50,6 +50,8 @@ class Followers:
         if (flawed_from := log.flawed_from) is not None:
             logger.warning("%s: copying again from the corrupt place on", replica)
             change = Truncate(min(change.offset, flawed_from))
+        elif isinstance(change, Truncate) and change.reason:
+            logger.warning("%s: copying afresh, as %s", replica, change.reason)
         elif isinstance(change, Truncate):
             level = logging.WARNING if change.offset < log.high_watermark else logging.INFO
             message = "%s: cutting offsets %d to %d, which the leader does not have"
@@ -58,6 +60,8 @@ class Followers:
             logger.info(
                 "%s: starting afresh at offset %d, as the leader does", replica, change.offset
             )
+        if isinstance(change, Truncate) and change.offset < log.record.rewritten_offset:
+            change = Truncate(0)  # What stays was compacted in favour of what goes.
         replica.is_reshaping = True  # Here and now, so that it cannot be elected in between.
         self._place(replica)
         self._tasks.spawn(self._reshape(replica, change))

@@ -11,6 +11,7 @@ from floodmark.protocol.batches import BatchHeader
 from floodmark.protocol.errors import ErrorCode, KafkaError
 from floodmark.protocol.messages.fetch import FetchPartition, PartitionData
 from floodmark.protocol.schema import Buffer
+from floodmark.protocol.thinning import build_filler, is_filler
 from floodmark.replication.replica import Replica
 from floodmark.storage.epochs import NO_EPOCH
 from floodmark.storage.errors import DamageFound
@@ -27,6 +28,8 @@ UNMATCHED_EPOCH = 2**31 - 1
 @dataclass(frozen=True, slots=True)
 class Truncate:
     offset: int
+    #: If it is not that the leader lacks what is cut.
+    reason: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +47,8 @@ class Following:
         self.failures = 0
         #: The offset that the leader's session holds, if it holds one from this epoch.
         self.asked_offset: int | None = None
+        #: How far the leader had purged when this log was last empty, if that was in this epoch.
+        self._purged_at_start: int | None = None
 
     @property
     def may_ask(self) -> bool:
@@ -85,15 +90,37 @@ class Following:
             _, own_end_offset = log.epochs.end_of(diverging.epoch, log.end_offset)
             return Truncate(min(diverging.end_offset, own_end_offset))
         if answer.records:
-            headers = _verified(answer.records, log.epochs.last, self.epoch)
+            if log.end_offset < answer.purged_offset and not self._may_copy(answer.purged_offset):
+                return Truncate(0, "the leader has removed tombstones or markers that it lacks")
+            records, headers = (
+                answer.records,
+                _verified(answer.records, log.epochs.last, self.epoch),
+            )
+            first = headers[0]
+            if is_filler(first) and first.base_offset < log.end_offset < first.end_offset:
+                headers[0], rest = build_filler(
+                    log.end_offset, first.end_offset, first.leader_epoch
+                )
+                records = b"".join((rest, records[first.size :]))
             if headers[0].base_offset < log.end_offset:
                 return Truncate(headers[0].base_offset)  # The log ends within the leader's batch.
             if headers[0].base_offset > log.end_offset:
                 raise KafkaError(ErrorCode.CORRUPT_MESSAGE, "the leader skipped offsets")
-            log.append(answer.records, headers, now_ms)
+            log.append(records, headers, now_ms)
         log.high_watermark = max(log.high_watermark, min(answer.high_watermark, log.end_offset))
         self.leader_start_offset = answer.log_start_offset
         return None
+
+    def _may_copy(self, purged_offset: int) -> bool:
+        """What a log has from before a purge could be a deleted value, or an aborted one."""
+        log = self.replica.log
+        if log.end_offset == log.segments[0].base_offset:
+            self._purged_at_start = purged_offset
+            log.note_purged(purged_offset)
+            if log.record.purged_offset < purged_offset:
+                # Should it lead one day, it must know that its copy lacks them too.
+                raise KafkaError(ErrorCode.REPLICA_NOT_AVAILABLE, "the journal is being synced")
+        return self._purged_at_start == purged_offset
 
 
 def _verified(records: Buffer, epoch_min: int, epoch_max: int) -> list[BatchHeader]:

@@ -44,7 +44,7 @@ async def _tidy(view: ClusterView, replicas: Replicas, replica: Replica) -> None
     log.producers.expire(now_ms - view.settings.producer_id_expiration_ms)
     # An internal topic's old records may be the only ones for their keys. A follower goes by its
     # leader's log start, so that a clock that is wrong on one broker deletes nothing.
-    if replica.is_leader and not replica.is_internal:
+    if replica.is_leader and settings.deletes and not replica.is_internal:
         offset = new_start_offset(log, settings.retention_ms, settings.retention_bytes, now_ms)
         if offset > log.start_offset:
             await replicas.storage.advance_start(log, offset)

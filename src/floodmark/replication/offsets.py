@@ -10,7 +10,9 @@ LATEST, EARLIEST, MAX_TIMESTAMP, EARLIEST_LOCAL = -1, -2, -3, -4
 NOT_FOUND = Stamp(NO_TIMESTAMP, -1, NO_EPOCH)
 
 
-async def find_offset(replica: Replica, reads: Reads, timestamp: int) -> Stamp:
+async def find_offset(
+    replica: Replica, reads: Reads, timestamp: int, *, read_committed: bool = False
+) -> Stamp:
     leadership, log = replica.check_leader(), replica.log
     if timestamp in (EARLIEST, EARLIEST_LOCAL):
         is_empty = log.start_offset == log.end_offset
@@ -19,15 +21,16 @@ async def find_offset(replica: Replica, reads: Reads, timestamp: int) -> Stamp:
     if timestamp < EARLIEST_LOCAL:
         return NOT_FOUND  # The rest concern tiered storage.
     high_watermark = log.high_watermark
-    if timestamp >= 0 and (found := await reads.first_at(log, timestamp, high_watermark)):
+    end_offset = log.last_stable_offset if read_committed else high_watermark
+    if timestamp >= 0 and (found := await reads.first_at(log, timestamp, end_offset)):
         return found
     if high_watermark < leadership.start_offset:
         # The leader before may have given a higher answer (KIP-207).
         raise KafkaError(ErrorCode.OFFSET_NOT_AVAILABLE)
     if timestamp == LATEST:
-        return Stamp(NO_TIMESTAMP, high_watermark, leadership.epoch)
+        return Stamp(NO_TIMESTAMP, end_offset, leadership.epoch)
     if timestamp == MAX_TIMESTAMP:
-        return await reads.newest(log, high_watermark) or NOT_FOUND
+        return await reads.newest(log, end_offset) or NOT_FOUND
     return NOT_FOUND
 
 

@@ -15,10 +15,12 @@ from floodmark.metadata.settings import TopicSettings
 from floodmark.protocol import batches, validation
 from floodmark.protocol.batches import BatchHeader
 from floodmark.protocol.errors import ErrorCode, KafkaError
+from floodmark.protocol.markers import Marker, build_marker
 from floodmark.protocol.schema import Buffer
 from floodmark.protocol.validation import BatchRules
 from floodmark.replication.leadership import Leadership
 from floodmark.replication.throttle import is_listed
+from floodmark.replication.transactions import Ticket
 from floodmark.runtime.environment import Clock
 from floodmark.storage.log import Log, LogPolicy
 from floodmark.storage.reading import Span
@@ -67,6 +69,10 @@ class Replica:
         self.is_reshaping = log.is_frozen
         #: For its fetcher, which waits for each append to be synced.
         self.on_stable: Callable[[], None] | None = None
+        #: For its coordinator, which hears of each marker and its end offset as it is appended.
+        self.on_marker: Callable[[Marker, int], None] | None = None
+        #: While its coordinator reads it from the start, no tombstone or marker may go.
+        self.is_being_replayed = False
         self.consumers: dict[Watcher, None] = {}
         self.followers: dict[Watcher, None] = {}
         self._waiters: collections.deque[tuple[int, Waiter]] = collections.deque()
@@ -99,6 +105,8 @@ class Replica:
             settings.message_timestamp_type == "LogAppendTime",
             settings.message_timestamp_before_max_ms,
             settings.message_timestamp_after_max_ms,
+            needs_keys=settings.compacts,
+            needs_sequences=not self.is_internal,
         )
         own = self.partition, self._host.node_id
         self.throttles_as_leader = is_listed(settings.leader_replication_throttled_replicas, *own)
@@ -167,7 +175,18 @@ class Replica:
             raise KafkaError(ErrorCode.NOT_LEADER_OR_FOLLOWER)
         return self.leadership
 
-    def append(self, batch: memoryview, *, needs_quorum: bool = True) -> BatchHeader:
+    def begin_verification(
+        self, producer_id: int, producer_epoch: int, base_sequence: int = -1
+    ) -> Ticket | None:
+        """None if the transaction is open here. Else ask its coordinator, and append with this."""
+        leadership = self.check_leader()
+        if self.log.producers.is_open(producer_id, producer_epoch):
+            return None
+        return leadership.tickets.draw(producer_id, producer_epoch, base_sequence)
+
+    def append(
+        self, batch: memoryview, *, needs_quorum: bool = True, ticket: Ticket | None = None
+    ) -> BatchHeader:
         """Append as the leader. A retry is not written again, and gets its original's offsets.
 
         If this raises, nothing was written.
@@ -176,20 +195,44 @@ class Replica:
         log = self.log
         now_ms = self._host.clock.wall_ms()
         header = validation.admit(batch, self._rules, now_ms)
-        if header.attributes & batches.TRANSACTIONAL:
-            raise KafkaError(ErrorCode.INVALID_TXN_STATE, "Transactions are not supported.")
-        if header.producer_id >= 0 and (
-            original := log.producers.check(header, ever_written=log.end_offset > 0)
-        ):
-            return header._replace(
-                base_offset=original.base_offset, max_timestamp=original.max_timestamp
-            )
+        if header.producer_id >= 0:
+            producers = log.producers
+            if header.base_sequence < 0:
+                producers.check_epoch(header.producer_id, header.producer_epoch)
+            elif original := producers.check(header, ever_written=log.end_offset > 0):
+                return header._replace(
+                    base_offset=original.base_offset, max_timestamp=original.max_timestamp
+                )
+            if header.attributes & batches.TRANSACTIONAL or header.producer_id in producers.open:
+                leadership.tickets.check(header, ticket, producers)
+        return self._write(leadership, batch, now_ms, needs_quorum)
+
+    def append_marker(self, marker: Marker) -> int:
+        """End a transaction as the leader, and return the offset that must be committed."""
+        leadership, now_ms = self.check_leader(), self._host.clock.wall_ms()
+        if (offset := self.log.producers.check_marker(marker)) is not None:
+            return offset + 1
+        header = self._write(leadership, build_marker(marker, now_ms), now_ms, True, marker)
+        return header.end_offset
+
+    def _write(
+        self,
+        leadership: Leadership,
+        batch: memoryview,
+        now_ms: int,
+        needs_quorum: bool,
+        marker: Marker | None = None,
+    ) -> BatchHeader:
         if needs_quorum and not leadership.has_quorum:
             state = self.state
             reason = f"{self} has {len(state.isr)} replicas in sync, and needs {state.min_isr}."
             raise KafkaError(ErrorCode.NOT_ENOUGH_REPLICAS, reason)
-        header = batches.place(batch, log.end_offset, leadership.epoch)
-        log.append(batch, (header,), now_ms)
+        header = batches.place(batch, self.log.end_offset, leadership.epoch)
+        self.log.append(batch, (header,), now_ms)
+        if marker:
+            leadership.tickets.void(marker.producer_id)
+            if self.on_marker:
+                self.on_marker(marker, header.end_offset)
         for follower in self.followers:
             follower.notify(urgent=True)
         if not self.is_strict:
@@ -281,6 +324,8 @@ class Replica:
             raise KafkaError(
                 ErrorCode.INVALID_TOPIC_EXCEPTION, "Internal topics keep their records."
             )
+        if not self.settings.deletes:
+            raise KafkaError(ErrorCode.POLICY_VIOLATION, "The topic's cleanup.policy lacks delete.")
         if offset == -1:
             offset = log.high_watermark
         if not 0 <= offset <= log.high_watermark:

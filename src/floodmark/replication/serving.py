@@ -1,13 +1,13 @@
 """Answers a fetch: waits until there is enough to tell, then reads within the size limits.
 
-A consumer reads up to the high watermark. A follower reads up to the log's end, synced or not, so
-that its sync can overlap the leader's.
+A consumer reads up to the high watermark, or the last stable offset. A follower reads up to the
+log's end, synced or not, so that its sync can overlap the leader's.
 """
 
 from typing import NamedTuple
 
 from floodmark.protocol.errors import ErrorCode, KafkaError
-from floodmark.protocol.messages.fetch import EpochEndOffset, PartitionData
+from floodmark.protocol.messages.fetch import AbortedTransaction, EpochEndOffset, PartitionData
 from floodmark.replication.fetch_sessions import FetchSession, Interest
 from floodmark.replication.following import UNMATCHED_EPOCH
 from floodmark.replication.replica import Replica
@@ -26,6 +26,7 @@ class FetchLimits(NamedTuple):
     wait_max_s: float
     bytes_min: int
     bytes_max: int
+    read_committed: bool = False
 
 
 class Fetch:
@@ -134,7 +135,9 @@ class Fetch:
         return log.segments[0].base_offset if self._session.follower else log.start_offset
 
     def _end_offset(self, log: Log) -> int:
-        return log.end_offset if self._session.follower else log.high_watermark
+        if self._session.follower:
+            return log.end_offset
+        return log.last_stable_offset if self._limits.read_committed else log.high_watermark
 
     def _is_throttled(self, replica: Replica) -> bool:
         follower = self._session.follower
@@ -183,6 +186,10 @@ class Fetch:
                 if room > 0 or not total:
                     found = reads.cached(log, span) or await reads.read(log, span)
                     answer.records = found.records
+                    if self._limits.read_committed:
+                        answer.aborted_transactions = _aborted(log, span.offset, found.next_offset)
+                    elif log.purged_offset and self._session.follower:
+                        answer.purged_offset = _purged_offset(replica)
                     total += len(found.records)
                     if is_throttled:
                         throttle.spend(len(found.records))
@@ -227,8 +234,20 @@ def _cannot_compare(replica: Replica, node_id: int, offset: int) -> bool:
     return replica.log.epochs.span_at(offset - 1)[0] == NO_EPOCH
 
 
+def _aborted(log: Log, offset: int, end_offset: int) -> list[AbortedTransaction]:
+    if offset < log.start_offset:  # Retention came during the read, and the list went with it.
+        raise KafkaError(ErrorCode.OFFSET_OUT_OF_RANGE)
+    found = log.aborted.overlapping(offset, end_offset)
+    return [AbortedTransaction(aborted.producer_id, aborted.first_offset) for aborted in found]
+
+
+def _purged_offset(replica: Replica) -> int:
+    """A replica that was elected uncleanly in the middle of a copy knows of more than it has."""
+    log = replica.log
+    return min(log.purged_offset, max(log.high_watermark, replica.check_leader().start_offset))
+
+
 def _answer(interest: Interest, log: Log) -> PartitionData:
-    high_watermark = log.high_watermark
     return PartitionData(
-        interest.wanted.partition, 0, high_watermark, high_watermark, log.start_offset
+        interest.wanted.partition, 0, log.high_watermark, log.last_stable_offset, log.start_offset
     )

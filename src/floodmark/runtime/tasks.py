@@ -4,7 +4,14 @@ import asyncio
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
+from floodmark.runtime.environment import Clock
+
 T = TypeVar("T")
+
+_SLICE_MIN_S = 0.0003
+#: On a busy loop, background work may take this much of the time that the others took.
+_SHARE = 0.25
+_SLICE_MAX_S = 0.005
 
 
 class TaskScope:
@@ -40,6 +47,23 @@ class TaskScope:
         del self._tasks[task]
         if not task.cancelled() and (error := task.exception()) is not None:
             self.on_failure(error)
+
+
+class Pacer:
+    """Cuts long work into slices that add little to the wait of whatever else the loop does."""
+
+    def __init__(self, clock: Clock) -> None:
+        self._now = clock.monotonic
+        self._slice_end = self._now() + _SLICE_MIN_S
+
+    def is_due(self) -> bool:
+        return self._now() >= self._slice_end
+
+    async def rest(self) -> None:
+        began = self._now()
+        await asyncio.sleep(0)
+        now = self._now()
+        self._slice_end = now + min(max((now - began) * _SHARE, _SLICE_MIN_S), _SLICE_MAX_S)
 
 
 async def wait_for_event(event: asyncio.Event, timeout_s: float | None) -> bool:

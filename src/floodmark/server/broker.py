@@ -17,6 +17,7 @@ from floodmark.coordinators.groups.coordinator import GroupCoordinator
 from floodmark.metadata.settings import Endpoint, StaticSettings
 from floodmark.metadata.stores.interface import Store
 from floodmark.metadata.view import ClusterView
+from floodmark.replication.cleaning import keep_compacting
 from floodmark.replication.fetch_sessions import FetchSessions
 from floodmark.replication.followers import Followers
 from floodmark.replication.housekeeping import keep_house, watch_lag
@@ -168,6 +169,7 @@ class Broker:
         tasks.spawn(watch_lag(view, self.replicas))
         tasks.spawn(keep_scrubbing(environment, view, self.replicas))
         tasks.spawn(keep_house(view, self.replicas))
+        tasks.spawn(keep_compacting(view, self.replicas))
 
     def _advertised_address(self) -> Endpoint:
         settings = self.view.settings

@@ -133,6 +133,16 @@ class Commits:
                     await asyncio.sleep(_RETRY_INTERVAL_S)
         raise self.failure
 
+    async def try_once(self, job: Callable[[], None]) -> bool:
+        """Run a job that must not compete for space. False if it lacked space or descriptors."""
+        try:
+            await self._workers.run(job)
+        except OSError as error:
+            if not is_shortage(error):
+                self.fail(error)
+            return False
+        return True
+
     async def sync(self, logs: Sequence[Log], summarize_from_bytes: int | None = None) -> None:
         """Sync the logs' own files. One sync of a log at a time, so that no failure is missed."""
         async with contextlib.AsyncExitStack() as locks:

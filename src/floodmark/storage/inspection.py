@@ -19,6 +19,7 @@ from floodmark.storage.errors import DirectoryError
 from floodmark.storage.ledger import Kind, Ledger, LogRecord
 from floodmark.storage.recovery import Redo
 from floodmark.storage.segment import LOG, file_name, parse_file_name
+from floodmark.storage.swaps import finish_swaps
 
 #: Gives the id of the topic that has a name now, if that is known.
 TopicIds = Callable[[str], bytes | None]
@@ -124,6 +125,7 @@ def take_inventory(disk: Disk, data_dir: str, topic_ids: TopicIds = lambda name:
     for number, record in ledger.records.items():
         if not record.deleted:
             path, redo = f"{data_dir}/{record.directory_name}", redos.get(number, Redo())
+            finish_swaps(disk, path)
             _write_appends(disk, path, record, redo)
             bases = [base for base in survey.bases_of(disk, path) if base >= record.first_segment]
             if is_guess:
@@ -178,6 +180,8 @@ def _replay_rest(
                         redo.appends.append(entry)
                     elif entry.kind in (Kind.TRUNCATE, Kind.TRUNCATED):
                         redo.appends = []
+                    elif entry.kind == Kind.COMPACTING:
+                        redo.appends = [a for a in redo.appends if a.offset > entry.offset]
     return problem
 
 

@@ -41,6 +41,12 @@ class Kind(enum.IntEnum):
     HIGH_WATERMARK = 13
     #: This replica has led since its repair, so its gaps are everyone's now.
     GAPS_ACCEPTED = 14
+    #: The files below `offset` are synced, and about to be rewritten. No append to them counts.
+    COMPACTING = 15
+    #: Tombstones and markers below `offset` are about to go, or were never copied.
+    PURGED = 16
+    #: No key is repeated below `offset`. The payload is the JSON of the log's `horizons`.
+    COMPACTED = 17
 
 
 class Entry(NamedTuple):
@@ -74,6 +80,13 @@ class LogRecord:
     damage: Damage | None = None
     #: The first offset that a repair gave up. Another replica may still have it.
     first_gap: int | None = None
+    #: Compaction has removed records because of later ones, up to here.
+    rewritten_offset: int = 0
+    #: Where the next compaction begins to collect keys.
+    compacted_offset: int = 0
+    purged_offset: int = 0
+    #: Pairs of an offset and a time. The tombstones below the offset had been compacted by then.
+    horizons: list[list[int]] = field(default_factory=list)
 
     def to_json(self) -> dict[str, Any]:
         content = {name: getattr(self, name) for name in self.__dataclass_fields__}
@@ -96,6 +109,10 @@ class LogRecord:
         self.start_offset = min(self.start_offset, offset)
         self.first_segment = min(self.first_segment, offset)
         self.epochs.truncate(offset)
+        self.rewritten_offset = min(self.rewritten_offset, offset)
+        self.compacted_offset = min(self.compacted_offset, offset)
+        self.purged_offset = min(self.purged_offset, offset)
+        self.horizons = [[min(below, offset), since_ms] for below, since_ms in self.horizons]
         if self.first_gap is not None and self.first_gap >= offset:
             self.first_gap = None
 
@@ -134,7 +151,6 @@ class Ledger:
                 record.durable_offset = offset
                 record.truncating_to = None
             case Kind.START:
-                # Two of these can be under way at once, the lower one last.
                 record.start_offset = max(record.start_offset, offset)
                 record.first_segment = max(record.first_segment, segment)
                 record.durable_offset = max(record.durable_offset, offset)
@@ -154,5 +170,13 @@ class Ledger:
                 record.high_watermark = offset
             case Kind.GAPS_ACCEPTED:
                 record.first_gap = None
+            case Kind.COMPACTING:
+                record.rewritten_offset = max(record.rewritten_offset, offset)
+                record.high_watermark = max(record.high_watermark, offset)
+            case Kind.PURGED:
+                record.purged_offset = max(record.purged_offset, offset)
+            case Kind.COMPACTED:
+                record.compacted_offset = offset
+                record.horizons = json.loads(bytes(payload))
             case _:
                 raise ValueError(f"journal entry of unknown kind {kind}")

@@ -11,9 +11,10 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
-from floodmark.protocol.batches import BatchHeader
+from floodmark.protocol.batches import CONTROL, BatchHeader
 from floodmark.protocol.errors import ErrorCode, KafkaError
 from floodmark.protocol.schema import Buffer
+from floodmark.storage.aborted import AbortedTransactions
 from floodmark.storage.epochs import LeaderEpochs
 from floodmark.storage.errors import Damage
 from floodmark.storage.files import OpenFiles
@@ -43,6 +44,7 @@ class LogContent(NamedTuple):
     #: Never empty. The last one's file exists unless it has no content.
     segments: list[Segment]
     producers: ProducerStates
+    aborted: AbortedTransactions
     epochs: LeaderEpochs
     damage: Damage | None = None
 
@@ -82,7 +84,7 @@ class Log:
         self.is_frozen = False
         #: Held while another thread syncs or changes the log's files.
         self.file_lock = asyncio.Lock()
-        #: Held from the first journal entry of a cut to its last, so that cuts never interleave.
+        #: Held by whatever removes or replaces segments, from its first journal entry to its last.
         self.cut_lock = asyncio.Lock()
         self.is_dirty = False
         #: Counts the files made, and how many of them a sync of the directory has covered.
@@ -92,9 +94,11 @@ class Log:
         self.adopt(content)
 
     def adopt(self, content: LogContent) -> None:
-        self.segments, self.producers, self.epochs, self.damage = content
+        self.segments, self.producers, self.aborted, self.epochs, self.damage = content
         self.end_offset = self.segments[-1].end_offset
         self.first_gap = self.record.first_gap
+        #: Below this, tombstones and markers may be gone.
+        self.purged_offset = self.record.purged_offset
         self.start_offset = min(self.record.start_offset, self.end_offset)
         self.high_watermark = min(self.high_watermark, self.end_offset)
         #: Journal entries that are queued or synced make the log durable up to here.
@@ -119,6 +123,11 @@ class Log:
         return held[0][0] if held else self.end_offset
 
     @property
+    def last_stable_offset(self) -> int:
+        """Readers of committed data stop here: at the first transaction that may yet abort."""
+        return max(self.producers.stable_offset(self.high_watermark), self.start_offset)
+
+    @property
     def flawed_from(self) -> int | None:
         """Where a copy from another replica would be better than what is here, if anywhere."""
         offsets = [self.damage.offset] if self.damage else []
@@ -137,6 +146,11 @@ class Log:
         if self.first_gap is not None:
             self.first_gap = None
             self._committer.add(Entry(Kind.GAPS_ACCEPTED, self.record.number))
+
+    def note_purged(self, offset: int) -> None:
+        if offset > self.purged_offset:
+            self.purged_offset = offset
+            self._committer.add(Entry(Kind.PURGED, self.record.number, offset))
 
     def segment_at(self, offset: int) -> Segment:
         last = self.segments[-1]
@@ -162,7 +176,11 @@ class Log:
                 self.epochs.begin(header.leader_epoch, header.base_offset)
                 committer.add(Entry(Kind.EPOCH, number, header.base_offset, 0, header.leader_epoch))
             segment.note(header, now_ms, policy.index_interval_bytes)
-            if header.producer_id >= 0:
+            if header.attributes & CONTROL:
+                end = segment.size - position
+                self.producers.replay(header, data[end - header.size : end], now_ms, self.aborted)
+                self.producers.stable_offset(self.high_watermark)  # It forgets what is settled.
+            elif header.producer_id >= 0:
                 self.producers.record(header, now_ms)
         base_offset, self.end_offset = self.end_offset, segment.end_offset
         if not self.is_dirty:

@@ -13,6 +13,7 @@ import sys
 from floodmark.protocol.batches import BatchHeader
 from floodmark.runtime.disk import Disk, File
 from floodmark.storage import segment as segments
+from floodmark.storage.aborted import AbortedTransactions
 from floodmark.storage.errors import Damage, DamageFound
 from floodmark.storage.ledger import LogRecord
 from floodmark.storage.log import LogContent, LogPolicy
@@ -20,6 +21,7 @@ from floodmark.storage.producers import ProducerStates
 from floodmark.storage.scanning import CHUNK_BYTES, Cursor
 from floodmark.storage.segment import LOG, SUMMARY, Segment
 from floodmark.storage.summary import read_index, read_summary
+from floodmark.storage.swaps import finish_swaps
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +36,18 @@ def recover_log(
     rewrite_from: int | None = None,
 ) -> LogContent:
     """`rewrite_from` is the offset from which the page cache may hold what the disk does not."""
+    finish_swaps(disk, directory)
     return _Recovery(disk, directory, record, now_ms, rewrite_from).run(clean)
+
+
+def producers_before(disk: Disk, directory: str, first_segment: int) -> ProducerStates:
+    """What is known of the producers whose data retention has removed."""
+    for base, extension in _list_files(disk, directory):
+        if extension == SUMMARY and base < first_segment:
+            summary = read_summary(disk, Segment(directory, base).path_of(SUMMARY))
+            if summary and summary.end_offset == first_segment:
+                return ProducerStates.decode(summary.producers)
+    return ProducerStates()
 
 
 def remove_segments_before(disk: Disk, directory: str, first_segment: int) -> None:
@@ -66,6 +79,7 @@ class _Recovery:
         self._epochs = record.epochs.copy()
         self._epochs.truncate(self._durable)
         self._producers: ProducerStates | bytes = b""
+        self._aborted = AbortedTransactions()
         self._unsynced: list[Segment] = []
         self._stale_summaries: list[str] = []
         self._stopped: Damage | None = None
@@ -84,7 +98,12 @@ class _Recovery:
             loaded.append(segment := self._load_segment(base, next_base))
             if self._reached_limit or (self._stopped and segment.end_offset not in bases):
                 break
-        if not loaded or loaded[-1].index is None:
+        # A compacted segment stays sealed, though the one after it may have no file yet.
+        is_rewritten = bool(loaded and loaded[-1].size) and not self._stopped
+        is_rewritten = is_rewritten and loaded[-1].end_offset <= self._record.rewritten_offset
+        if is_rewritten and loaded[-1].index is not None:
+            loaded[-1].seal(self._encoded_producers())
+        if not loaded or loaded[-1].index is None or is_rewritten:
             loaded.append(Segment(self._directory, loaded[-1].end_offset if loaded else first))
         last = loaded[-1]
 
@@ -97,7 +116,7 @@ class _Recovery:
         if damage is None:
             self._settle(last, clean)
         self._epochs.truncate(last.end_offset)
-        return LogContent(loaded, self._decoded_producers(), self._epochs, damage)
+        return LogContent(loaded, self._decoded_producers(), self._aborted, self._epochs, damage)
 
     def _load_earlier_producers(self, first_segment: int) -> None:
         for base, extension in self._files:
@@ -127,6 +146,7 @@ class _Recovery:
                 segment.index = None if is_sealed else read_index(self._disk, segment)
                 if is_sealed or segment.index is not None:
                     self._producers = summary.producers
+                    self._aborted.replace(base_offset, summary.end_offset, summary.aborted)
                 else:
                     segment = Segment(self._directory, base_offset)
             elif (base_offset, SUMMARY) in self._files:
@@ -155,9 +175,11 @@ class _Recovery:
                     file.write(position, data)
                 for header in headers:
                     self._check_epoch(header, segment)
-                    segment.note(header, self._now_ms, interval)
                     if header.producer_id >= 0:
-                        producers.record(header, self._now_ms)
+                        batch = data[segment.size - position :]
+                        producers.replay(header, batch, self._now_ms, self._aborted)
+                    segment.note(header, self._now_ms, interval)
+                producers.stable_offset(self._record.high_watermark)  # It forgets what is settled.
         except DamageFound as found:
             self._stopped = found.damage
 

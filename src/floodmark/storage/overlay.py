@@ -65,16 +65,21 @@ class _OverlayFile:
 
 
 class OverlayDisk:
-    """Files can be made and written, but not cut, renamed or removed. `below` is only read."""
+    """Files can be made, written, renamed and removed, but not cut. `below` is only read."""
 
     def __init__(self, below: Disk) -> None:
         self._below = below
         self._files: dict[str, _Changes] = {}
         self._made: dict[str, dict[str, None]] = {}
+        #: Where a renamed file is below, or None for a name that is gone.
+        self._origins: dict[str, str | None] = {}
 
     def open(self, path: str, *, create: bool = False) -> File:
-        is_new = (create or path in self._files) and not self._below.exists(path)
-        below = None if is_new else self._below.open(path)
+        origin = self._origins.get(path, path)
+        is_new = (create or path in self._files) and not (origin and self._below.exists(origin))
+        if origin is None and not is_new:
+            raise FileNotFoundError(errno.ENOENT, "No such file or directory", path)
+        below = None if is_new or origin is None else self._below.open(origin)
         if is_new:
             self._note_made(path)
         return _OverlayFile(below, self._files.setdefault(path, _Changes()))
@@ -84,12 +89,15 @@ class OverlayDisk:
 
     def exists(self, path: str) -> bool:
         parent, name = posixpath.split(path)
-        return name in self._made.get(parent, ()) or self._below.exists(path)
+        if name in self._made.get(parent, ()):
+            return True
+        return path not in self._origins and self._below.exists(path)
 
     def list_directory(self, path: str) -> Sequence[str]:
         is_new = self.exists(path) and not self._below.exists(path)
         names = () if is_new else self._below.list_directory(path)
-        return sorted({*names, *self._made.get(path, ())})
+        kept = (name for name in names if f"{path}/{name}" not in self._origins)
+        return sorted({*kept, *self._made.get(path, ())})
 
     def make_directory(self, path: str) -> None:
         self._note_made(path)
@@ -101,10 +109,16 @@ class OverlayDisk:
         pass
 
     def rename(self, source: str, target: str) -> None:
-        raise _refusal()
+        self._origins[target] = self._origins.get(source, source)
+        self._files[target] = self._files.get(source, _Changes())
+        self._note_made(target)
+        self.remove(source)
 
     def remove(self, path: str) -> None:
-        raise _refusal()
+        parent, name = posixpath.split(path)
+        self._made.get(parent, {}).pop(name, None)
+        self._files.pop(path, None)
+        self._origins[path] = None
 
     def space(self, path: str) -> tuple[int, int]:
         return self._below.space(path)

@@ -1,10 +1,18 @@
-"""What a partition remembers of its idempotent producers, so that a retry is written once."""
+"""What a partition remembers of its producers: their last batches, and their open transactions.
 
+It is a function of the log, so every replica has the same, and a truncation rebuilds it.
+"""
+
+import collections
 import struct
+from collections.abc import Container
 from typing import NamedTuple
 
-from floodmark.protocol.batches import BatchHeader
+from floodmark.protocol.batches import CONTROL, NO_TIMESTAMP, TRANSACTIONAL, BatchHeader
 from floodmark.protocol.errors import ErrorCode, KafkaError
+from floodmark.protocol.markers import NO_SERIAL, Marker, read_marker
+from floodmark.protocol.schema import Buffer
+from floodmark.storage.aborted import Aborted, AbortedTransactions
 
 #: Clients keep at most this many requests in flight.
 BATCHES_KEPT = 5
@@ -12,7 +20,9 @@ BATCHES_KEPT = 5
 PRODUCERS_MAX = 100_000
 
 _SEQUENCE_MASK = 2**31 - 1
-_PRODUCER = struct.Struct(">qhqB")
+_COUNTS = struct.Struct(">II")
+_PAIR = struct.Struct(">qq")
+_PRODUCER = struct.Struct(">qhqqqiiB")
 _BATCH = struct.Struct(">iiqq")
 
 
@@ -23,26 +33,61 @@ class WrittenBatch(NamedTuple):
     max_timestamp: int
 
 
-class _Producer:
-    __slots__ = ("batches", "epoch", "seen_ms")
+class ProducerFacts(NamedTuple):
+    producer_id: int
+    epoch: int
+    last_sequence: int
+    last_timestamp: int
+    coordinator_epoch: int
+    transaction_start_offset: int
 
-    def __init__(self, epoch: int, seen_ms: int) -> None:
+
+class _LastMarker(NamedTuple):
+    offset: int = -1
+    timestamp: int = NO_TIMESTAMP
+    coordinator_epoch: int = -1
+    serial: int = NO_SERIAL
+
+
+_NO_MARKER = _LastMarker()
+
+
+class _Producer:
+    __slots__ = ("batches", "epoch", "marker", "seen_ms")
+
+    def __init__(self, epoch: int, seen_ms: int, marker: _LastMarker) -> None:
         self.epoch = epoch
         #: By the broker's clock, since clients may send any timestamp, or none.
         self.seen_ms = seen_ms
-        #: The fields of `WrittenBatch`, oldest first.
+        self.marker = marker
+        #: The fields of `WrittenBatch`, oldest first. Empty if a marker began the epoch.
         self.batches: list[tuple[int, int, int, int]] = []
+
+    @property
+    def last_sequence(self) -> int:
+        if not self.batches:
+            return -1
+        sequence, last_delta, _, _ = self.batches[-1]
+        return (sequence + last_delta) & _SEQUENCE_MASK
 
 
 class ProducerStates:
-    __slots__ = ("_producers",)
+    __slots__ = ("_ending", "_producers", "open")
 
     def __init__(self) -> None:
         #: Least recently seen first.
         self._producers: dict[int, _Producer] = {}
+        #: The first offset of each open transaction, by producer id, lowest first.
+        self.open: dict[int, int] = {}
+        #: The marker's and the first offset of ended transactions, until the marker is committed.
+        #: Both rise: one that began later and ended sooner than another says nothing more.
+        self._ending: collections.deque[tuple[int, int]] | None = None
 
     def __len__(self) -> int:
         return len(self._producers)
+
+    def __contains__(self, producer_id: object) -> bool:
+        return producer_id in self._producers
 
     def check(self, header: BatchHeader, *, ever_written: bool) -> WrittenBatch | None:
         """Return the original if this batch is a retry, and raise if it is out of turn."""
@@ -53,31 +98,79 @@ class ProducerStates:
             # Then an earlier batch was refused, and this one must not overtake it.
             expected = sequence if ever_written else 0
         elif header.producer_epoch == producer.epoch:
-            last_sequence, last_delta, _, _ = producer.batches[-1]
-            expected = (last_sequence + last_delta + 1) & _SEQUENCE_MASK
+            expected = (producer.last_sequence + 1) & _SEQUENCE_MASK
             if sequence != expected:
                 for written in producer.batches:
                     if written[:2] == (sequence, header.last_offset_delta):
                         return WrittenBatch(*written)
-        elif header.producer_epoch > producer.epoch:
-            expected = 0
+                if not producer.batches and ever_written:
+                    # Only a marker is known. It may follow batches that this replica never had.
+                    expected = sequence
         else:
-            reason = f"Producer {header.producer_id} has moved on to epoch {producer.epoch}."
-            raise KafkaError(ErrorCode.INVALID_PRODUCER_EPOCH, reason)
+            self.check_epoch(header.producer_id, header.producer_epoch)
+            expected = 0
         if sequence != expected:
             reason = f"Producer {header.producer_id} sent sequence {sequence}, not {expected}."
             raise KafkaError(ErrorCode.OUT_OF_ORDER_SEQUENCE_NUMBER, reason)
         return None
 
+    def check_epoch(self, producer_id: int, epoch: int) -> None:
+        producer = self._producers.get(producer_id)
+        if producer and epoch < producer.epoch:
+            reason = f"Producer {producer_id} has moved on to epoch {producer.epoch}."
+            raise KafkaError(ErrorCode.INVALID_PRODUCER_EPOCH, reason)
+
+    def check_marker(self, marker: Marker) -> int | None:
+        """Raise if it is fenced. If it is a repeat, return the offset of the latest marker."""
+        last = self._last_marker(marker.producer_id)
+        is_numbered = NO_SERIAL not in (marker.serial, last.serial)
+        is_behind = (last.serial - marker.serial) & _SEQUENCE_MASK <= _SEQUENCE_MASK // 2
+        if marker.coordinator_epoch == last.coordinator_epoch and is_numbered and is_behind:
+            return last.offset
+        self.check_epoch(marker.producer_id, marker.producer_epoch)
+        if marker.coordinator_epoch < last.coordinator_epoch:
+            reason = f"The coordinator's epoch has moved on to {last.coordinator_epoch}."
+            raise KafkaError(ErrorCode.TRANSACTION_COORDINATOR_FENCED, reason)
+        return None
+
+    def coordinator_epoch(self, producer_id: int) -> int:
+        """That of the producer's last marker, or -1."""
+        return self._last_marker(producer_id).coordinator_epoch
+
+    def has_sequence(self, producer_id: int, epoch: int) -> bool:
+        producer = self._producers.get(producer_id)
+        return producer is not None and producer.epoch == epoch and bool(producer.batches)
+
+    def is_open(self, producer_id: int, epoch: int) -> bool:
+        return producer_id in self.open and self._producers[producer_id].epoch == epoch
+
+    def stable_offset(self, high_watermark: int) -> int:
+        """Below this, every transaction has a marker that is committed."""
+        ending = self._ending
+        while ending and ending[0][0] < high_watermark:
+            ending.popleft()
+        offset = min(high_watermark, ending[0][1]) if ending else high_watermark
+        return min(offset, next(iter(self.open.values()))) if self.open else offset
+
+    def remembered_from(self, producer_id: int, high_watermark: int) -> int | None:
+        """The offset from which a replica needs this producer's batches to arrive at this state.
+
+        What is not committed may yet be cut, and then earlier batches would count again.
+        """
+        producer = self._producers.get(producer_id)
+        if producer is None:
+            return None
+        offsets = [written[2] for written in producer.batches[:1]]
+        offsets += [producer.marker.offset] if producer.marker.offset >= 0 else []
+        return min(offsets) if offsets and max(offsets) < high_watermark else 0
+
     def record(self, header: BatchHeader, now_ms: int) -> None:
-        producers = self._producers
-        producer = producers.pop(header.producer_id, None)
-        if producer is None or producer.epoch != header.producer_epoch:
-            producer = _Producer(header.producer_epoch, now_ms)
-            if len(producers) >= PRODUCERS_MAX:
-                del producers[next(iter(producers))]
-        producers[header.producer_id] = producer
-        producer.seen_ms = now_ms
+        """Account for a batch of data."""
+        producer = self._touch(header.producer_id, header.producer_epoch, now_ms)
+        if header.attributes & TRANSACTIONAL:
+            self.open.setdefault(header.producer_id, header.base_offset)
+        if header.base_sequence < 0:
+            return  # A coordinator wrote it for the producer, and does not retry.
         written = producer.batches
         written.append(
             (
@@ -90,27 +183,92 @@ class ProducerStates:
         if len(written) > BATCHES_KEPT:
             del written[0]
 
+    def replay(
+        self, header: BatchHeader, batch: Buffer, now_ms: int, aborted: AbortedTransactions
+    ) -> None:
+        """Account for any batch that has a producer id, and note an abort in `aborted`."""
+        if not header.attributes & CONTROL:
+            self.record(header, now_ms)
+            return
+        marker, offset = read_marker(header, batch), header.base_offset
+        producer = self._touch(marker.producer_id, marker.producer_epoch, now_ms)
+        producer.marker = _LastMarker(
+            offset, header.max_timestamp, marker.coordinator_epoch, marker.serial
+        )
+        first_offset = self.open.pop(marker.producer_id, None)
+        if first_offset is None:
+            return
+        ending = self._ending = self._ending or collections.deque()
+        while ending and ending[-1][1] > first_offset:
+            ending.pop()
+        ending.append((offset, first_offset))
+        if not marker.is_commit:
+            settled_offset = next(iter(self.open.values()), offset + 1)
+            aborted.add(Aborted(offset, marker.producer_id, first_offset, settled_offset))
+
     def expire(self, seen_before_ms: int) -> None:
-        for producer_id, producer in list(self._producers.items()):
-            if producer.seen_ms < seen_before_ms:
+        self.retain({i for i, p in self._producers.items() if p.seen_ms >= seen_before_ms})
+
+    def retain(self, producer_ids: Container[int]) -> None:
+        """Forget the others, unless they have a transaction open."""
+        for producer_id in list(self._producers):
+            if producer_id not in producer_ids and producer_id not in self.open:
                 del self._producers[producer_id]
 
-    def encode(self) -> bytes:
-        parts = []
+    def describe(self) -> list[ProducerFacts]:
+        facts = []
         for producer_id, producer in self._producers.items():
-            count = len(producer.batches)
-            parts.append(_PRODUCER.pack(producer_id, producer.epoch, producer.seen_ms, count))
+            marker = producer.marker
+            _, timestamp = max([marker[:2], *(written[2:] for written in producer.batches)])
+            facts.append(
+                ProducerFacts(
+                    *(producer_id, producer.epoch, producer.last_sequence, timestamp),
+                    *(marker.coordinator_epoch, self.open.get(producer_id, -1)),
+                )
+            )
+        return facts
+
+    def encode(self) -> bytes:
+        ending = self._ending or ()
+        parts = [_COUNTS.pack(len(self.open), len(ending))]
+        parts += (_PAIR.pack(*pair) for pair in (*self.open.items(), *ending))
+        for producer_id, producer in self._producers.items():
+            fields = producer_id, producer.epoch, producer.seen_ms, *producer.marker
+            parts.append(_PRODUCER.pack(*fields, len(producer.batches)))
             parts += (_BATCH.pack(*written) for written in producer.batches)
         return b"".join(parts)
 
     @classmethod
     def decode(cls, data: bytes) -> "ProducerStates":
         states = cls()
-        position = 0
+        if not data:
+            return states
+        open_count, ending_count = _COUNTS.unpack_from(data)
+        position = _COUNTS.size + (open_count + ending_count) * _PAIR.size
+        pairs = list(_PAIR.iter_unpack(data[_COUNTS.size : position]))
+        states.open = dict(pairs[:open_count])
+        states._ending = collections.deque(pairs[open_count:]) if ending_count else None
         while position < len(data):
-            producer_id, epoch, seen_ms, count = _PRODUCER.unpack_from(data, position)
+            producer_id, epoch, seen_ms, *marker, count = _PRODUCER.unpack_from(data, position)
             start = position + _PRODUCER.size
             position = start + count * _BATCH.size
-            producer = states._producers[producer_id] = _Producer(epoch, seen_ms)
+            producer = _Producer(epoch, seen_ms, _LastMarker(*marker))
             producer.batches = list(_BATCH.iter_unpack(data[start:position]))
+            states._producers[producer_id] = producer
         return states
+
+    def _last_marker(self, producer_id: int) -> _LastMarker:
+        producer = self._producers.get(producer_id)
+        return producer.marker if producer else _NO_MARKER
+
+    def _touch(self, producer_id: int, epoch: int, now_ms: int) -> _Producer:
+        producers = self._producers
+        producer = producers.pop(producer_id, None)
+        if producer is None or producer.epoch != epoch:
+            producer = _Producer(epoch, now_ms, producer.marker if producer else _NO_MARKER)
+            if len(producers) >= PRODUCERS_MAX:
+                idle = next((other for other in producers if other not in self.open), -1)
+                producers.pop(idle, None)
+        producers[producer_id] = producer
+        producer.seen_ms = now_ms
+        return producer

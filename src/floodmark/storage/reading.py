@@ -5,7 +5,7 @@ Every batch is checked before it is served. A log in which one fails is reported
 
 import contextlib
 import errno
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from typing import NamedTuple, TypeVar
 
 from floodmark.protocol import batches
@@ -26,6 +26,7 @@ from floodmark.storage.summary import read_index
 T = TypeVar("T")
 
 _READ_THREADS = 4
+_EMPTY_BATCHES_MAX = 256
 
 
 class Span(NamedTuple):
@@ -53,6 +54,10 @@ class _NotCached(Exception):
     pass
 
 
+class _Replaced(Exception):
+    """Compaction has swapped the segment for another."""
+
+
 class Reads:
     def __init__(
         self, environment: Environment, files: OpenFiles, on_damage: Callable[[Log, Damage], None]
@@ -67,7 +72,7 @@ class Reads:
         if span.offset >= span.end_offset:
             return Slice(b"", span.offset)
         segment = log.segment_at(span.offset)
-        if segment.index is None:
+        if segment.index is None or segment.replaced:
             return None
         segment.index_in_use = True
         try:
@@ -84,13 +89,22 @@ class Reads:
             return None
 
     async def read(self, log: Log, span: Span) -> Slice:
-        found = self.cached(log, span)
-        if found is None:
-            found = await self._visit(log, log.segment_at(span.offset), lambda s: s.take(span))
-        return found
+        return self.cached(log, span) or await _persist(lambda: self._read(log, span))
 
     async def first_at(self, log: Log, timestamp: int, end_offset: int) -> Stamp | None:
         """The first record below `end_offset` whose time is at or after `timestamp`."""
+        return await _persist(lambda: self._first_at(log, timestamp, end_offset))
+
+    async def newest(self, log: Log, end_offset: int) -> Stamp | None:
+        """The first record below `end_offset` that has the greatest timestamp."""
+        return await _persist(lambda: self._newest(log, end_offset))
+
+    async def _read(self, log: Log, span: Span) -> Slice:
+        if span.offset < log.segments[0].base_offset:
+            raise KafkaError(ErrorCode.OFFSET_OUT_OF_RANGE)
+        return await self._visit(log, log.segment_at(span.offset), lambda s: s.take(span))
+
+    async def _first_at(self, log: Log, timestamp: int, end_offset: int) -> Stamp | None:
         start_offset = log.start_offset
         for segment in _overlapping(log, end_offset):
             if segment.max_timestamp >= timestamp:
@@ -101,8 +115,7 @@ class Reads:
                     return found
         return None
 
-    async def newest(self, log: Log, end_offset: int) -> Stamp | None:
-        """The first record below `end_offset` that has the greatest timestamp."""
+    async def _newest(self, log: Log, end_offset: int) -> Stamp | None:
         start_offset = log.start_offset
         best: Stamp | None = None
         for segment in sorted(_overlapping(log, end_offset), key=lambda s: -s.max_timestamp):
@@ -132,12 +145,17 @@ class Reads:
 
         problem: DamageFound | OSError | None = None
         try:
-            segment.index, result = await self.workers.run(job)
-            segment.index_in_use = True
+            if not segment.replaced:
+                segment.index, result = await self.workers.run(job)
+                segment.index_in_use = True
         except (DamageFound, OSError) as error:
             problem = error
+        if segment.replaced:
+            await segment.replaced.wait()
         if generation != log.generation or log.is_frozen:
             raise KafkaError(ErrorCode.NOT_LEADER_OR_FOLLOWER)
+        if segment.replaced:
+            raise _Replaced
         if problem is None:
             return result
         if segment.end_offset <= log.start_offset:
@@ -148,6 +166,12 @@ class Reads:
             name, base_offset = file_name(segment.base_offset), segment.base_offset
             self._on_damage(log, Damage(base_offset, name, 0, problem.strerror or "unreadable"))
         raise KafkaError(ErrorCode.KAFKA_STORAGE_ERROR, "The broker cannot read this partition.")
+
+
+async def _persist(attempt: Callable[[], Awaitable[T]]) -> T:
+    while True:
+        with contextlib.suppress(_Replaced):
+            return await attempt()
 
 
 def start_of_batch(disk: Disk, segment: Segment, offset: int) -> int | Damage:
@@ -188,11 +212,13 @@ class _Source(NamedTuple):
         bytes_max = min(span.bytes_max, stop - cursor.position)
         records = cursor.take(bytes_max, span.end_offset, at_least_one=span.at_least_one)
         # A reader that is given only batches without records would take them for the end.
-        while span.at_least_one and records and not _has_records(records):
-            more = cursor.take(0, span.end_offset)
-            if not more:
-                break
-            records = memoryview(bytes(records) + more)
+        if span.at_least_one and records and not _has_records(records):
+            parts = [records]
+            while len(parts) < _EMPTY_BATCHES_MAX and (more := cursor.take(0, span.end_offset)):
+                parts.append(more)
+                if _has_records(more):
+                    break
+            records = memoryview(b"".join(parts))
         return Slice(records, cursor.offset if records else span.offset)
 
     def first_at(self, timestamp: int, start_offset: int, end_offset: int) -> Stamp | None:

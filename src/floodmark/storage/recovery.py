@@ -145,7 +145,7 @@ def _apply(ledger: Ledger, entry: Entry, redo: Redo, *, is_damaged: bool, is_fin
             # A torn write and rot after the acknowledgement look alike here.
             redo.doubtful_end = entry.offset
             return
-    elif entry.kind == Kind.SYNCED:
+    elif entry.kind in (Kind.SYNCED, Kind.COMPACTING):
         redo.appends = [append for append in redo.appends if append.offset > entry.offset]
     elif entry.kind == Kind.TRUNCATE:
         redo.appends, redo.doubtful_end = [], None  # The log's files were synced before this.

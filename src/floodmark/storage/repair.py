@@ -163,7 +163,7 @@ def _salvage(disk: Disk, data_dir: str, job: LogRepair, now_ms: int) -> None:
 def _content(disk: Disk, path: str, plan: SegmentPlan) -> Iterator[bytes]:
     for piece in plan.pieces:
         if isinstance(piece, Gap):
-            yield _cover(piece)
+            yield bytes(batches.build_empty(*piece))
             continue
         with contextlib.closing(disk.open(path)) as file:
             if isinstance(piece, Stretch):
@@ -172,16 +172,6 @@ def _content(disk: Disk, path: str, plan: SegmentPlan) -> Iterator[bytes]:
                 yield batches.HEADER.pack(*piece.header)
                 start = piece.position + batches.HEADER_BYTES
                 yield from _chunks(file, start, piece.position + piece.header.size)
-
-
-def _cover(gap: Gap) -> bytes:
-    """A batch of no records, such as Kafka's compaction leaves. Clients step over it."""
-    batch = batches.build([])
-    header = batches.place(batch, gap.offset, gap.leader_epoch)
-    batches.rewrite_header(
-        batch, header._replace(last_offset_delta=gap.end_offset - gap.offset - 1)
-    )
-    return bytes(batch)
 
 
 def _keep_copy(disk: Disk, parent: str, name: str) -> list[str]:

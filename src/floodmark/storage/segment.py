@@ -1,5 +1,6 @@
 """One `.log` file and what is known about its content. The I/O is its users' job."""
 
+import asyncio
 import re
 
 from floodmark.protocol.batches import NO_TIMESTAMP, BatchHeader
@@ -35,6 +36,7 @@ class Segment:
         "max_timestamp_offset",
         "modified_ms",
         "path",
+        "replaced",
         "saved_entries",
         "size",
         "summarized_size",
@@ -62,6 +64,8 @@ class Segment:
         self.saved_entries = (0, 0, 0, 0)
         #: The producers as they were when the segment was sealed, until its summary is saved.
         self.final_producers: bytes | None = None
+        #: From when compaction begins to remove its files. Set once the log has the new segment.
+        self.replaced: asyncio.Event | None = None
 
     def path_of(self, extension: str) -> str:
         return f"{self.directory}/{file_name(self.base_offset, extension)}"

@@ -6,32 +6,26 @@ operations run to their end even if their caller is cancelled.
 
 import asyncio
 import contextlib
-import json
-import logging
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from typing import Any, NamedTuple
 
 from floodmark.protocol.identifiers import PartitionId, id_to_text, new_id
-from floodmark.runtime.disk import File, read_file, write_file
+from floodmark.runtime.disk import File
 from floodmark.runtime.environment import Environment
 from floodmark.runtime.tasks import TaskScope
 from floodmark.storage import directory, layout, recovery
 from floodmark.storage.checkpoint import JournalMark
 from floodmark.storage.checkpointing import Checkpointer
+from floodmark.storage.cleanable import CompactionPolicy
 from floodmark.storage.commits import Commits
+from floodmark.storage.compaction import Compaction
+from floodmark.storage.cuts import Cuts, empty_content, report_damage
 from floodmark.storage.directory import Identity
-from floodmark.storage.epochs import LeaderEpochs
-from floodmark.storage.errors import Damage
 from floodmark.storage.ledger import Entry, Kind, Ledger, LogRecord, creation
 from floodmark.storage.log import Log, LogContent
-from floodmark.storage.log_recovery import recover_log, remove_segments_before
-from floodmark.storage.producers import ProducerStates
-from floodmark.storage.reading import Reads, start_of_batch
+from floodmark.storage.reading import Reads
 from floodmark.storage.rounds import PAGE_BYTES
-from floodmark.storage.segment import SUMMARY, Segment
 from floodmark.storage.space import SpaceReserve
-
-logger = logging.getLogger(__name__)
 
 _SPACE_CHECK_INTERVAL_S = 1.0
 
@@ -113,14 +107,15 @@ class Storage:
             opened.space,
             on_failure,
         )
-        self.reads = Reads(environment, commits.files, self._found_damage)
+        self._cuts = Cuts(environment, commits, self.logs)
+        self.reads = Reads(environment, commits.files, self._cuts.found_damage)
         #: The logs' directories in lower case, since some filesystems ignore case.
         self._names: set[str] = set()
         self._creating = asyncio.Lock()
         for number, content in opened.contents.items():
             log = self._add_log(opened.ledger.records[number], content)
             if log.damage:
-                _report_damage(log, log.damage)
+                report_damage(log, log.damage)
             elif any(s.summarized_size < s.size or s.final_producers for s in log.segments):
                 commits.note_dirty(log)
         self._checkpointer = Checkpointer(
@@ -153,18 +148,23 @@ class Storage:
     async def truncate(self, log: Log, offset: int) -> None:
         """Cut the log to end at `offset`, or before the batch that holds it. This heals damage."""
         self._freeze(log)
-        await self._operate(self._cut(log, log.generation, offset, None))
+        await self._operate(self._cuts.cut(log, log.generation, offset, None))
 
     async def advance_start(self, log: Log, offset: int) -> None:
         """Let go of everything below `offset`, which may not be above the high watermark."""
         assert offset <= log.high_watermark
-        await self._operate(self._advance_start(log, offset))
+        await self._operate(self._cuts.advance_start(log, offset))
 
     async def restart_at(self, log: Log, offset: int) -> None:
         """Empty the log, and have it go on at `offset`, which is beyond its end."""
         assert offset > log.end_offset
         self._freeze(log)
-        await self._operate(self._cut(log, log.generation, 0, offset))
+        await self._operate(self._cuts.cut(log, log.generation, 0, offset))
+
+    async def compact(self, log: Log, policy: CompactionPolicy, purge_limit: int) -> bool:
+        """Run one pass, and return whether it reached its end. One at a time for a log."""
+        compaction = Compaction(self._environment, self._commits, self.reads, log, policy)
+        return await compaction.run(purge_limit)
 
     async def checkpoint(self) -> None:
         await self._operate(self._checkpointer.take(summarize_all=True))
@@ -177,7 +177,7 @@ class Storage:
     def note_reported(self, logs: Sequence[Log]) -> None:
         """The cluster has been told that these logs may have lost data."""
         for log in logs:
-            if self._is_open(log):
+            if self._cuts.is_open(log):
                 self._commits.add(Entry(Kind.REPORTED, log.record.number))
 
     def remember_high_watermark(self, log: Log) -> None:
@@ -239,7 +239,7 @@ class Storage:
         await self._commits.journal.flush()
         for number in numbers:
             record = ledger.records[number]
-            self._add_log(record, _empty(f"{self.data_dir}/{record.directory_name}", 0))
+            self._add_log(record, empty_content(f"{self.data_dir}/{record.directory_name}", 0))
 
     async def _delete(self, logs: Sequence[Log]) -> None:
         commits = self._commits
@@ -247,8 +247,8 @@ class Storage:
             commits.add(Entry(Kind.DELETE, log.record.number))
         await commits.journal.flush()
         for log in logs:
-            async with log.file_lock:
-                self._close_files(log.segments)
+            async with log.cut_lock, log.file_lock:
+                self._cuts.close_files(log.segments)
         names = [log.record.directory_name for log in logs]
 
         def remove() -> None:
@@ -263,134 +263,7 @@ class Storage:
             self._names.discard(log.record.directory_name.lower())
         commits.space.check()
 
-    def _is_open(self, log: Log) -> bool:
-        """By identity, since a partition that was deleted can come back as another log."""
-        return self.logs.get(log.record.partition_id) is log
-
-    async def _cut(self, log: Log, generation: int, offset: int, go_on_at: int | None) -> None:
-        async with log.cut_lock:
-            # What stays must be in its own files, for the journal is not replayed across a cut.
-            await self._commits.sync([log])
-            await self._truncate(log, offset)
-            if go_on_at is not None and self._is_open(log):
-                self._commits.add(Entry(Kind.START, log.record.number, go_on_at, go_on_at))
-                await self._commits.journal.flush()
-                async with log.file_lock:
-                    log.adopt(_empty(log.directory, go_on_at))
-                    log.high_watermark = go_on_at
-        log.is_frozen = generation != log.generation or not self._is_open(log)
-
-    async def _truncate(self, log: Log, offset: int) -> None:
-        commits, record = self._commits, log.record
-        async with log.file_lock:
-            if self._is_open(log):
-                offset = await self._place_of_cut(log, offset)
-            if not self._is_open(log):
-                return
-            commits.add(Entry(Kind.TRUNCATE, record.number, offset))
-        await commits.journal.flush()
-        async with log.file_lock:
-            if not self._is_open(log):
-                return
-            self._close_files(log.segments)
-            now_ms = self._environment.clock.wall_ms()
-            content = await commits.run(
-                lambda: recover_log(self._disk, log.directory, record, now_ms)
-            )
-            log.adopt(content)
-            commits.note_dirty(log)
-            if content.damage:
-                commits.add(_damage_entry(log, content.damage))
-            else:
-                # Until this is synced, recovery would cut again, and take later appends with it.
-                commits.add(Entry(Kind.TRUNCATED, record.number, log.end_offset))
-        await commits.journal.flush()
-        if content.damage:
-            _report_damage(log, content.damage)
-
-    async def _place_of_cut(self, log: Log, offset: int) -> int:
-        """Between two batches. Recovery takes a log that ends below its cut for a corrupt one."""
-        offset = min(offset, log.end_offset, log.damage.offset if log.damage else offset)
-        segment = log.segment_at(offset)
-        if not segment.base_offset < offset < segment.end_offset:
-            return offset
-        found = await self._commits.run(lambda: start_of_batch(self._disk, segment, offset))
-        if isinstance(found, int):
-            return found
-        if found.offset < offset and self._is_open(log):
-            self._found_damage(log, found)
-        return min(found.offset, offset)
-
-    async def _advance_start(self, log: Log, offset: int) -> None:
-        commits, generation = self._commits, log.generation
-        if log.is_frozen or log.damage:
-            return
-        if offset == log.end_offset and log.segments[-1].size:
-            log.roll()
-        await commits.sync([log], summarize_from_bytes=1 << 62)
-        async with log.file_lock:
-            if generation != log.generation or offset <= log.start_offset:
-                return
-            first = log.segment_at(offset)
-            expired = log.segments[: log.segments.index(first)]
-            if expired:
-                await commits.run(lambda: self._keep_producers(expired[-1]))
-            if generation != log.generation or offset <= log.start_offset:
-                return
-            commits.add(Entry(Kind.START, log.record.number, offset, first.base_offset))
-        await commits.journal.flush()
-        await self._drop_beginning(log)
-
-    async def _drop_beginning(self, log: Log) -> None:
-        async with log.file_lock:
-            if log.is_frozen:
-                return  # The cut or the deletion takes these files too.
-            first_segment = log.record.first_segment
-            log.start_offset = log.record.start_offset
-            self._close_files([s for s in log.segments if s.base_offset < first_segment])
-            log.segments = [s for s in log.segments if s.base_offset >= first_segment]
-            log.epochs.forget_below(first_segment)
-            await self._commits.run(
-                lambda: remove_segments_before(self._disk, log.directory, first_segment)
-            )
-        self._commits.space.check()
-
-    def _keep_producers(self, last_expired: Segment) -> None:
-        path = last_expired.path_of(SUMMARY)
-        # On a disk too full even for a summary, making room comes first.
-        if summary := read_file(self._disk, path):
-            # Written again, as an earlier process may have seen its sync fail.
-            write_file(self._disk, path, summary, sync=True)
-            self._disk.sync_directory(last_expired.directory)
-
-    def _close_files(self, segments: Sequence[Segment]) -> None:
-        for segment in segments:
-            self._commits.files.close(segment.path)
-
-    def _found_damage(self, log: Log, damage: Damage) -> None:
-        if log.damage is None:
-            log.damage = damage
-            self._commits.add(_damage_entry(log, damage))
-            _report_damage(log, damage)
-
     async def _keep_checking_space(self) -> None:
         while True:
             await asyncio.sleep(_SPACE_CHECK_INTERVAL_S)
             self._commits.space.check()
-
-
-def _empty(log_directory: str, offset: int) -> LogContent:
-    return LogContent([Segment(log_directory, offset)], ProducerStates(), LeaderEpochs())
-
-
-def _damage_entry(log: Log, damage: Damage) -> Entry:
-    return Entry(Kind.DAMAGED, log.record.number, payload=json.dumps(damage).encode())
-
-
-def _report_damage(log: Log, damage: Damage) -> None:
-    logger.error(
-        "Partition %s-%d is corrupt in %s. It is offline here until it is copied from another"
-        " replica, or mended with `floodmark log repair`",
-        *(log.record.topic_name, log.record.partition_id.partition, damage.describe(log.directory)),
-    )
-    log.on_damage()

@@ -11,10 +11,11 @@ from typing import NamedTuple
 from floodmark.protocol.batches import crc32c
 from floodmark.runtime.disk import Disk, read_file, write_file
 from floodmark.storage import envelope
+from floodmark.storage.aborted import AbortedTransactions
 from floodmark.storage.index import Index
 from floodmark.storage.segment import OFFSET_INDEX, SUMMARY, TIME_INDEX, Segment
 
-_FIELDS = struct.Struct(">8q4I")
+_FIELDS = struct.Struct(">8q5I")
 _OFFSET_ENTRY_BYTES, _TIME_ENTRY_BYTES = 8, 12
 
 
@@ -28,6 +29,8 @@ class Summary(NamedTuple):
     modified_ms: int
     indexed_position: int
     saved_entries: tuple[int, int, int, int]
+    #: The transactions that were aborted by markers in this segment.
+    aborted: bytes
     producers: bytes
 
     def restore(self, segment: Segment) -> None:
@@ -44,7 +47,7 @@ class Summary(NamedTuple):
 class SummaryDraft:
     """Takes a segment's state now, to be saved later from another thread."""
 
-    def __init__(self, segment: Segment, producers: bytes) -> None:
+    def __init__(self, segment: Segment, producers: bytes, aborted: AbortedTransactions) -> None:
         assert segment.index is not None
         self._segment = segment
         self._index = segment.index
@@ -59,6 +62,7 @@ class SummaryDraft:
             segment.modified_ms,
             segment.indexed_position,
             segment.saved_entries,
+            aborted.encode(segment.base_offset, segment.end_offset),
             producers,
         )
 
@@ -76,7 +80,8 @@ class SummaryDraft:
             self._counts[1],
             crc32c(times, time_crc),
         )
-        content = _FIELDS.pack(*summary[:8], *saved) + summary.producers
+        fields = _FIELDS.pack(*summary[:8], *saved, len(summary.aborted))
+        content = fields + summary.aborted + summary.producers
         write_file(disk, segment.path_of(SUMMARY), envelope.wrap(content))
         segment.saved_entries = saved
         segment.summarized_size = summary.size
@@ -87,7 +92,10 @@ def read_summary(disk: Disk, path: str) -> Summary | None:
     if content is None:
         return None
     fields = _FIELDS.unpack_from(content)
-    return Summary._make((*fields[:8], fields[8:], content[_FIELDS.size :]))
+    between = _FIELDS.size + fields[12]
+    return Summary._make(
+        (*fields[:8], fields[8:12], content[_FIELDS.size : between], content[between:])
+    )
 
 
 def read_index(disk: Disk, segment: Segment) -> Index | None:

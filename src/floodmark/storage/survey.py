@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from floodmark.protocol.batches import BatchHeader
+from floodmark.protocol.thinning import is_filler
 from floodmark.runtime.disk import Disk
 from floodmark.storage.epochs import LeaderEpochs
 from floodmark.storage.errors import Damage
@@ -237,4 +238,4 @@ class _Surveyor:
 
 def is_cover(header: BatchHeader) -> bool:
     """Whether a repair put this batch in the place of lost ones."""
-    return header.record_count == 0 and header.producer_id < 0
+    return header.record_count == 0 and header.producer_id < 0 and not is_filler(header)

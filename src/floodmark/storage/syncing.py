@@ -28,10 +28,11 @@ class LogSync:
             elif segment is not last and summarize_from_bytes is None:
                 break
             if summarize_from_bytes is not None and segment.final_producers is not None:
-                self._drafts.append((segment, SummaryDraft(segment, segment.final_producers)))
+                draft = SummaryDraft(segment, segment.final_producers, log.aborted)
+                self._drafts.append((segment, draft))
         unsummarized = last.size - last.summarized_size
         if summarize_from_bytes is not None and unsummarized >= max(summarize_from_bytes, 1):
-            self._drafts.insert(0, (last, SummaryDraft(last, log.producers.encode())))
+            self._drafts.insert(0, (last, SummaryDraft(last, log.producers.encode(), log.aborted)))
         self._sealed = log.segments[-1].base_offset
         self._epochs_text = log.epochs.to_text() if self._drafts or self._has_new_files else ""
 

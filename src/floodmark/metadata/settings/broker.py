@@ -126,6 +126,16 @@ class BrokerSettings:
     log_retention_check_interval_ms: int = _milliseconds(
         5 * MINUTE_MS, "How often segments are checked against retention.", ConfigType.LONG
     )
+    log_cleaner_backoff_ms: int = _milliseconds(
+        15_000, "How long compaction rests when no partition is due.", ConfigType.LONG
+    )
+    log_cleaner_dedupe_buffer_size: int = _bytes(
+        32 * MIB,
+        "The most memory that compaction takes to track keys, at 32 bytes a key. With more new"
+        " keys than that, a partition takes several passes.",
+        1024,
+        ConfigType.LONG,
+    )
     log_scrub_bytes_per_second: int = declare(
         ConfigType.LONG,
         4 * MIB,
@@ -225,6 +235,10 @@ class BrokerSettings:
 
     durability: Literal["strict", "relaxed"] = _default_for("durability")
     log_cleanup_policy: str = _default_for("cleanup.policy")
+    log_cleaner_delete_retention_ms: int = _default_for("delete.retention.ms")
+    log_cleaner_min_compaction_lag_ms: int = _default_for("min.compaction.lag.ms")
+    log_cleaner_max_compaction_lag_ms: int = _default_for("max.compaction.lag.ms")
+    log_cleaner_min_cleanable_ratio: float = _default_for("min.cleanable.dirty.ratio")
     compression_type: str = _default_for("compression.type")
     log_retention_ms: int = _default_for("retention.ms")
     log_retention_bytes: int = _default_for("retention.bytes")

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from enum import IntEnum
 from typing import Any
 
-Value = int | bool | str | None
+Value = int | float | bool | str | None
 
 INT_MAX = 2**31 - 1
 LONG_MAX = 2**63 - 1
@@ -28,6 +28,7 @@ class ConfigType(IntEnum):
     INT = 3
     SHORT = 4
     LONG = 5
+    DOUBLE = 6
     LIST = 7
     PASSWORD = 9
 
@@ -75,6 +76,8 @@ class Setting:
             raise ValueError("put the comment on a line of its own")
         if self.maximum is not None:
             return self._parse_number(text, self.maximum, factor)
+        if self.type is ConfigType.DOUBLE:
+            return _parse_share(text)
         if self.type is ConfigType.BOOLEAN:
             return _choose(text, ("true", "false"), ()) == "true"
         if self.type is ConfigType.LIST:
@@ -102,6 +105,15 @@ class Setting:
         if number > maximum:
             raise ValueError(f"use {maximum // factor} or less")
         return number
+
+
+def _parse_share(text: str) -> float:
+    if (
+        not re.fullmatch(r"\+?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?", text)
+        or float(text) > 1
+    ):
+        raise ValueError("use a number from 0 to 1, such as 0.5")
+    return float(text)
 
 
 def _choose(text: str, choices: tuple[str, ...], planned: tuple[str, ...]) -> str:

@@ -7,10 +7,10 @@ linger in people's files. When Floodmark gains a setting, its name leaves this f
 import re
 
 _TOPIC = """
-compression.gzip.level compression.lz4.level compression.zstd.level delete.retention.ms
+compression.gzip.level compression.lz4.level compression.zstd.level
 file.delete.delay.ms internal.segment.bytes
-local.retention.bytes local.retention.ms max.compaction.lag.ms
-min.cleanable.dirty.ratio min.compaction.lag.ms preallocate remote.log.copy.disable
+local.retention.bytes local.retention.ms
+preallocate remote.log.copy.disable
 remote.log.delete.on.disable remote.storage.enable segment.index.bytes segment.jitter.ms
 """
 
@@ -51,10 +51,9 @@ inter.broker.protocol.version internal.metadata.delete.delay.millis
 internal.metadata.log.segment.bytes internal.metadata.max.batch.size.in.bytes
 internal.metadata.max.fetch.size.in.bytes kafka.metrics.polling.interval.secs
 kafka.metrics.reporters
-leader.imbalance.per.broker.percentage listener.security.protocol.map log.cleaner.backoff.ms
-log.cleaner.dedupe.buffer.size log.cleaner.delete.retention.ms log.cleaner.enable
+leader.imbalance.per.broker.percentage listener.security.protocol.map
+log.cleaner.enable
 log.cleaner.io.buffer.load.factor log.cleaner.io.buffer.size log.cleaner.io.max.bytes.per.second
-log.cleaner.max.compaction.lag.ms log.cleaner.min.cleanable.ratio log.cleaner.min.compaction.lag.ms
 log.cleaner.threads log.dir.failure.timeout.ms log.flush.scheduler.interval.ms
 log.flush.start.offset.checkpoint.interval.ms log.index.size.max.bytes log.initial.task.delay.ms
 log.local.retention.bytes log.local.retention.ms log.message.downconversion.enable

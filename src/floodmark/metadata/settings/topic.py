@@ -47,9 +47,9 @@ class TopicSettings:
     cleanup_policy: str = _declare(
         ConfigType.LIST,
         "delete",
-        "What becomes of old records: whole segments are deleted once they are past retention.",
-        choices=("delete",),
-        planned=("compact",),
+        "What becomes of old records: whole segments go once they are past retention (delete), "
+        "only each key's latest record stays (compact), or both.",
+        choices=("delete", "compact"),
         synonym="log.cleanup.policy",
     )
     compression_type: str = _declare(
@@ -76,6 +76,36 @@ class TopicSettings:
         "a negative number means no limit.",
         unit="bytes",
         synonym="log.retention.bytes",
+    )
+    delete_retention_ms: int = _declare(
+        ConfigType.LONG,
+        DAY_MS,
+        "How long a tombstone stays after compaction has first met it.",
+        unit="milliseconds",
+        minimum=0,
+        synonym="log.cleaner.delete.retention.ms",
+    )
+    min_compaction_lag_ms: int = _declare(
+        ConfigType.LONG,
+        0,
+        "A segment is not compacted until its newest record is this old.",
+        unit="milliseconds",
+        minimum=0,
+        synonym="log.cleaner.min.compaction.lag.ms",
+    )
+    max_compaction_lag_ms: int = _declare(
+        ConfigType.LONG,
+        LONG_MAX,
+        "A record this old makes its partition due for compaction, however little is new.",
+        unit="milliseconds",
+        minimum=1,
+        synonym="log.cleaner.max.compaction.lag.ms",
+    )
+    min_cleanable_dirty_ratio: float = _declare(
+        ConfigType.DOUBLE,
+        0.5,
+        "A partition is due for compaction when more than this share of it is new.",
+        synonym="log.cleaner.min.cleanable.ratio",
     )
     segment_bytes: int = _declare(
         ConfigType.INT,
@@ -165,6 +195,14 @@ class TopicSettings:
     )
     leader_replication_throttled_replicas: str = _throttled_replicas("leader")
     follower_replication_throttled_replicas: str = _throttled_replicas("follower")
+
+    @property
+    def compacts(self) -> bool:
+        return "compact" in self.cleanup_policy
+
+    @property
+    def deletes(self) -> bool:
+        return "delete" in self.cleanup_policy
 
 
 TOPIC_SETTINGS = declared_in(TopicSettings)

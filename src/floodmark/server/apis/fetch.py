@@ -51,7 +51,9 @@ async def handle(call: Call, request: FetchRequest) -> FetchResponse:
 
 async def _serve(call: Call, request: FetchRequest, session: FetchSession) -> Answers:
     bytes_max = min(request.max_bytes, call.broker.view.settings.fetch_max_bytes)
-    limits = FetchLimits(request.max_wait_ms / 1000, min(request.min_bytes, bytes_max), bytes_max)
+    read_committed = request.isolation_level == _READ_COMMITTED and not session.follower
+    bytes_min = min(request.min_bytes, bytes_max)
+    limits = FetchLimits(request.max_wait_ms / 1000, bytes_min, bytes_max, read_committed)
     fetch = Fetch(call.broker.replicas, session, limits)
     if session.follower:
         # A follower that has more to ask for ends its long poll by sending another request.

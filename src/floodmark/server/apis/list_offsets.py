@@ -31,7 +31,7 @@ async def handle(call: Call, request: ListOffsetsRequest) -> ListOffsetsResponse
             elif request.replica_id == _DEBUGGING_REPLICA and wanted.timestamp == LATEST:
                 _give_own_end(call, topic.name, answer)
             else:
-                await _look_up(call, topic.name, wanted, answer)
+                await _look_up(call, topic.name, wanted, answer, request.isolation_level == 1)
             answers.append(answer)
         topics.append(ListOffsetsTopicResponse(topic.name, answers))
     return ListOffsetsResponse(topics=topics)
@@ -46,14 +46,20 @@ def _give_own_end(call: Call, topic_name: str, answer: ListOffsetsPartitionRespo
 
 
 async def _look_up(
-    call: Call, topic: str, wanted: ListOffsetsPartition, answer: ListOffsetsPartitionResponse
+    call: Call,
+    topic: str,
+    wanted: ListOffsetsPartition,
+    answer: ListOffsetsPartitionResponse,
+    read_committed: bool,
 ) -> None:
     broker = call.broker
     try:
         if wanted.timestamp < 0 and call.version < _SINCE.get(wanted.timestamp, call.version + 1):
             raise KafkaError(ErrorCode.UNSUPPORTED_VERSION)
         replica = broker.replicas.leader(topic, wanted.partition_index, wanted.current_leader_epoch)
-        found = await find_offset(replica, broker.storage.reads, wanted.timestamp)
+        found = await find_offset(
+            replica, broker.storage.reads, wanted.timestamp, read_committed=read_committed
+        )
         answer.timestamp, answer.offset, answer.leader_epoch = found
     except KafkaError as error:
         is_too_new = error.code == ErrorCode.OFFSET_NOT_AVAILABLE and call.version < 5

@@ -1,0 +1,69 @@
+"""Compacts this broker's replicas, one at a time. Each replica compacts its own log."""
+
+import asyncio
+import logging
+
+from floodmark.metadata.view import ClusterView
+from floodmark.replication.replica import Replica
+from floodmark.replication.replicas import Replicas
+from floodmark.storage import cleanable
+from floodmark.storage.cleanable import CompactionPolicy
+from floodmark.storage.keys import BYTES_PER_KEY
+from floodmark.storage.log import NEVER
+
+logger = logging.getLogger(__name__)
+
+#: A coordinator replays its whole partition before it serves, the open segment too.
+_INTERNAL_ROLL_BYTES = 64 << 10
+
+
+async def keep_compacting(view: ClusterView, replicas: Replicas) -> None:
+    while True:
+        await asyncio.sleep(view.settings.log_cleaner_backoff_ms / 1000)
+        keys_max = view.settings.log_cleaner_dedupe_buffer_size // BYTES_PER_KEY
+        due = [replica for replica in replicas.local.values() if replica.settings.compacts]
+        while due:
+            due = [replica for replica in due if await _compact(replicas, replica, keys_max)]
+
+
+async def _compact(replicas: Replicas, replica: Replica, keys_max: int) -> bool:
+    """Returns whether it got further, and so may get further still."""
+    log, settings, now_ms = replica.log, replica.settings, replicas.clock.wall_ms()
+    if not (replica.is_fit and settings.compacts) or log.is_frozen or replicas.storage.is_full:
+        return False
+    policy = CompactionPolicy(
+        settings.delete_retention_ms,
+        settings.min_compaction_lag_ms,
+        settings.max_compaction_lag_ms,
+        settings.min_cleanable_dirty_ratio,
+        keys_max,
+    )
+    last = log.segments[-1]
+    is_bulky = replica.is_internal and last.size >= max(_INTERNAL_ROLL_BYTES, log.size_bytes // 2)
+    if is_bulky or cleanable.is_overdue(last, policy, now_ms):
+        log.roll()
+    if not cleanable.is_due(log, policy, now_ms):
+        return False
+    size, offset = log.size_bytes, log.record.compacted_offset
+    if await replicas.storage.compact(log, policy, _purge_limit(replica)):
+        logger.debug("Compacted %s from %d bytes to %d", replica, size, log.size_bytes)
+    return log.record.compacted_offset > offset
+
+
+def _purge_limit(replica: Replica) -> int:
+    """The offset from which a reader that is under way may still need tombstones and markers.
+
+    A follower that has been away is not waited for. It copies the log afresh, and from then on
+    nothing goes until it is through, or it would never finish.
+    """
+    if replica.is_being_replayed:
+        return 0
+    limit = NEVER
+    for node_id, follower in replica.leadership.progress.items() if replica.leadership else ():
+        if node_id == replica.state.leader:
+            continue
+        if 0 <= follower.end_offset < replica.log.purged_offset:
+            return 0
+        if follower.is_active:
+            limit = min(limit, follower.end_offset)
+    return limit

@@ -1,0 +1,52 @@
+"""A log's aborted transactions, which a reader of committed data must be told to skip."""
+
+import bisect
+import struct
+from array import array
+from collections.abc import Iterator
+from typing import NamedTuple
+
+_ENTRY = struct.Struct(">4q")
+_FIELDS = 4
+
+
+class Aborted(NamedTuple):
+    marker_offset: int
+    producer_id: int
+    first_offset: int
+    #: No transaction that ended later began below this, so a search can stop here.
+    settled_offset: int
+
+
+class AbortedTransactions:
+    """In the order of their markers, at 32 bytes each. A segment's summary holds its share."""
+
+    __slots__ = ("_numbers",)
+
+    def __init__(self) -> None:
+        self._numbers = array("q")
+
+    def add(self, aborted: Aborted) -> None:
+        self._numbers.extend(aborted)
+
+    def overlapping(self, offset: int, end_offset: int) -> Iterator[Aborted]:
+        """Those that may have records from `offset` to before `end_offset`."""
+        numbers = self._numbers
+        for at in range(self._place_of(offset), len(numbers), _FIELDS):
+            if numbers[at + 2] < end_offset:
+                yield Aborted._make(numbers[at : at + _FIELDS])
+            if numbers[at + 3] >= end_offset:
+                return
+
+    def encode(self, offset: int, end_offset: int) -> bytes:
+        """Those whose markers lie in this range."""
+        part = self._numbers[self._place_of(offset) : self._place_of(end_offset)]
+        return struct.pack(f">{len(part)}q", *part)
+
+    def replace(self, offset: int, end_offset: int, encoded: bytes = b"") -> None:
+        part = array("q", (number for entry in _ENTRY.iter_unpack(encoded) for number in entry))
+        self._numbers[self._place_of(offset) : self._place_of(end_offset)] = part
+
+    def _place_of(self, marker_offset: int) -> int:
+        places = range(0, len(self._numbers), _FIELDS)
+        return _FIELDS * bisect.bisect_left(places, marker_offset, key=self._numbers.__getitem__)

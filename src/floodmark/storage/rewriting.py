@@ -1,0 +1,158 @@
+"""Writes what compaction keeps of some segments into one new one, and swaps it in.
+
+The new segment covers exactly the offsets of the old ones, and its summary says what a replay of
+its batches would. Readers of the old ones wait out the swap, and look again.
+"""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+
+from floodmark.protocol.batches import BatchHeader
+from floodmark.protocol.schema import Buffer
+from floodmark.protocol.thinning import build_filler
+from floodmark.runtime.disk import is_shortage, remove_if_present
+from floodmark.storage.aborted import AbortedTransactions
+from floodmark.storage.commits import Commits
+from floodmark.storage.log import Log
+from floodmark.storage.producers import ProducerStates
+from floodmark.storage.segment import RELATIVE_MAX, Segment
+from floodmark.storage.summary import SummaryDraft
+from floodmark.storage.swaps import DRAFT_FILE, begin_swap, finish_swaps
+
+_BUFFER_BYTES = 1 << 20
+#: Syncing as it goes keeps the last sync short, which producers' syncs would queue behind.
+_SYNC_EVERY_BYTES = 4 << 20
+
+
+class Abandoned(Exception):
+    """The log was cut, trimmed or deleted meanwhile, or the disk has no room for a copy."""
+
+
+class Rewrite:
+    def __init__(
+        self, commits: Commits, log: Log, base_offset: int, producers: ProducerStates, now_ms: int
+    ) -> None:
+        """`producers` is their state at `base_offset`. It moves on with the batches."""
+        self._commits = commits
+        self._disk = commits.files.disk
+        self._log = log
+        self._generation = log.generation
+        self._producers = producers
+        self._now_ms = now_ms
+        self._path = f"{log.directory}/{DRAFT_FILE}"
+        self._segment = Segment(log.directory, base_offset)
+        self._aborted = AbortedTransactions()
+        self._buffer = bytearray()
+        self.sources: list[Segment] = []
+        #: The offset after the last tombstone or marker that is left out.
+        self.purged_offset = 0
+
+    def has_room_for(self, source: Segment) -> bool:
+        size, limit = self._segment.size, self._log.policy.segment_bytes
+        is_small = size <= limit // 8 or size + source.size <= limit
+        span = source.end_offset - self._segment.base_offset
+        # Half the limit, since a batch can grow when it is compressed again.
+        return is_small and span <= RELATIVE_MAX and size + source.size <= RELATIVE_MAX // 2
+
+    def has_open(self, producer_id: int) -> bool:
+        return producer_id in self._producers.open
+
+    def add(self, header: BatchHeader, batch: Buffer) -> None:
+        self._fill_to(header.base_offset)
+        self._put(header, batch)
+        if header.producer_id >= 0:
+            self._producers.replay(header, batch, self._now_ms, self._aborted)
+            self._producers.stable_offset(header.end_offset)  # All of this is committed.
+
+    async def flush(self, *, is_final: bool = False) -> None:
+        segment, data = self._segment, self._buffer
+        if len(data) < _BUFFER_BYTES and not is_final:
+            return
+        self._buffer = bytearray()
+        position = segment.size - len(data)
+        if must_sync := is_final or segment.size - segment.synced_size >= _SYNC_EVERY_BYTES:
+            segment.synced_size = segment.size
+
+        def write() -> None:
+            if not position:
+                remove_if_present(self._disk, self._path)
+            with contextlib.closing(self._disk.open(self._path, create=True)) as file:
+                file.write(position, data)
+                if must_sync:
+                    file.sync()
+
+        async with self._log.cut_lock:
+            self._check()
+            await self._attempt(write)
+
+    async def finish(self) -> None:
+        segment = self._segment
+        self._fill_to(self.sources[-1].end_offset)
+        await self.flush(is_final=True)
+        segment.modified_ms = max(source.modified_ms for source in self.sources)
+        self._producers.retain(self._log.producers)
+        segment.seal(self._producers.encode())
+        swap = self._commits.tasks.spawn(self._swap())
+        if not await asyncio.shield(swap):
+            raise Abandoned
+
+    async def discard(self) -> None:
+        async with self._log.cut_lock:
+            await self._commits.run(lambda: remove_if_present(self._disk, self._path))
+
+    def _fill_to(self, offset: int) -> None:
+        # One filler for each leader epoch, since a follower learns the epochs from the batches.
+        while (start := self._segment.end_offset) < offset:
+            epoch, epoch_end = self._log.epochs.span_at(start)
+            self._put(*build_filler(start, min(offset, epoch_end), epoch))
+
+    def _put(self, header: BatchHeader, batch: Buffer) -> None:
+        self._buffer += batch
+        self._segment.note(header, self._now_ms, self._log.policy.index_interval_bytes)
+
+    def _check(self) -> None:
+        log = self._log
+        is_trimmed = log.segments[0].base_offset > self._segment.base_offset
+        if log.generation != self._generation or log.is_frozen or log.damage or is_trimmed:
+            raise Abandoned
+
+    async def _attempt(self, job: Callable[[], None]) -> None:
+        if not await self._commits.try_once(job):
+            raise Abandoned
+
+    async def _swap(self) -> bool:
+        commits, log, new = self._commits, self._log, self._segment
+        async with log.cut_lock:
+            try:
+                self._check()
+                if self.purged_offset:
+                    log.note_purged(self.purged_offset)
+                    await commits.journal.flush()
+                span = new.base_offset, new.end_offset
+                await self._attempt(lambda: begin_swap(self._disk, log.directory, *span))
+            except Abandoned:
+                return False
+            async with log.file_lock:
+                replaced = asyncio.Event()
+                for source in self.sources:
+                    source.replaced = replaced
+                    commits.files.close(source.path)
+                await commits.run(lambda: finish_swaps(self._disk, log.directory))
+                await commits.run(self._summarize)
+                first = log.segments.index(self.sources[0])
+                log.segments[first : first + len(self.sources)] = [new]
+                log.aborted.replace(*span, self._aborted.encode(*span))
+                replaced.set()
+        commits.space.check()
+        return True
+
+    def _summarize(self) -> None:
+        segment = self._segment
+        assert segment.final_producers is not None
+        try:
+            SummaryDraft(segment, segment.final_producers, self._aborted).save(self._disk)
+            segment.final_producers = None
+        except OSError as error:
+            if not is_shortage(error):  # Else a later checkpoint saves it.
+                raise
