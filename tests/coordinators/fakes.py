@@ -68,12 +68,12 @@ class FakeHost:
         self.waiters, self.timers = deque(), {}
         self.core = GroupCore(self, self.view, self.random.randbytes)
 
-    def write(self, entries, *, atomic=True):
+    def write(self, entries, *, atomic=True, writer=None):
         if entries and self.refusal:
             raise KafkaError(self.refusal)
         for entry in entries:
             self.log.append(entry)
-            self.core.replay(entry)
+            self.core.replay(entry, writer.producer_id if writer else -1)
 
     def when_committed(self, callback):
         if self.committed == len(self.log):
@@ -127,7 +127,7 @@ class FakeHost:
 
 
 class FakeReplica:
-    topic_name, partition = OFFSETS_TOPIC, 0
+    topic_name, partition, leader_epoch = OFFSETS_TOPIC, 0, 0
 
     def __init__(self):
         self.is_leader, self.high_watermark = False, 0
@@ -144,7 +144,7 @@ class FakeReplica:
         for listener in self.leadership_listeners:
             listener(self)
 
-    def append(self, batch):
+    def append(self, batch, ticket=None):
         if self.refusal:
             raise KafkaError(self.refusal)
         header = batches.place(batch, self.log.end_offset, 0)

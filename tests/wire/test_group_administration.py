@@ -25,13 +25,6 @@ def test_an_unknown_key_type_is_refused(group):
 
 
 @pytest.mark.floodmark_only
-def test_a_transactional_client_is_told_why_it_cannot_start(group):
-    response = group.call(FindCoordinatorRequest("a", 1), 3)
-    assert response.error_code == ErrorCode.CLUSTER_AUTHORIZATION_FAILED
-    assert "transactions" in response.error_message
-
-
-@pytest.mark.floodmark_only
 def test_the_first_client_needs_no_retry(start_broker):
     with Connection(start_broker().bootstrap) as connection:
         assert connection.call(FindCoordinatorRequest("a"), 3).error_code == ErrorCode.NONE

@@ -24,6 +24,8 @@ from floodmark.runtime.environment import Environment
 
 Assignment = Sequence[Sequence[int]]
 
+_, TRANSACTIONS_TOPIC = INTERNAL_TOPICS
+
 TOPIC_PARTITIONS_MAX = 100_000
 REQUEST_PARTITIONS_MAX = 10_000
 COMMIT_TIMEOUT_S = 15.0
@@ -78,8 +80,8 @@ class Administration:
         check_topic_name(name)
         if name == _KAFKA_METADATA_TOPIC:
             raise KafkaError(ErrorCode.INVALID_REQUEST, f"The topic name {name} is reserved.")
-        if name == OFFSETS_TOPIC and partitions is None and assignment is None:
-            partitions, replication_factor, settings = self._offsets_topic()
+        if name in INTERNAL_TOPICS and partitions is None and assignment is None:
+            partitions, replication_factor, settings = self._internal_layout(name)
         topic_id = new_id(self._random.randbytes)
         async with store_timeout():
             while True:
@@ -95,6 +97,18 @@ class Administration:
                 topic = _within_limits(Topic(name, topic_id, replicas, dict(settings or {})))
                 if validate_only or await self._put(topic):
                     return topic
+
+    async def internal_topic(self, name: str) -> Topic:
+        """A coordinator's topic, which is created on first use."""
+        if topic := self._view.image.topics.get(name):
+            return topic
+        try:
+            return await self.create_topic(name)
+        except KafkaError as error:
+            if topic := self._view.image.topics.get(name):
+                return topic
+            reason = f"Cannot create {name}: {error}"
+            raise KafkaError(ErrorCode.COORDINATOR_NOT_AVAILABLE, reason) from None
 
     async def grow_topic(
         self,
@@ -197,15 +211,20 @@ class Administration:
             raise KafkaError(ErrorCode.UNKNOWN_TOPIC_OR_PARTITION, reason)
         return topic
 
-    def _offsets_topic(self) -> tuple[int, int | None, dict[str, str]]:
+    def _internal_layout(self, name: str) -> tuple[int, int | None, dict[str, str]]:
         settings = self._view.settings
-        overrides = {
-            "retention.ms": "-1",
-            "retention.bytes": "-1",
-            "segment.bytes": str(settings.offsets_topic_segment_bytes),
-        }
-        partitions = settings.offsets_topic_num_partitions
-        return partitions, settings.offsets_topic_replication_factor, overrides
+        overrides = {"cleanup.policy": "compact"}
+        if name == OFFSETS_TOPIC:
+            overrides["segment.bytes"] = str(settings.offsets_topic_segment_bytes)
+            partitions = settings.offsets_topic_num_partitions
+            return partitions, settings.offsets_topic_replication_factor, overrides
+        overrides["segment.bytes"] = str(settings.transaction_state_log_segment_bytes)
+        # A leader that lacked a Prepare record could abort what is half committed.
+        overrides["unclean.leader.election.enable"] = "false"
+        if settings.transaction_state_log_min_isr is not None:
+            overrides["min.insync.replicas"] = str(settings.transaction_state_log_min_isr)
+        partitions = settings.transaction_state_log_num_partitions
+        return partitions, settings.transaction_state_log_replication_factor, overrides
 
     def _check_name_is_free(self, name: str) -> None:
         topics = self._view.image.topics

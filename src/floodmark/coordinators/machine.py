@@ -4,6 +4,8 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple, Protocol
 
 from floodmark.protocol.errors import ErrorCode
+from floodmark.protocol.markers import Marker
+from floodmark.replication.transactions import Ticket
 
 
 class Entry(NamedTuple):
@@ -13,10 +15,23 @@ class Entry(NamedTuple):
     value: bytes | None
 
 
+class Writer(NamedTuple):
+    """The producer in whose transaction entries are written."""
+
+    producer_id: int
+    epoch: int
+    ticket: Ticket | None = None
+
+
 class Host(Protocol):
     """All that a core can do to the world."""
 
-    def write(self, entries: Sequence[Entry], *, atomic: bool = True) -> None:
+    partition: int
+    leader_epoch: int
+
+    def write(
+        self, entries: Sequence[Entry], *, atomic: bool = True, writer: Writer | None = None
+    ) -> None:
         """Append `entries` and replay them. They are not committed yet.
 
         Raises `KafkaError` with a code for the client. An atomic write has then left no trace.
@@ -40,8 +55,14 @@ class Host(Protocol):
 class Machine(Protocol):
     """The state of one partition of an internal topic, for one leader epoch."""
 
-    def replay(self, entry: Entry) -> None:
-        """The only way in which durable state changes. Raises `MalformedMessage`."""
+    def replay(self, entry: Entry, producer_id: int = -1) -> None:
+        """Durable state changes only by replay. Raises `MalformedMessage`.
+
+        With a producer id, the entry belongs to that producer's open transaction.
+        """
+
+    def replay_marker(self, marker: Marker) -> None:
+        """A transaction ends. Compaction may have removed any of its entries."""
 
     def resume(self) -> None:
         """The whole log is replayed and committed, and requests come next."""

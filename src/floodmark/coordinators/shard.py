@@ -13,11 +13,12 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
 from typing import Generic, NamedTuple, TypeVar
 
-from floodmark.coordinators.machine import Entry, Host, Machine
+from floodmark.coordinators.machine import Entry, Host, Machine, Writer
 from floodmark.metadata.view import ClusterView
 from floodmark.protocol import batches
 from floodmark.protocol.codec import MalformedMessage
 from floodmark.protocol.errors import ErrorCode, KafkaError
+from floodmark.protocol.markers import Marker, read_marker
 from floodmark.replication.replica import Replica
 from floodmark.runtime.environment import Clock
 from floodmark.runtime.tasks import TaskScope
@@ -34,12 +35,15 @@ LOAD_RETRY_S = 1.0
 _RECORD_OVERHEAD_BYTES = 24
 _TIMERS_EARLY_S = 0.002
 _COMMIT_TIMER = object()
+_NO_WRITER = Writer(-1, -1)
 
 #: Clients of a coordinator know nothing of its partition. These are Kafka's translations.
 _APPEND_ERRORS = {
     ErrorCode.NOT_LEADER_OR_FOLLOWER: ErrorCode.NOT_COORDINATOR,
     ErrorCode.KAFKA_STORAGE_ERROR: ErrorCode.NOT_COORDINATOR,
     ErrorCode.MESSAGE_TOO_LARGE: ErrorCode.UNKNOWN_SERVER_ERROR,
+    ErrorCode.INVALID_PRODUCER_EPOCH: ErrorCode.INVALID_PRODUCER_EPOCH,
+    ErrorCode.INVALID_TXN_STATE: ErrorCode.INVALID_TXN_STATE,
 }
 
 
@@ -59,6 +63,8 @@ class Shard(Generic[M]):
         new_machine: Callable[[Host], M],
     ) -> None:
         self.replica = replica
+        self.partition = replica.partition
+        self.leader_epoch = replica.leader_epoch
         #: Why requests are refused, or NONE.
         self.refusal = ErrorCode.COORDINATOR_LOAD_IN_PROGRESS
         self._name = f"{replica.topic_name}-{replica.partition}"
@@ -76,7 +82,9 @@ class Shard(Generic[M]):
         return self.refusal == ErrorCode.NOT_COORDINATOR
 
     def open(self) -> None:
+        self.replica.on_marker = self._note_marker
         if self.replica.log.start_offset < self._written_offset:
+            self.replica.is_being_replayed = True
             self._loading = self._tasks.spawn(self._load())
         else:
             self.replica.when_committed(self._written_offset, self._start_serving)
@@ -85,6 +93,8 @@ class Shard(Generic[M]):
         if self.closed:
             return
         self.refusal = ErrorCode.NOT_COORDINATOR
+        self.replica.on_marker = None
+        self.replica.is_being_replayed = False
         if self._loading:
             self._loading.cancel()
         for timer in self._timers.values():
@@ -94,17 +104,18 @@ class Shard(Generic[M]):
         while self._waiters:
             self._waiters.popleft().callback(ErrorCode.NOT_COORDINATOR)
 
-    def write(self, entries: Sequence[Entry], *, atomic: bool = True) -> None:
+    def write(
+        self, entries: Sequence[Entry], *, atomic: bool = True, writer: Writer | None = None
+    ) -> None:
         if not entries:
             return
         for part in [entries] if atomic else self._split(entries):
             if self.refusal:
                 raise KafkaError(self.refusal)
-            end_offset = self._append(part)
+            end_offset = self._append(part, writer or _NO_WRITER)
             for entry in part:
-                self.machine.replay(entry)
-            self._written_offset = end_offset
-            self.replica.when_committed(end_offset, partial(self._advance, end_offset))
+                self.machine.replay(entry, (writer or _NO_WRITER).producer_id)
+            self._note_written(end_offset)
 
     def when_committed(self, callback: Callable[[ErrorCode], None]) -> None:
         if self.refusal or self._committed_offset == self._written_offset:
@@ -129,6 +140,15 @@ class Shard(Generic[M]):
     def wall_ms(self) -> int:
         return self._clock.wall_ms()
 
+    def _note_written(self, end_offset: int) -> None:
+        self._written_offset = end_offset
+        self.replica.when_committed(end_offset, partial(self._advance, end_offset))
+
+    def _note_marker(self, marker: Marker, end_offset: int) -> None:
+        if not self._loading:  # Else the load reads on, and meets the marker in its turn.
+            self.machine.replay_marker(marker)
+        self._note_written(end_offset)
+
     async def _load(self) -> None:
         offset = self.replica.log.start_offset
         while offset < self._written_offset:
@@ -152,12 +172,18 @@ class Shard(Generic[M]):
                 offset = header.end_offset
             await asyncio.sleep(0)
         self._loading = None
+        self.replica.is_being_replayed = False
         self.replica.when_committed(self._written_offset, self._start_serving)
 
     def _replay_batch(self, header: batches.BatchHeader, batch: memoryview) -> None:
-        if not header.attributes & batches.CONTROL:
-            for record in batches.read_records(batch):
-                self.machine.replay(Entry(record.key or b"", record.value))
+        if not header.record_count:
+            return  # What compaction leaves of a producer's last batch.
+        if header.attributes & batches.CONTROL:
+            self.machine.replay_marker(read_marker(header, batch))
+            return
+        producer_id = header.producer_id if header.attributes & batches.TRANSACTIONAL else -1
+        for record in batches.read_records(batch):
+            self.machine.replay(Entry(record.key or b"", record.value), producer_id)
 
     def _start_serving(self, error: ErrorCode) -> None:
         if error:
@@ -177,9 +203,14 @@ class Shard(Generic[M]):
             used += size
         yield entries[start:]
 
-    def _append(self, entries: Sequence[Entry]) -> int:
+    def _append(self, entries: Sequence[Entry], writer: Writer) -> int:
         now_ms = self._clock.wall_ms()
-        batch = batches.build([batches.Record(key, value, now_ms) for key, value in entries])
+        batch = batches.build(
+            [batches.Record(key, value, now_ms) for key, value in entries],
+            attributes=0 if writer is _NO_WRITER else batches.TRANSACTIONAL,
+            producer_id=writer.producer_id,
+            producer_epoch=writer.epoch,
+        )
         try:
             if len(batch) > self.replica.settings.max_message_bytes:
                 logger.warning(
@@ -187,7 +218,7 @@ class Shard(Generic[M]):
                     *(len(batch), self._name),
                 )
                 raise KafkaError(ErrorCode.MESSAGE_TOO_LARGE)
-            return self.replica.append(batch).end_offset
+            return self.replica.append(batch, ticket=writer.ticket).end_offset
         except KafkaError as error:
             code = _APPEND_ERRORS.get(error.code, ErrorCode.COORDINATOR_NOT_AVAILABLE)
             raise KafkaError(code, str(error)) from None

@@ -1,21 +1,27 @@
 """Keeps a shard for each led partition of an internal topic, and routes keys to them."""
 
 import asyncio
+import contextlib
 import functools
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Generic, TypeVar
 
 from floodmark.coordinators.machine import Host, Machine
 from floodmark.coordinators.shard import Shard
+from floodmark.metadata.model import PartitionState
 from floodmark.metadata.view import ClusterView
 from floodmark.protocol.errors import ErrorCode, KafkaError
+from floodmark.protocol.identifiers import PartitionId
 from floodmark.replication.replica import Replica
 from floodmark.runtime.environment import Clock
 from floodmark.runtime.tasks import TaskScope
 
 M = TypeVar("M", bound=Machine)
 R = TypeVar("R")
+
+#: Keys to visit before other work gets a turn.
+SWEEP_STRIDE = 100
 
 
 @functools.lru_cache(maxsize=1024)
@@ -44,14 +50,14 @@ class Shards(Generic[M]):
         new_machine: Callable[[Host], M],
     ) -> None:
         self.led: dict[int, Shard[M]] = {}
-        self._topic_name = topic_name
+        self.topic_name = topic_name
         self._view = view
         self._clock = clock
         self._tasks = tasks
         self._new_machine = new_machine
 
     def follow_leadership(self, replica: Replica) -> None:
-        if replica.topic_name != self._topic_name:
+        if replica.topic_name != self.topic_name:
             return
         if shard := self.led.get(replica.partition):
             if shard.replica is not replica and not replica.is_leader:
@@ -68,15 +74,51 @@ class Shards(Generic[M]):
 
     def partition_for(self, key: str) -> int:
         """The partition that owns `key`, or -1 while there is no topic."""
-        topic = self._view.image.topics.get(self._topic_name)
+        topic = self._view.image.topics.get(self.topic_name)
         return partition_for(key, len(topic.assignment)) if topic else -1
 
-    def machine(self, key: str) -> M:
-        """The state that owns `key`, which may be ahead of what is committed."""
+    def partition_state(self, key: str) -> PartitionState | None:
+        """Who leads the partition that owns `key`, and in which epoch."""
+        image = self._view.image
+        if (topic := image.topics.get(self.topic_name)) is None:
+            return None
+        return image.partitions.get(PartitionId(topic.topic_id, self.partition_for(key)))
+
+    def shard(self, key: str) -> Shard[M]:
+        """The shard that owns `key`, if it is here and serves requests."""
         shard = self.led.get(self.partition_for(key))
         if shard is None or shard.refusal:
             raise KafkaError(shard.refusal if shard else ErrorCode.NOT_COORDINATOR)
-        return shard.machine
+        return shard
+
+    def machine(self, key: str) -> M:
+        """The state that owns `key`, which may be ahead of what is committed."""
+        return self.shard(key).machine
+
+    async def collect(self, look: Callable[[M], list[R]]) -> list[R]:
+        """What `look` finds in all the shards. Raises if one of them cannot tell."""
+        parts: list[asyncio.Future[list[R] | KafkaError]]
+        parts = [self.submit_to(partition, look, KafkaError) for partition in self.led]
+        found: list[R] = []
+        for part in await asyncio.gather(*parts):
+            if not isinstance(part, KafkaError):
+                found += part
+            elif part.code != ErrorCode.NOT_COORDINATOR:  # Else it is in another broker's answer.
+                raise part
+        return found
+
+    async def sweep(
+        self, keys: Callable[[M], Iterable[str]], visit: Callable[[M, str], None]
+    ) -> None:
+        """Visit every key of every shard. What fails is left for the next sweep."""
+        for shard in list(self.led.values()):
+            for count, key in enumerate(list(keys(shard.machine))):
+                if count % SWEEP_STRIDE == 0:
+                    await asyncio.sleep(0)
+                if shard.refusal:
+                    break
+                with contextlib.suppress(KafkaError):
+                    visit(shard.machine, key)
 
     def submit(
         self, key: str, operation: Callable[[M], R], refuse: Callable[[ErrorCode], R]

@@ -6,7 +6,7 @@ A handler returns one of three things, and replies always leave in request order
 - a future, if the request has had its effects and only the reply must wait. The connection goes on
   to its next request meanwhile;
 - a coroutine (it is an `async def`). The connection's next request waits for it, and it is
-  cancelled if the client goes away.
+  cancelled if the client goes away. Its result may be either of the above.
 
 An exception closes the connection, so handlers turn each `KafkaError` into their response.
 """
@@ -21,7 +21,7 @@ from floodmark.protocol.schema import Request, Response
 if TYPE_CHECKING:
     from floodmark.server.broker import Broker
 
-Reply = Response | None | asyncio.Future[Any] | Coroutine[Any, Any, Response]
+Reply = Response | None | asyncio.Future[Any] | Coroutine[Any, Any, Any]
 
 
 class CloseConnection(Exception):
@@ -35,6 +35,8 @@ class Call:
     client_id: str
     #: The client's IP address.
     client_host: str
+    #: A connection that this broker accepted later has a higher number.
+    connection: int = 0
     #: Whether another request waits behind this one, and whom to tell when one arrives.
     is_followed: bool = False
     on_followed: Callable[[], None] | None = None

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import itertools
 import logging
 from collections.abc import Callable
 from typing import NamedTuple
@@ -14,7 +15,9 @@ from floodmark.controller.membership import Membership
 from floodmark.controller.partition_requests import PartitionRequests
 from floodmark.controller.producer_ids import ProducerIdSource
 from floodmark.coordinators.groups.coordinator import GroupCoordinator
-from floodmark.metadata.settings import Endpoint, StaticSettings
+from floodmark.coordinators.transactions.coordinator import TransactionCoordinator
+from floodmark.coordinators.transactions.verification import Verifier
+from floodmark.metadata.settings import BrokerSettings, Endpoint, StaticSettings
 from floodmark.metadata.stores.interface import Store
 from floodmark.metadata.view import ClusterView
 from floodmark.replication.cleaning import keep_compacting
@@ -59,6 +62,8 @@ class Broker:
     partition_requests: PartitionRequests
     producer_ids: ProducerIdSource
     groups: GroupCoordinator
+    transactions: TransactionCoordinator
+    verifier: Verifier
     address: Endpoint
 
     def __init__(
@@ -71,6 +76,7 @@ class Broker:
         #: A handler's failure is its connection's to report, and does not stop the broker.
         self.handlers = TaskScope(lambda error: None)
         self.connections: dict[Connection, None] = {}
+        self.connection_numbers = itertools.count()
         self.fetch_sessions = FetchSessions(environment)
         self.deadlines = Deadlines(environment.clock)
         #: Whether it has registered, and so has owned up to any data that it may have lost.
@@ -147,15 +153,11 @@ class Broker:
         view = self.view
         self.replicas = Replicas(environment, view, self.storage, self.membership.incarnation)
         self.groups = GroupCoordinator(environment, view, self.replicas, tasks)
+        self.transactions = TransactionCoordinator(environment, view, self.replicas, tasks)
+        self.verifier = Verifier(environment.network, view, self.transactions, tasks)
         replication_factor = view.settings.default_replication_factor or options.replication_factor
         self.administration = Administration(environment, view, replication_factor)
-        offsets_factor = view.settings.offsets_topic_replication_factor
-        if offsets_factor is not None and offsets_factor < replication_factor:
-            logger.warning(
-                "offsets.topic.replication.factor is %d and other topics get %d replicas, so groups"
-                " can lose their offsets in a failure that their topics survive",
-                *(offsets_factor, replication_factor),
-            )
+        _warn_of_few_replicas(view.settings, replication_factor)
         self.partition_requests = PartitionRequests(view)
         self.producer_ids = ProducerIdSource(view)
         await self.replicas.start(tasks, is_trusted=self.membership.is_trusted)
@@ -211,5 +213,27 @@ class Broker:
         if hasattr(self, "groups"):
             self.replicas.close()
             self.groups.close()
+            self.transactions.close()
         self.deadlines.close()
         await self.tasks.close()
+
+
+def _warn_of_few_replicas(settings: BrokerSettings, usual_factor: int) -> None:
+    for name, factor, loss in (
+        (
+            "offsets.topic",
+            settings.offsets_topic_replication_factor,
+            "groups can lose their offsets",
+        ),
+        (
+            "transaction.state.log",
+            settings.transaction_state_log_replication_factor,
+            "transactions can be left half done",
+        ),
+    ):
+        if factor is not None and factor < usual_factor:
+            logger.warning(
+                "%s.replication.factor is %d and other topics get %d replicas, so %s in a failure"
+                " that their topics survive",
+                *(name, factor, usual_factor, loss),
+            )

@@ -45,6 +45,7 @@ class Connection(asyncio.Protocol):
         self._splitter = framing.FrameSplitter(broker.view.settings.socket_request_max_bytes)
         self._transport: asyncio.Transport | None = None
         self._host = ""
+        self._number = next(broker.connection_numbers)
         self._backlog: collections.deque[memoryview] = collections.deque()
         self._backlog_bytes = 0
         self._unanswered: collections.deque[_Unanswered] = collections.deque()
@@ -177,7 +178,7 @@ class Connection(asyncio.Protocol):
         if api is None or version not in api.versions:
             reply, version = registry.refuse(api_key, version), 0
         else:
-            call = Call(self._broker, version, client_id, self._host)
+            call = Call(self._broker, version, client_id, self._host, self._number)
             reply = api.handle(call, framing.read_request(api.request, header, frame))
             if reply is None:
                 return
@@ -196,6 +197,8 @@ class Connection(asyncio.Protocol):
     def _send_ready(self) -> None:
         unanswered = self._unanswered
         parts: list[Buffer] = []
+        if self._blocking and self._blocking[1].done():
+            self._unblock(self._blocking[1])
         try:
             while unanswered:
                 reply, version, correlation_id, size = unanswered[0]
@@ -213,6 +216,19 @@ class Connection(asyncio.Protocol):
                 self._blocking = None  # Nothing is begun after it, so its reply was the last.
             if parts and self._transport and not self._transport.is_closing():
                 self._transport.writelines(_gathered(parts))
+
+    def _unblock(self, handler: asyncio.Task[Any]) -> None:
+        """Let the next request begin, if this one has had its effects but has no reply yet."""
+        if not self._unanswered or handler.cancelled() or handler.exception():
+            return
+        if not isinstance(reply := handler.result(), Response):
+            self._blocking = None
+            _, version, correlation_id, size = self._unanswered.pop()
+            if reply is None:
+                self._unanswered_bytes -= size
+            else:
+                self._unanswered.append((reply, version, correlation_id, size))
+                reply.add_done_callback(self._advance)
 
     def _hang_up(self, error: Exception) -> None:
         """Drop the later requests. The earlier ones were sound, and still get their replies."""

@@ -22,7 +22,9 @@ _MODULES = (
     *("delete_records", "describe_configs", "alter_configs", "incremental_alter_configs"),
     *("list_config_resources", "describe_cluster", "describe_topic_partitions"),
     *("describe_log_dirs", "elect_leaders", "alter_partition_reassignments"),
-    *("list_partition_reassignments", "unregister_broker"),
+    *("list_partition_reassignments", "unregister_broker", "add_partitions_to_txn"),
+    *("add_offsets_to_txn", "end_txn", "txn_offset_commit", "write_txn_markers"),
+    *("describe_producers", "describe_transactions", "list_transactions"),
 )
 _SOFTWARE_LABEL = re.compile(r"[a-zA-Z0-9](?:[a-zA-Z0-9.-]*[a-zA-Z0-9])?")
 

@@ -1,20 +1,15 @@
 """The broker's group coordinator: the shards of `__consumer_offsets`, and their housekeeping."""
 
 import asyncio
-import contextlib
 from collections.abc import Sequence
 
 from floodmark.coordinators.groups.core import GroupCore
 from floodmark.coordinators.shards import Shards
 from floodmark.metadata.model import OFFSETS_TOPIC, Deletion, Record
 from floodmark.metadata.view import ClusterView
-from floodmark.protocol.errors import KafkaError
 from floodmark.replication.replicas import Replicas
 from floodmark.runtime.environment import Environment
 from floodmark.runtime.tasks import TaskScope
-
-#: Groups to check for expiry before other work gets a turn.
-EXPIRY_STRIDE = 100
 
 
 class GroupCoordinator(Shards[GroupCore]):
@@ -47,11 +42,4 @@ class GroupCoordinator(Shards[GroupCore]):
     async def _expire_periodically(self) -> None:
         while True:
             await asyncio.sleep(self._view.settings.offsets_retention_check_interval_ms / 1000)
-            for shard in list(self.led.values()):
-                for count, group_id in enumerate(list(shard.machine.groups)):
-                    if count % EXPIRY_STRIDE == 0:
-                        await asyncio.sleep(0)
-                    if shard.refusal:
-                        break
-                    with contextlib.suppress(KafkaError):  # The next round tries again.
-                        shard.machine.expire(group_id)
+            await self.sweep(lambda core: core.groups, GroupCore.expire)

@@ -8,17 +8,21 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from floodmark.coordinators.encoding import fits
 from floodmark.coordinators.groups import joining, records, retention
 from floodmark.coordinators.groups.group import Group, State, SyncReply
 from floodmark.coordinators.groups.ledger import Ledger
 from floodmark.coordinators.groups.records import NO_TIMESTAMP, OffsetKey, OffsetValue
-from floodmark.coordinators.machine import Entry, Host
+from floodmark.coordinators.machine import Entry, Host, Writer
 from floodmark.metadata.model import Topic
 from floodmark.metadata.view import ClusterView
 from floodmark.protocol.errors import ErrorCode, KafkaError
+from floodmark.protocol.markers import Marker
 from floodmark.protocol.messages.heartbeat import HeartbeatRequest
 from floodmark.protocol.messages.leave_group import MemberIdentity
+from floodmark.protocol.messages.offset_commit import OffsetCommitRequestPartition
 from floodmark.protocol.messages.sync_group import SyncGroupRequest
+from floodmark.protocol.messages.txn_offset_commit import TxnOffsetCommitRequestPartition
 from floodmark.protocol.schema import NO_UUID
 
 _TIMESTAMP_MAX = 2**63 - 1
@@ -39,6 +43,18 @@ class Commit(NamedTuple):
     leader_epoch: int = -1
     metadata: str = ""
 
+    @classmethod
+    def of(
+        cls,
+        topic: Topic | None,
+        asked: OffsetCommitRequestPartition | TxnOffsetCommitRequestPartition,
+    ) -> "Commit | None":
+        """None if there is no such partition."""
+        if topic is None or not 0 <= asked.partition_index < len(topic.assignment):
+            return None
+        offset, epoch = asked.committed_offset, asked.committed_leader_epoch
+        return cls(topic, asked.partition_index, offset, epoch, asked.committed_metadata or "")
+
 
 class GroupCore:
     def __init__(self, host: Host, view: ClusterView, random_bytes: Callable[[int], bytes]) -> None:
@@ -48,11 +64,14 @@ class GroupCore:
         self._view = view
         self._random_bytes = random_bytes
 
-    def replay(self, entry: Entry) -> None:
-        self.ledger.replay(entry)
+    def replay(self, entry: Entry, producer_id: int = -1) -> None:
+        self.ledger.replay(entry, producer_id)
+
+    def replay_marker(self, marker: Marker) -> None:
+        self.ledger.replay_marker(marker)
 
     def resume(self) -> None:
-        for group_id in (*self.ledger.groups, *self.ledger.offsets):
+        for group_id in (*self.ledger.groups, *self.ledger.offsets, *self.ledger.pending):
             if group_id not in self.groups:
                 group = Group(group_id, self._host, self.ledger.groups.get(group_id))
                 self.groups[group_id] = group
@@ -99,30 +118,39 @@ class GroupCore:
         return errors
 
     def commit(
-        self, group_id: str, committer: Committer, commits: Sequence[Commit], retention_ms: int = -1
+        self,
+        group_id: str,
+        committer: Committer,
+        commits: Sequence[Commit],
+        retention_ms: int = -1,
+        *,
+        writer: Writer | None = None,
     ) -> list[ErrorCode]:
         """Store offsets in one atomic write, except for those that get an error of their own."""
-        if not records.fits(group_id):
+        if not fits(group_id):
             raise KafkaError(ErrorCode.INVALID_GROUP_ID)
         if committer.generation < 0 and group_id not in self.groups:
             group = Group(group_id, self._host)
         else:
             group = self.group(group_id)
-        group.admit_commit(*committer)
+        if writer:
+            group.admit_transactional_commit(*committer)
+        else:
+            group.admit_commit(*committer)
         now_ms = self._host.wall_ms()
         deadline = max(0, min(now_ms + retention_ms, _TIMESTAMP_MAX))
         length_max = self._view.settings.offset_metadata_max_bytes
         entries, errors = [], []
         for topic, partition, offset, leader_epoch, metadata in commits:
             # Despite the setting's name, Kafka counts UTF-16 units.
-            if len(metadata.encode("utf-16-le")) > 2 * length_max or not records.fits(metadata):
+            if len(metadata.encode("utf-16-le")) > 2 * length_max or not fits(metadata):
                 errors.append(ErrorCode.OFFSET_METADATA_TOO_LARGE)
                 continue
             value = OffsetValue(offset, leader_epoch, metadata, now_ms, topic_id=topic.topic_id)
             value.expire_timestamp = NO_TIMESTAMP if retention_ms == -1 else deadline
             entries.append(records.offset_entry(OffsetKey(group_id, topic.name, partition), value))
             errors.append(ErrorCode.NONE)
-        self._host.write(entries)
+        self._host.write(entries, writer=writer)
         self.groups[group_id] = group
         return errors
 
@@ -155,7 +183,10 @@ class GroupCore:
         if group.state is not State.EMPTY:
             raise KafkaError(ErrorCode.NON_EMPTY_GROUP)
         group.save_emptiness()
-        self._erase(group_id, self.ledger.offsets.get(group_id, ()))
+        ledger = self.ledger
+        self._erase(
+            group_id, (*ledger.offsets.get(group_id, ()), *ledger.pending.get(group_id, ()))
+        )
         if group_id in self.ledger.groups:
             self._host.write([records.group_entry(group_id, None)])
         for member_id in list(group.pending):
@@ -166,7 +197,7 @@ class GroupCore:
         """Remove the offsets of a deleted topic. If that fails, `expire` does it later."""
         with contextlib.suppress(KafkaError):
             for group_id, offsets in list(self.ledger.offsets.items()):
-                self._erase(group_id, [key for key, v in offsets.items() if v.topic_id == topic_id])
+                self._tidy(group_id, [key for key, v in offsets.items() if v.topic_id == topic_id])
 
     def expire(self, group_id: str) -> None:
         """Remove offsets that are too old or have lost their topic, and a group with none left."""
@@ -176,8 +207,9 @@ class GroupCore:
         retention_ms = self._view.settings.offsets_retention_minutes * 60_000
         doomed = [key for key, value in offsets.items() if not self._is_current(key[0], value)]
         doomed += retention.expired(group, offsets, self._host.wall_ms(), retention_ms)
-        self._erase(group_id, dict.fromkeys(doomed))
-        if group.state is State.EMPTY and not group.pending and group_id not in self.ledger.offsets:
+        self._tidy(group_id, doomed)
+        has_offsets = group_id in self.ledger.offsets or group_id in self.ledger.pending
+        if group.state is State.EMPTY and not group.pending and not has_offsets:
             self.delete_group(group_id)
 
     def _is_current(self, topic_name: str, value: OffsetValue) -> bool:
@@ -185,7 +217,15 @@ class GroupCore:
         topic = self._view.image.topics.get(topic_name)
         return topic is not None and value.topic_id in (topic.topic_id, NO_UUID)
 
+    def _tidy(self, group_id: str, partitions: Iterable[tuple[str, int]]) -> None:
+        """Erase, but not where the tombstone would also undo an open transaction's offset."""
+        self._erase(group_id, [p for p in partitions if not self.ledger.is_pending(group_id, p)])
+
     def _erase(self, group_id: str, partitions: Iterable[tuple[str, int]]) -> None:
         stored = self.ledger.offsets.get(group_id, {})
-        keys = [OffsetKey(group_id, *partition) for partition in partitions if partition in stored]
+        keys = [
+            OffsetKey(group_id, *partition)
+            for partition in dict.fromkeys(partitions)
+            if partition in stored or self.ledger.is_pending(group_id, partition)
+        ]
         self._host.write([records.offset_entry(key, None) for key in keys], atomic=False)

@@ -94,6 +94,15 @@ class Group:
             raise KafkaError(error)
         self.keep_alive(member)
 
+    def admit_transactional_commit(
+        self, member_id: str, instance_id: str | None, generation: int
+    ) -> None:
+        """A producer from before KIP-447 names no member, and is fenced by its epoch alone."""
+        if generation < 0 and self.state is State.EMPTY:
+            self.save_emptiness()
+        elif generation >= 0 or member_id or instance_id is not None:
+            self._current(member_id, instance_id, generation)
+
     def sync(self, request: SyncGroupRequest, reply: SyncReply) -> None:
         member = self._current(request.member_id, request.group_instance_id, request.generation_id)
         if request.protocol_type not in (None, self.protocol_type) or (

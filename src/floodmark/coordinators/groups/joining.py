@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
-from floodmark.coordinators.groups import records
+from floodmark.coordinators.encoding import fits
 from floodmark.coordinators.groups.group import Group, JoinReply, State, join_refusal
 from floodmark.coordinators.groups.roster import Member
 from floodmark.metadata.settings import BrokerSettings
@@ -33,7 +33,7 @@ class Join:
     def check(self, settings: BrokerSettings) -> None:
         """Refuse what no group could accept."""
         request = self.request
-        if not request.group_id or not records.fits(request.group_id):
+        if not request.group_id or not fits(request.group_id):
             raise KafkaError(ErrorCode.INVALID_GROUP_ID)
         lowest, highest = (
             settings.group_min_session_timeout_ms,
@@ -42,7 +42,7 @@ class Join:
         if not lowest <= request.session_timeout_ms <= highest:
             raise KafkaError(ErrorCode.INVALID_SESSION_TIMEOUT)
         names = [request.protocol_type, request.group_instance_id or ""]
-        if not all(map(records.fits, names + [protocol.name for protocol in request.protocols])):
+        if not all(map(fits, names + [protocol.name for protocol in request.protocols])):
             raise KafkaError(ErrorCode.INVALID_REQUEST)
 
     def as_member(self) -> Member:

@@ -1,36 +1,86 @@
 """What a shard's log says: each group's last settled generation, and its offsets.
 
-It changes by `replay` and in no other way, so a new leader arrives at the same ledger.
+It changes by replay and in no other way, so a new leader arrives at the same ledger. Compaction
+keeps each key's last committed record, so that is the one that counts here too: a transaction that
+commits does not override what was written after its own record.
 """
 
 from dataclasses import dataclass, field
+from typing import TypeVar
 
+from floodmark.coordinators.encoding import read_value
 from floodmark.coordinators.groups import records
 from floodmark.coordinators.groups.records import GroupKey, GroupValue, OffsetKey, OffsetValue
 from floodmark.coordinators.machine import Entry
+from floodmark.protocol.markers import Marker
+
+V = TypeVar("V")
+
+#: A topic's name and a partition.
+Position = tuple[str, int]
+#: By producer id, in the order of the log. None for an offset that a later one has overtaken.
+Bids = dict[int, OffsetValue | None]
 
 
 @dataclass(slots=True)
 class Ledger:
     groups: dict[str, GroupValue] = field(default_factory=dict)
-    #: By group, then by topic name and partition.
-    offsets: dict[str, dict[tuple[str, int], OffsetValue]] = field(default_factory=dict)
+    #: By group.
+    offsets: dict[str, dict[Position, OffsetValue]] = field(default_factory=dict)
+    #: By group, the offsets in open transactions.
+    pending: dict[str, dict[Position, Bids]] = field(default_factory=dict)
+    #: By producer id, where its open transaction has written.
+    _written: dict[int, dict[tuple[str, Position], None]] = field(default_factory=dict)
 
-    def replay(self, entry: Entry) -> None:
+    def replay(self, entry: Entry, producer_id: int = -1) -> None:
         key = records.read_key(entry.key)
-        if isinstance(key, OffsetKey):
-            self._replay_offset(key, entry.value)
-        elif isinstance(key, GroupKey):
+        if isinstance(key, GroupKey):
             if entry.value is None:
                 self.groups.pop(key.group_id, None)
             else:
-                self.groups[key.group_id] = records.read_value(GroupValue, entry.value)
+                self.groups[key.group_id] = read_value(GroupValue, entry.value)
+        elif isinstance(key, OffsetKey):
+            group_id, position = key.group_id, (key.topic, key.partition)
+            if entry.value is None:
+                _discard(self.offsets, group_id, position)
+                _discard(self.pending, group_id, position)
+            elif producer_id < 0:
+                self._store(group_id, position, read_value(OffsetValue, entry.value))
+            else:
+                bids = self.pending.setdefault(group_id, {}).setdefault(position, {})
+                bids.pop(producer_id, None)
+                bids[producer_id] = read_value(OffsetValue, entry.value)
+                self._written.setdefault(producer_id, {})[group_id, position] = None
 
-    def _replay_offset(self, key: OffsetKey, value: bytes | None) -> None:
-        offsets = self.offsets.setdefault(key.group_id, {})
-        if value is not None:
-            offsets[key.topic, key.partition] = records.read_value(OffsetValue, value)
-            return
-        offsets.pop((key.topic, key.partition), None)
-        if not offsets:
-            del self.offsets[key.group_id]
+    def replay_marker(self, marker: Marker) -> None:
+        producer_id = marker.producer_id
+        for group_id, position in self._written.pop(producer_id, ()):
+            bids = self._bids(group_id, position)
+            if marker.is_commit and (value := bids.get(producer_id)):
+                self._store(group_id, position, value, producer_id)
+            bids.pop(producer_id, None)
+            if not bids:
+                _discard(self.pending, group_id, position)
+
+    def is_pending(self, group_id: str, position: Position) -> bool:
+        return position in self.pending.get(group_id, ())
+
+    def _bids(self, group_id: str, position: Position) -> Bids:
+        return self.pending.get(group_id, {}).get(position, {})
+
+    def _store(
+        self, group_id: str, position: Position, value: OffsetValue, producer_id: int = -1
+    ) -> None:
+        self.offsets.setdefault(group_id, {})[position] = value
+        bids = self._bids(group_id, position)
+        for bidder in bids:
+            if bidder == producer_id:
+                break
+            bids[bidder] = None
+
+
+def _discard(by_group: dict[str, dict[Position, V]], group_id: str, position: Position) -> None:
+    if held := by_group.get(group_id):
+        held.pop(position, None)
+        if not held:
+            del by_group[group_id]

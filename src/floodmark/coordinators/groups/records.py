@@ -1,27 +1,19 @@
-"""The records of `__consumer_offsets`, in Kafka's formats, so that Kafka's tools can read them.
-
-A key begins with two bytes for its kind, and a value with two bytes for its version.
-"""
+"""The records of `__consumer_offsets`, in Kafka's formats, so that Kafka's tools can read them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
+from floodmark.coordinators.encoding import PRIVATE_TAG, encode
 from floodmark.coordinators.machine import Entry
 from floodmark.protocol import codec
 from floodmark.protocol.schema import Message, wire
 
-M = TypeVar("M", bound=Message)
-
 NO_TIMESTAMP = -1
-STRING_BYTES_MAX = 32767
 
 _OFFSET_KEY_KIND = 1
 _GROUP_KEY_KIND = 2
 _OFFSET_VALUE_VERSION = 4
 _GROUP_VALUE_VERSION = 3
-#: Far from Kafka's own tags. Kafka skips those that it does not know.
-_PRIVATE_TAG = 10_000
 
 
 @dataclass(slots=True)
@@ -45,7 +37,7 @@ class OffsetValue(Message):
     v1_expire_timestamp: int = wire("int64", since=1, until=1, default=NO_TIMESTAMP)
     topic_id: bytes = wire("uuid", since=4, tag=0)
     #: Kafka falls back on version 1 for a commit with its own retention, and loses the topic id.
-    expire_timestamp: int = wire("int64", since=4, tag=_PRIVATE_TAG, default=NO_TIMESTAMP)
+    expire_timestamp: int = wire("int64", since=4, tag=PRIVATE_TAG, default=NO_TIMESTAMP)
 
 
 @dataclass(slots=True)
@@ -90,19 +82,14 @@ class Subscription(Message):
     topics: Sequence[str] = wire(["string"])
 
 
-def fits(text: str) -> bool:
-    """Whether a record can hold `text`. One that arrived as bad UTF-8 has grown in decoding."""
-    return len(text.encode()) <= STRING_BYTES_MAX
-
-
 def offset_entry(key: OffsetKey, value: OffsetValue | None) -> Entry:
-    encoded = None if value is None else _encode(value, _OFFSET_VALUE_VERSION)
-    return Entry(_encode(key, _OFFSET_KEY_KIND), encoded)
+    encoded = None if value is None else encode(value, _OFFSET_VALUE_VERSION)
+    return Entry(encode(key, _OFFSET_KEY_KIND), encoded)
 
 
 def group_entry(group_id: str, value: GroupValue | None) -> Entry:
-    encoded = None if value is None else _encode(value, _GROUP_VALUE_VERSION)
-    return Entry(_encode(GroupKey(group_id), _GROUP_KEY_KIND), encoded)
+    encoded = None if value is None else encode(value, _GROUP_VALUE_VERSION)
+    return Entry(encode(GroupKey(group_id), _GROUP_KEY_KIND), encoded)
 
 
 def read_key(data: bytes) -> OffsetKey | GroupKey | None:
@@ -111,12 +98,3 @@ def read_key(data: bytes) -> OffsetKey | GroupKey | None:
     if kind in OffsetKey.VERSIONS:
         return codec.decode(OffsetKey, kind, data, 2)
     return codec.decode(GroupKey, kind, data, 2) if kind == _GROUP_KEY_KIND else None
-
-
-def read_value(kind: type[M], data: bytes) -> M:
-    # Later versions only add tagged fields.
-    return codec.decode(kind, min(int.from_bytes(data[:2]), kind.VERSIONS[-1]), data, 2)
-
-
-def _encode(message: Message, version: int) -> bytes:
-    return version.to_bytes(2) + codec.encode(message, version)

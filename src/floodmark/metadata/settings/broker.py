@@ -184,7 +184,7 @@ class BrokerSettings:
         10 * MINUTE_MS, "How often committed offsets are checked for expiry.", ConfigType.LONG
     )
     offsets_commit_timeout_ms: int = _milliseconds(
-        5000, "How long an offset commit waits for its write to be acknowledged."
+        5000, "How long a request to a group or transaction coordinator waits for its write."
     )
     offset_metadata_max_bytes: int = _bytes(
         4096, "The longest note that a consumer may store with an offset.", minimum=0
@@ -200,6 +200,37 @@ class BrokerSettings:
     )
     group_max_size: int = declare(
         ConfigType.INT, INT_MAX, "The most members that a group may have.", minimum=1
+    )
+    transaction_max_timeout_ms: int = _milliseconds(
+        15 * MINUTE_MS, "The longest transaction timeout that a producer may ask for."
+    )
+    transactional_id_expiration_ms: int = _milliseconds(
+        7 * DAY_MS, "How long a transactional id is remembered after its last transaction."
+    )
+    transaction_remove_expired_transaction_cleanup_interval_ms: int = _milliseconds(
+        60 * MINUTE_MS, "How often transactional ids are checked for expiry."
+    )
+    transaction_state_log_replication_factor: int | None = declare(
+        ConfigType.SHORT,
+        None,
+        "The replicas of the topic of transaction states; unset, default.replication.factor.",
+        minimum=1,
+    )
+    transaction_state_log_min_isr: int | None = declare(
+        ConfigType.INT,
+        None,
+        "The min.insync.replicas that the topic of transaction states is created with; unset, "
+        "it follows the broker's.",
+        minimum=1,
+    )
+    transaction_state_log_num_partitions: int = declare(
+        ConfigType.INT,
+        50,
+        "The partitions that the topic of transaction states is created with.",
+        minimum=1,
+    )
+    transaction_state_log_segment_bytes: int = _bytes(
+        100 * MIB, "The segment size of the topic of transaction states.", minimum=1024
     )
     producer_id_expiration_ms: int = _milliseconds(
         DAY_MS, "How long a partition remembers the sequence numbers of an idle producer."

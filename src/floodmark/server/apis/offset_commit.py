@@ -51,9 +51,8 @@ def _resolve(
         for item in asked.partitions:
             index = item.partition_index
             results.append(result := OffsetCommitResponsePartition(index, unknown))
-            if topic and 0 <= index < len(topic.assignment):
-                offset, epoch = item.committed_offset, item.committed_leader_epoch
-                commits.append(Commit(topic, index, offset, epoch, item.committed_metadata or ""))
+            if commit := Commit.of(topic, item):
+                commits.append(commit)
                 undecided.append(result)
         topics.append(OffsetCommitResponseTopic(asked.name, asked.topic_id, results))
     return OffsetCommitResponse(topics=topics), commits, undecided

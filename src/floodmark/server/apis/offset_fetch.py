@@ -24,7 +24,7 @@ _NO_OFFSET = OffsetValue(offset=-1)
 
 async def handle(call: Call, request: OffsetFetchRequest) -> OffsetFetchResponse:
     if call.version >= 8:
-        groups = await asyncio.gather(*(_submit(call, group) for group in request.groups))
+        groups = await asyncio.gather(*(_submit(call, request, g) for g in request.groups))
         return OffsetFetchResponse(groups=groups)
     asked = OffsetFetchRequestGroup(request.group_id, topics=None)
     if request.topics is not None:
@@ -32,7 +32,7 @@ async def handle(call: Call, request: OffsetFetchRequest) -> OffsetFetchResponse
             OffsetFetchRequestTopics(topic.name, partition_indexes=topic.partition_indexes)
             for topic in request.topics
         ]
-    group = await _submit(call, asked)
+    group = await _submit(call, request, asked)
     topics = [
         OffsetFetchResponseTopic(topic.name, [_in_old_form(p) for p in topic.partitions])
         for topic in group.topics
@@ -40,11 +40,17 @@ async def handle(call: Call, request: OffsetFetchRequest) -> OffsetFetchResponse
     return OffsetFetchResponse(topics=topics, error_code=group.error_code)
 
 
-def _submit(call: Call, asked: OffsetFetchRequestGroup) -> asyncio.Future[OffsetFetchResponseGroup]:
+def _submit(
+    call: Call, request: OffsetFetchRequest, asked: OffsetFetchRequestGroup
+) -> asyncio.Future[OffsetFetchResponseGroup]:
     def fetch(core: GroupCore) -> OffsetFetchResponseGroup:
         if asked.topics is None:
-            return OffsetFetchResponseGroup(asked.group_id, _all(call, core, asked.group_id))
-        topics = [_some(call, core, asked.group_id, topic) for topic in asked.topics]
+            topics = _all(call, core, asked.group_id)
+        else:
+            topics = [_some(call, core, asked.group_id, topic) for topic in asked.topics]
+        if request.require_stable and asked.group_id in core.ledger.pending:
+            for topic in topics:
+                _withhold_unstable(core, asked.group_id, topic)
         return OffsetFetchResponseGroup(asked.group_id, topics)
 
     return call.broker.groups.submit(asked.group_id, fetch, partial(_refuse, call, asked))
@@ -77,6 +83,16 @@ def _some(
         for index in asked.partition_indexes
     ]
     return OffsetFetchResponseTopics(name, asked.topic_id, partitions)
+
+
+def _withhold_unstable(core: GroupCore, group_id: str, topic: OffsetFetchResponseTopics) -> None:
+    """A new owner must not start from an offset that a transaction is about to move (KIP-447)."""
+    topic.partitions = [
+        _partition(found.partition_index, _NO_OFFSET, ErrorCode.UNSTABLE_OFFSET_COMMIT)
+        if core.ledger.is_pending(group_id, (topic.name, found.partition_index))
+        else found
+        for found in topic.partitions
+    ]
 
 
 def _failed(asked: OffsetFetchRequestTopics, error: int) -> OffsetFetchResponseTopics:

@@ -1,7 +1,13 @@
-"""Produce v3-13: append now, and reply once the batches are committed."""
+"""Produce v3-13: append now, and reply once the batches are committed.
+
+A transaction's first batch for a partition waits for its coordinator's word before the append.
+"""
 
 import asyncio
+from collections.abc import Mapping
 
+from floodmark.coordinators.transactions.core import Producer
+from floodmark.coordinators.transactions.verification import Vocabulary
 from floodmark.protocol import batches
 from floodmark.protocol.compression import Compression
 from floodmark.protocol.errors import ErrorCode, KafkaError
@@ -16,11 +22,19 @@ from floodmark.protocol.messages.produce import (
     TopicProduceResponse,
 )
 from floodmark.replication.replica import Replica
+from floodmark.replication.transactions import Ticket
 from floodmark.server.api import Api, Call, CloseConnection, Reply
 from floodmark.server.deadlines import Deadlines
 from floodmark.server.redirection import current_leader
 
-_CODEC_POSITION = 22
+_ATTRIBUTES_POSITION = 22
+_REASONS = {
+    ErrorCode.INVALID_TXN_STATE: "The partition was not added to the transaction.",
+    ErrorCode.NOT_ENOUGH_REPLICAS: "The transaction's coordinator cannot confirm the write now.",
+}
+
+#: For each replica that needed verification, its ticket or why the write is refused.
+_Verdicts = Mapping[Replica, Ticket | ErrorCode]
 
 
 class _Reply:
@@ -66,6 +80,47 @@ class _Commit:
 
 
 def handle(call: Call, request: ProduceRequest) -> Reply:
+    if request.transactional_id is not None and (unverified := _draw_tickets(call, request)):
+        return _verify_and_produce(call, request, unverified)
+    return _produce(call, request, None)
+
+
+def _draw_tickets(call: Call, request: ProduceRequest) -> dict[Producer, dict[Replica, Ticket]]:
+    unverified: dict[Producer, dict[Replica, Ticket]] = {}
+    for topic in request.topic_data:
+        for data in topic.partition_data:
+            if not _attributes(data) & batches.TRANSACTIONAL:
+                continue
+            header = batches.read_header(data.records or b"")
+            producer_id, epoch = header.producer_id, header.producer_epoch
+            try:
+                replica = _leader(call, topic, data)
+                ticket = replica.begin_verification(producer_id, epoch, header.base_sequence)
+            except KafkaError:
+                continue  # The append will meet it again, or else lack a ticket.
+            if ticket is not None:
+                producer = Producer(request.transactional_id or "", producer_id, epoch)
+                unverified.setdefault(producer, {})[replica] = ticket
+    return unverified
+
+
+async def _verify_and_produce(
+    call: Call, request: ProduceRequest, unverified: Mapping[Producer, Mapping[Replica, Ticket]]
+) -> Reply:
+    # Producers retry on NOT_ENOUGH_REPLICAS, and know no code that says what is really amiss.
+    vocabulary = Vocabulary(
+        ErrorCode.TRANSACTION_ABORTABLE if call.version >= 11 else ErrorCode.INVALID_TXN_STATE,
+        ErrorCode.NOT_ENOUGH_REPLICAS,
+    )
+    verdicts: dict[Replica, Ticket | ErrorCode] = {}
+    for producer, tickets in unverified.items():
+        errors = await call.broker.verifier.verify(producer, list(tickets), vocabulary)
+        for (replica, ticket), error in zip(tickets.items(), errors, strict=True):
+            verdicts[replica] = error or ticket
+    return _produce(call, request, verdicts)
+
+
+def _produce(call: Call, request: ProduceRequest, verdicts: _Verdicts | None) -> Reply:
     topics: list[TopicProduceResponse] = []
     reply = _Reply(ProduceResponse(topics), call.broker.deadlines)
     refusal: KafkaError | None = None
@@ -73,7 +128,7 @@ def handle(call: Call, request: ProduceRequest) -> Reply:
         answers = []
         for data in topic.partition_data:
             try:
-                answers.append(_append(call, request.acks, topic, data, reply))
+                answers.append(_append(call, request, topic, data, verdicts, reply))
             except KafkaError as error:
                 refusal = error
                 answers.append(_refuse(call, topic, data.index, error, reply.response))
@@ -89,23 +144,46 @@ def handle(call: Call, request: ProduceRequest) -> Reply:
     return reply.future
 
 
-def _append(
-    call: Call, acks: int, topic: TopicProduceData, data: PartitionProduceData, reply: _Reply
-) -> PartitionProduceResponse:
-    if not -1 <= acks <= 1:
-        raise KafkaError(ErrorCode.INVALID_REQUIRED_ACKS)
+def _leader(call: Call, topic: TopicProduceData, data: PartitionProduceData) -> Replica:
     if call.version >= 13:
         replica = call.broker.replicas.leader_by_id(topic.topic_id, data.index)
     else:
         replica = call.broker.replicas.leader(topic.name, data.index)
     if replica.is_internal:
         raise KafkaError(ErrorCode.INVALID_TOPIC_EXCEPTION, "Clients may not write to this topic.")
-    batch = memoryview(data.records or b"")
-    if call.version < 7 and _is_zstd(batch):
+    return replica
+
+
+def _append(
+    call: Call,
+    request: ProduceRequest,
+    topic: TopicProduceData,
+    data: PartitionProduceData,
+    verdicts: _Verdicts | None,
+    reply: _Reply,
+) -> PartitionProduceResponse:
+    acks, batch = request.acks, memoryview(data.records or b"")
+    if not -1 <= acks <= 1:
+        raise KafkaError(ErrorCode.INVALID_REQUIRED_ACKS)
+    replica = _leader(call, topic, data)
+    ticket = None
+    if verdicts:
+        if isinstance(verdict := verdicts.get(replica), ErrorCode):
+            raise KafkaError(verdict, _REASONS.get(verdict))
+        ticket = verdict
+    if call.version < 7 and _attributes(data) & batches.COMPRESSION_MASK == Compression.ZSTD:
         raise KafkaError(ErrorCode.UNSUPPORTED_COMPRESSION_TYPE, "zstd needs Produce v7.")
     # Many clients default to acks=1, and under `strict` they too get the promise.
     must_commit = acks == -1 or (acks == 1 and replica.is_strict)
-    header = replica.append(batch, needs_quorum=must_commit)
+    try:
+        header = replica.append(batch, needs_quorum=must_commit, ticket=ticket)
+    except KafkaError as error:
+        if error.code == ErrorCode.INVALID_TXN_STATE and request.transactional_id is None:
+            raise KafkaError(ErrorCode.TRANSACTIONAL_ID_AUTHORIZATION_FAILED) from None  # As Kafka.
+        if error.code == ErrorCode.INVALID_TXN_STATE and verdicts and ticket is None:
+            # It began to lead while the request's other partitions were being verified.
+            raise KafkaError(ErrorCode.NOT_LEADER_OR_FOLLOWER) from None
+        raise
     append_time = header.max_timestamp if header.attributes & batches.LOG_APPEND_TIME else -1
     log = replica.log
     answer = PartitionProduceResponse(
@@ -119,10 +197,9 @@ def _append(
     return answer
 
 
-def _is_zstd(batch: memoryview) -> bool:
-    if len(batch) < batches.HEADER_BYTES:
-        return False
-    return batch[_CODEC_POSITION] & batches.COMPRESSION_MASK == Compression.ZSTD
+def _attributes(data: PartitionProduceData) -> int:
+    batch = data.records or b""
+    return batch[_ATTRIBUTES_POSITION] if len(batch) >= batches.HEADER_BYTES else 0
 
 
 def _refuse(

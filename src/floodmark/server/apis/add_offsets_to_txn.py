@@ -1,0 +1,27 @@
+"""AddOffsetsToTxn: adds a group's partition of the offsets topic to a transaction."""
+
+from floodmark.coordinators.shards import partition_for
+from floodmark.coordinators.transactions.core import Producer
+from floodmark.metadata.model import OFFSETS_TOPIC
+from floodmark.protocol.errors import KafkaError
+from floodmark.protocol.messages.add_offsets_to_txn import (
+    AddOffsetsToTxnRequest,
+    AddOffsetsToTxnResponse,
+)
+from floodmark.server.api import Api, Call
+from floodmark.server.transaction_requests import decide
+
+
+async def handle(call: Call, request: AddOffsetsToTxnRequest) -> AddOffsetsToTxnResponse:
+    name = request.transactional_id
+    producer = Producer(name, request.producer_id, request.producer_epoch, call.connection)
+    try:
+        topic = await call.broker.administration.internal_topic(OFFSETS_TOPIC)
+        added = [(topic, partition_for(request.group_id, len(topic.assignment)))]
+        await decide(call, name, lambda core: core.add_partitions(producer, added))
+    except KafkaError as error:
+        return AddOffsetsToTxnResponse(error_code=error.code)
+    return AddOffsetsToTxnResponse()
+
+
+API = Api(AddOffsetsToTxnRequest, range(0, 5), handle)

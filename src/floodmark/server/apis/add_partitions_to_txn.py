@@ -1,0 +1,85 @@
+"""AddPartitionsToTxn. Versions 0-3 are for producers; later ones are batches from brokers."""
+
+import asyncio
+from collections.abc import Iterable
+
+from floodmark.coordinators.transactions.core import Producer
+from floodmark.coordinators.transactions.messages import Claim, ClaimedTopic, ClaimsRequest
+from floodmark.metadata.model import Topic
+from floodmark.protocol.errors import ErrorCode, KafkaError
+from floodmark.protocol.messages.add_partitions_to_txn import (
+    AddPartitionsToTxnPartitionResult,
+    AddPartitionsToTxnResponse,
+    AddPartitionsToTxnResult,
+    AddPartitionsToTxnTopicResult,
+)
+from floodmark.protocol.schema import NO_UUID
+from floodmark.server.api import Api, Call, Reply
+from floodmark.server.transaction_requests import decide
+
+
+def handle(call: Call, request: ClaimsRequest) -> Reply:
+    if call.version < 4:
+        return _serve_producer(call, request)
+    work = _serve_broker(call, request)
+    if all(claim.verify_only for claim in request.transactions):
+        return call.broker.handlers.spawn(work)  # A leader's later questions need not wait.
+    return work
+
+
+async def _serve_producer(call: Call, request: ClaimsRequest) -> AddPartitionsToTxnResponse:
+    claim = Claim(
+        request.v3_and_below_transactional_id,
+        request.v3_and_below_producer_id,
+        request.v3_and_below_producer_epoch,
+        topics=[ClaimedTopic(t.name, t.partitions) for t in request.v3_and_below_topics],
+    )
+    result = await _serve(call, claim, call.connection)
+    return AddPartitionsToTxnResponse(results_by_topic_v3_and_below=result.topic_results)
+
+
+async def _serve_broker(call: Call, request: ClaimsRequest) -> AddPartitionsToTxnResponse:
+    results = await asyncio.gather(*(_serve(call, claim, None) for claim in request.transactions))
+    return AddPartitionsToTxnResponse(results_by_transaction=results)
+
+
+async def _serve(call: Call, claim: Claim, connection: int | None) -> AddPartitionsToTxnResult:
+    if claim.verify_only and all(topic.topic_id != NO_UUID for topic in claim.topics):
+        return _result(claim, await call.broker.transactions.verify(claim))
+    topics = call.broker.view.image.topics
+    found = [
+        _partition(topics.get(claimed.name), index)
+        for claimed in claim.topics
+        for index in claimed.partitions
+    ]
+    if None in found:
+        unknown, spared = ErrorCode.UNKNOWN_TOPIC_OR_PARTITION, ErrorCode.OPERATION_NOT_ATTEMPTED
+        return _result(claim, [spared if partition else unknown for partition in found])
+    if claim.verify_only:
+        return _result(claim, await call.broker.transactions.verify(claim))
+    name = claim.transactional_id
+    producer = Producer(name, claim.producer_id, claim.producer_epoch, connection)
+    try:
+        await decide(call, name, lambda core: core.add_partitions(producer, filter(None, found)))
+    except KafkaError as error:
+        return _result(claim, [error.code] * len(found))
+    return _result(claim, [ErrorCode.NONE] * len(found))
+
+
+def _partition(topic: Topic | None, index: int) -> tuple[Topic, int] | None:
+    return (topic, index) if topic and 0 <= index < len(topic.assignment) else None
+
+
+def _result(claim: Claim, errors: Iterable[ErrorCode]) -> AddPartitionsToTxnResult:
+    remaining = iter(errors)
+    topics = [
+        AddPartitionsToTxnTopicResult(
+            topic.name,
+            [AddPartitionsToTxnPartitionResult(p, next(remaining)) for p in topic.partitions],
+        )
+        for topic in claim.topics
+    ]
+    return AddPartitionsToTxnResult(claim.transactional_id, topics)
+
+
+API = Api(ClaimsRequest, range(0, 6), handle)

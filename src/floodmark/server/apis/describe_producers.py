@@ -1,0 +1,33 @@
+"""DescribeProducers: what the partitions that this broker leads remember of their producers."""
+
+from floodmark.controller.administration import check_topic_name
+from floodmark.protocol.errors import KafkaError
+from floodmark.protocol.messages.describe_producers import (
+    DescribeProducersRequest,
+    DescribeProducersResponse,
+    PartitionResponse,
+    ProducerState,
+    TopicResponse,
+)
+from floodmark.server.api import Api, Call
+
+
+def handle(call: Call, request: DescribeProducersRequest) -> DescribeProducersResponse:
+    topics = []
+    for asked in request.topics:
+        indexes = dict.fromkeys(asked.partition_indexes)
+        topics.append(TopicResponse(asked.name, [_describe(call, asked.name, i) for i in indexes]))
+    return DescribeProducersResponse(topics=topics)
+
+
+def _describe(call: Call, name: str, index: int) -> PartitionResponse:
+    try:
+        check_topic_name(name)
+        replica = call.broker.replicas.leader(name, index)
+    except KafkaError as error:
+        return PartitionResponse(index, error.code, error.message)
+    producers = [ProducerState(*facts) for facts in replica.log.producers.describe()]
+    return PartitionResponse(index, active_producers=producers)
+
+
+API = Api(DescribeProducersRequest, range(0, 1), handle)

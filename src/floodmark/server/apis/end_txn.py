@@ -1,0 +1,20 @@
+"""EndTxn v0-4: replies once the outcome is committed. Version 5 is for `transaction.version=2`."""
+
+from floodmark.coordinators.transactions.core import Producer
+from floodmark.protocol.errors import KafkaError
+from floodmark.protocol.messages.end_txn import EndTxnRequest, EndTxnResponse
+from floodmark.server.api import Api, Call
+from floodmark.server.transaction_requests import decide
+
+
+async def handle(call: Call, request: EndTxnRequest) -> EndTxnResponse:
+    name = request.transactional_id
+    producer = Producer(name, request.producer_id, request.producer_epoch, call.connection)
+    try:
+        await decide(call, name, lambda core: core.end(producer, commit=request.committed))
+    except KafkaError as error:
+        return EndTxnResponse(error_code=error.code)
+    return EndTxnResponse()
+
+
+API = Api(EndTxnRequest, range(0, 5), handle)

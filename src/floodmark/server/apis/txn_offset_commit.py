@@ -1,0 +1,80 @@
+"""TxnOffsetCommit v0-4: offsets that count once their transaction commits.
+
+Version 5 is for `transaction.version=2`.
+"""
+
+from floodmark.coordinators.groups.core import Commit, Committer, GroupCore
+from floodmark.coordinators.machine import Writer
+from floodmark.coordinators.transactions.core import Producer
+from floodmark.coordinators.transactions.verification import Vocabulary
+from floodmark.protocol.errors import ErrorCode, KafkaError
+from floodmark.protocol.messages.txn_offset_commit import (
+    TxnOffsetCommitRequest,
+    TxnOffsetCommitResponse,
+    TxnOffsetCommitResponsePartition,
+    TxnOffsetCommitResponseTopic,
+)
+from floodmark.server.api import Api, Call
+
+
+async def handle(call: Call, request: TxnOffsetCommitRequest) -> TxnOffsetCommitResponse:
+    topics, commits, undecided = [], [], []
+    for asked in request.topics:
+        topic = call.broker.view.image.topics.get(asked.name)
+        results = []
+        for item in asked.partitions:
+            index = item.partition_index
+            result = TxnOffsetCommitResponsePartition(index, ErrorCode.UNKNOWN_TOPIC_OR_PARTITION)
+            results.append(result)
+            if commit := Commit.of(topic, item):
+                commits.append(commit)
+                undecided.append(result)
+        topics.append(TxnOffsetCommitResponseTopic(asked.name, results))
+    if commits:
+        for result, error in zip(undecided, await _commit(call, request, commits), strict=True):
+            result.error_code = error
+    return TxnOffsetCommitResponse(topics=topics)
+
+
+async def _commit(
+    call: Call, request: TxnOffsetCommitRequest, commits: list[Commit]
+) -> list[ErrorCode]:
+    committer = Committer(request.member_id, request.group_instance_id, request.generation_id)
+
+    def refuse(error: ErrorCode) -> list[ErrorCode]:
+        if error == ErrorCode.GROUP_ID_NOT_FOUND:
+            error = ErrorCode.ILLEGAL_GENERATION
+        elif error == ErrorCode.COORDINATOR_LOAD_IN_PROGRESS and call.version < 2:
+            error = ErrorCode.COORDINATOR_NOT_AVAILABLE  # Those clients give up on it (KAFKA-7296).
+        return [error] * len(commits)
+
+    def commit(core: GroupCore) -> list[ErrorCode]:
+        return core.commit(request.group_id, committer, commits, writer=writer)
+
+    try:
+        writer = await _verified_writer(call, request)
+    except KafkaError as error:
+        return refuse(error.code)
+    return await call.broker.groups.submit(request.group_id, commit, refuse)
+
+
+async def _verified_writer(call: Call, request: TxnOffsetCommitRequest) -> Writer:
+    replica = call.broker.groups.shard(request.group_id).replica
+    producer = Producer(request.transactional_id, request.producer_id, request.producer_epoch)
+    try:
+        ticket = replica.begin_verification(producer.producer_id, producer.epoch)
+    except KafkaError as error:
+        is_fenced = error.code == ErrorCode.INVALID_PRODUCER_EPOCH
+        raise KafkaError(error.code if is_fenced else ErrorCode.NOT_COORDINATOR) from None
+    if ticket is not None:
+        vocabulary = Vocabulary(
+            ErrorCode.TRANSACTION_ABORTABLE if call.version >= 4 else ErrorCode.INVALID_TXN_STATE,
+            ErrorCode.COORDINATOR_LOAD_IN_PROGRESS,
+        )
+        (verdict,) = await call.broker.verifier.verify(producer, [replica], vocabulary)
+        if verdict:
+            raise KafkaError(verdict)
+    return Writer(producer.producer_id, producer.epoch, ticket)
+
+
+API = Api(TxnOffsetCommitRequest, range(0, 5), handle)

@@ -1,0 +1,30 @@
+"""What the handlers of a producer's requests to its transaction coordinator share."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from floodmark.coordinators.transactions.core import OldConnection, TransactionCore
+from floodmark.protocol.errors import ErrorCode, KafkaError
+from floodmark.server.api import Call, CloseConnection
+
+R = TypeVar("R")
+
+
+async def decide(
+    call: Call,
+    transactional_id: str,
+    operation: Callable[[TransactionCore], R],
+    *,
+    fenced_since: int = 2,
+) -> R:
+    """The committed result. `fenced_since` is the API's first version with PRODUCER_FENCED."""
+    try:
+        return await call.broker.transactions.decide(transactional_id, operation)
+    except OldConnection:
+        # After an error code, a client that does still use this connection would retry on it.
+        reason = f"transactional id {transactional_id[:200]!r} has moved to a newer one"
+        raise CloseConnection(reason) from None
+    except KafkaError as error:
+        if error.code == ErrorCode.PRODUCER_FENCED and call.version < fenced_since:
+            raise KafkaError(ErrorCode.INVALID_PRODUCER_EPOCH) from None
+        raise
