@@ -12,6 +12,7 @@ from floodmark.metadata.model import OFFSETS_TOPIC, Topic
 from floodmark.metadata.settings import StaticSettings
 from floodmark.protocol import batches
 from floodmark.protocol.errors import ErrorCode, KafkaError
+from floodmark.protocol.markers import build_marker
 from floodmark.protocol.messages.join_group import JoinGroupRequest, JoinGroupRequestProtocol
 from floodmark.protocol.messages.leave_group import MemberIdentity
 from floodmark.protocol.messages.sync_group import SyncGroupRequest, SyncGroupRequestAssignment
@@ -60,13 +61,18 @@ def leave(core, joined, group="g"):
 
 
 class FakeHost:
+    partition = leader_epoch = 0
+
     def __init__(self, **settings):
         self.view, self.random = new_view(**settings), Random(0)
         self.now_ms = 1_000_000
         self.log, self.committed = [], 0
         self.refusal = None
         self.waiters, self.timers = deque(), {}
-        self.core = GroupCore(self, self.view, self.random.randbytes)
+        self.core = self.new_core()
+
+    def new_core(self):
+        return GroupCore(self, self.view, self.random.randbytes)
 
     def write(self, entries, *, atomic=True, writer=None):
         if entries and self.refusal:
@@ -113,7 +119,8 @@ class FakeHost:
         self.timers.clear()
         del self.log[self.committed + kept :]
         self.committed = len(self.log)
-        self.core = GroupCore(self, self.view, self.random.randbytes)
+        self.leader_epoch += 1
+        self.core = self.new_core()
         for entry in self.log:
             self.core.replay(entry)
         self.core.resume()
@@ -134,6 +141,7 @@ class FakeReplica:
         self.log = SimpleNamespace(start_offset=0, end_offset=0)
         self.settings = SimpleNamespace(max_message_bytes=2000)
         self.batches, self.waiters = [], deque()
+        self.on_marker, self.is_being_replayed = None, False
         self.refusal = None
         self.leadership_listeners = []
 
@@ -151,6 +159,11 @@ class FakeReplica:
         self.batches.append(batch)
         self.log.end_offset = header.end_offset
         return header
+
+    def append_marker(self, marker):
+        end_offset = self.append(build_marker(marker, 0)).end_offset
+        if self.on_marker:
+            self.on_marker(marker, end_offset)
 
     def when_committed(self, end_offset, callback):
         if end_offset <= self.high_watermark:

@@ -8,10 +8,12 @@ import pytest
 
 from floodmark.coordinators.groups.coordinator import GroupCoordinator
 from floodmark.coordinators.groups.core import Commit, Committer
+from floodmark.coordinators.machine import Writer
 from floodmark.coordinators.shards import partition_for
 from floodmark.metadata.model import Deletion
 from floodmark.protocol import batches
 from floodmark.protocol.errors import ErrorCode
+from floodmark.protocol.markers import Marker
 from floodmark.runtime.tasks import TaskScope
 from simulation.loop import run
 from tests.coordinators.fakes import ORDERS, FakeReplica, commit, join, new_view
@@ -125,6 +127,29 @@ async def test_loading_outlasts_a_failed_read(stage):
     stage.replica.refusal = None
     await asyncio.sleep(5)
     assert await stage.fetch() == [1]
+
+
+@story
+async def test_a_marker_that_comes_during_the_load_is_replayed_after_its_offsets(stage):
+    commit(stage.groups.machine("g"), 1, writer=Writer(7, 0))
+    stage.replica.lead()
+    assert stage.replica.is_being_replayed
+    stage.replica.append_marker(Marker(7, 0, True, 0))
+    stage.replica.commit()
+    await asyncio.sleep(1)
+    assert (await stage.fetch(), stage.replica.is_being_replayed) == ([1], False)
+
+
+@story
+async def test_a_transactions_offset_is_not_shown_before_its_marker_is_committed(stage):
+    commit(stage.groups.machine("g"), 1, writer=Writer(7, 0))
+    stage.replica.commit()
+    stage.replica.append_marker(Marker(7, 0, True, 0))
+    answer = stage.fetch()
+    await asyncio.sleep(1)
+    assert not answer.done()
+    stage.replica.commit()
+    assert await answer == [1]
 
 
 @story

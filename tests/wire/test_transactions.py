@@ -93,7 +93,6 @@ def test_a_producer_may_repeat_its_request_for_a_new_epoch(producer, transactor)
     assert producer.init(held) == producer.init((held[0] + 1, 2)) == FENCED
 
 
-@pytest.mark.floodmark_only  # Kafka fences the producer with its own abort.
 def test_a_producer_that_asks_for_a_new_epoch_has_its_transaction_aborted(producer, topic):
     producer.begin(topic, b"a")
     assert producer.init((producer.producer_id, producer.epoch)) == NONE

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Iterable
 
 from floodmark.coordinators.transactions.core import Producer
+from floodmark.coordinators.transactions.links import QUESTIONS_PER_REQUEST_MAX
 from floodmark.coordinators.transactions.messages import Claim, ClaimedTopic, ClaimsRequest
 from floodmark.metadata.model import Topic
 from floodmark.protocol.errors import ErrorCode, KafkaError
@@ -39,7 +40,10 @@ async def _serve_producer(call: Call, request: ClaimsRequest) -> AddPartitionsTo
 
 
 async def _serve_broker(call: Call, request: ClaimsRequest) -> AddPartitionsToTxnResponse:
-    results = await asyncio.gather(*(_serve(call, claim, None) for claim in request.transactions))
+    results: list[AddPartitionsToTxnResult] = []
+    for start in range(0, len(request.transactions), QUESTIONS_PER_REQUEST_MAX):
+        claims = request.transactions[start : start + QUESTIONS_PER_REQUEST_MAX]
+        results += await asyncio.gather(*(_serve(call, claim, None) for claim in claims))
     return AddPartitionsToTxnResponse(results_by_transaction=results)
 
 

@@ -18,9 +18,9 @@ async def handle(call: Call, request: DescribeTransactionsRequest) -> DescribeTr
     return DescribeTransactionsResponse(transaction_states=states)
 
 
-async def _describe(call: Call, name: str) -> TransactionState:
+def _describe(call: Call, name: str) -> asyncio.Future[TransactionState]:
     def refuse(error: ErrorCode) -> TransactionState:
-        return TransactionState(error, name)
+        return TransactionState(error if name else ErrorCode.INVALID_REQUEST, name)
 
     def describe(core: TransactionCore) -> TransactionState:
         if (found := core.transactions.get(name)) is None:
@@ -31,9 +31,7 @@ async def _describe(call: Call, name: str) -> TransactionState:
             [TopicData(topic.name, topic.partitions) for topic in found.topics or ()],
         )
 
-    if not name:
-        return refuse(ErrorCode.INVALID_REQUEST)
-    return await call.broker.transactions.submit(name, describe, refuse)
+    return call.broker.transactions.submit(name, describe, refuse)
 
 
 API = Api(DescribeTransactionsRequest, range(0, 1), handle)
