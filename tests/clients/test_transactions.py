@@ -7,7 +7,7 @@ from contextlib import closing
 import aiokafka
 import kafka
 import pytest
-from confluent_kafka import KafkaError, KafkaException, Producer, TopicPartition
+from confluent_kafka import KafkaException, Producer, TopicPartition
 
 from harness import require_kafka, run_java_tool, wait_until
 from harness.clients import (
@@ -109,9 +109,8 @@ def test_a_successor_redoes_what_a_zombie_began_and_the_zombie_cannot_commit(boo
 
     transform(zombie := transactional_producer(bootstrap, topic))
     transform(successor := transactional_producer(bootstrap, topic))
-    with pytest.raises(KafkaException) as raised:
+    with pytest.raises(KafkaException, match="code=_FENCED"):
         zombie.commit_transaction(TIMEOUT_S)
-    assert raised.value.args[0].code() == KafkaError._FENCED
     successor.commit_transaction(TIMEOUT_S)
     assert committed_offsets(bootstrap, topic, source) == [2]
     wait_until(lambda: values(bootstrap, topic) == [b"A", b"B"])

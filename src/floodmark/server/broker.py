@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import itertools
 import logging
 from collections.abc import Callable
 from typing import NamedTuple
@@ -76,7 +75,6 @@ class Broker:
         #: A handler's failure is its connection's to report, and does not stop the broker.
         self.handlers = TaskScope(lambda error: None)
         self.connections: dict[Connection, None] = {}
-        self.connection_numbers = itertools.count()
         self.fetch_sessions = FetchSessions(environment)
         self.deadlines = Deadlines(environment.clock)
         #: Whether it has registered, and so has owned up to any data that it may have lost.

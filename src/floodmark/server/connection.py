@@ -6,6 +6,7 @@ nothing to group. Budgets bound what waits, and past them the socket is left unr
 
 import asyncio
 import collections
+import itertools
 import logging
 from typing import TYPE_CHECKING, Any, cast
 
@@ -34,6 +35,8 @@ LINGER_S = 3.0
 #: What a reply counts for while it waits behind a commit. A short request can have a long one.
 _HELD_REPLY_BYTES = 1 << 20
 _JOIN_BYTES_MAX = 64 << 10
+#: Only their order counts, so the brokers of one process can share them.
+_numbers = itertools.count()
 
 #: The response or its future, the version, the correlation id, and its share of the budget.
 _Unanswered = tuple[Response | asyncio.Future[Any], int, int, int]
@@ -45,7 +48,7 @@ class Connection(asyncio.Protocol):
         self._splitter = framing.FrameSplitter(broker.view.settings.socket_request_max_bytes)
         self._transport: asyncio.Transport | None = None
         self._host = ""
-        self._number = next(broker.connection_numbers)
+        self._number = next(_numbers)
         self._backlog: collections.deque[memoryview] = collections.deque()
         self._backlog_bytes = 0
         self._unanswered: collections.deque[_Unanswered] = collections.deque()
