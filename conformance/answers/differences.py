@@ -47,6 +47,7 @@ def _outcome(api, case, floodmark, kafka):
 
 _ALTER = "AlterConfigs|IncrementalAlterConfigs"
 _SHOW_SETTINGS = "CreateTopics|DescribeConfigs"
+_WITH_MARKERS = "markers|read_*committed, *|the abort of *|a transaction that timed out"
 _SETTINGS_OF_KAFKA = (
     *("compression.*.level", "file.delete.delay.ms", "local.retention.*", "preallocate"),
     *("remote.*", "segment.index.bytes", "segment.jitter.ms"),
@@ -61,6 +62,63 @@ DIFFERENCES = [
         [
             Place("ApiVersions", "the APIs", "api_keys/*|*_features/*", ABSENT),
             Place("ApiVersions", "the APIs", "finalized_features_epoch", -1),
+        ],
+    ),
+    Difference(
+        "Version 2 of the transaction protocol",
+        "EndTxn and TxnOffsetCommit end at version 4, and WriteTxnMarkers at 1. Produce never adds"
+        " a partition to a transaction.",
+        "Each has one more version. Produce 12 adds the partition, even with the feature off.",
+        "Clients use these only with `transaction.version=2`.",
+        [
+            Place("ApiVersions", "the APIs", "api_keys/2[68]/max_version", 4, 5),
+            Place("ApiVersions", "the APIs", "api_keys/27/max_version", 1, 2),
+            _outcome("Produce", "* not added|* after the commit", "TRANSACTION_ABORTABLE", "NONE"),
+        ],
+    ),
+    Difference(
+        "ListTransactions by a pattern (version 2)",
+        "Not advertised.",
+        "Supported.",
+        "A client's regular expression could hold up the broker.",
+        [Place("ApiVersions", "the APIs", "api_keys/66/max_version", 1, 2)],
+    ),
+    Difference(
+        "InitProducerId while the id has an open transaction",
+        "Waits for the abort, and succeeds.",
+        "`CONCURRENT_TRANSACTIONS` until the client asks again.",
+        "A restarted producer need not back off.",
+        [_outcome("InitProducerId", "a successor's first *", "NONE", "CONCURRENT_TRANSACTIONS")],
+    ),
+    Difference(
+        "InitProducerId with the epoch of a transaction that timed out",
+        "Gives the next epoch.",
+        "`PRODUCER_FENCED`",
+        "No other producer has taken the id, so this one may go on.",
+        [
+            _outcome(
+                "InitProducerId",
+                "a producer that goes on after a time-out",
+                "NONE",
+                "PRODUCER_FENCED|INVALID_PRODUCER_EPOCH",
+            )
+        ],
+    ),
+    Difference(
+        "The base sequence of a transaction's marker",
+        "The coordinator's number for the transaction.",
+        "-1",
+        "A late copy of a marker must not end the next transaction.",
+        [Place("Fetch", _WITH_MARKERS, "*/base_sequence", kafka=-1)],
+    ),
+    Difference(
+        "The aborted transactions in a fetch",
+        "Those that overlap the returned batches.",
+        "Later ones too.",
+        "A consumer needs no others.",
+        [
+            Place("Fetch", f"read_committed, {moment}", "*/aborted_transactions/?", ABSENT)
+            for moment in ("with the later one aborted", "a batch before any transaction")
         ],
     ),
     Difference(
@@ -277,6 +335,8 @@ DIFFERENCES = [
 FAULTS = [
     Place("Produce", "*", "*/log_start_offset", -1),
     Place("Produce", "a record from *|a record without a key*", "*/record_errors/0", ABSENT),
+    _outcome("CreateTopics", "min.compaction.lag.ms=6 *", "NONE", "INVALID_CONFIG"),
+    _outcome("DescribeConfigs", "min.compaction.lag.ms=6 *", "NONE", "UNKNOWN_TOPIC_OR_PARTITION"),
     Place("ListOffsets", "a partition twice", "* again", kafka=ABSENT),
     Place("OffsetCommit", "no partitions", "topics/*", kafka=ABSENT),
     _outcome(

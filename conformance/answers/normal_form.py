@@ -91,7 +91,8 @@ class Normalizer:
 
     def _list(self, name, entries):
         if not all(map(is_dataclass, entries)):
-            return [self._value(name, entry) for entry in entries]
+            values = [self._value(name, entry) for entry in entries]
+            return sorted(values) if name == "partitions" else values
         if self._keeps_order or name in _ORDERED:
             return {position: self._value(name, entry) for position, entry in enumerate(entries)}
         keyed = {}

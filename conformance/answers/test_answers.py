@@ -13,7 +13,7 @@ from floodmark.protocol.messages.fetch import FetchRequest
 from harness import FloodmarkProcess
 
 #: No request makes these fail on a healthy broker without access control.
-INFALLIBLE = {"DescribeLogDirs", "ListGroups", "ListPartitionReassignments"}
+INFALLIBLE = {"DescribeLogDirs", "ListGroups", "ListPartitionReassignments", "ListTransactions"}
 
 
 @pytest.fixture
@@ -51,7 +51,7 @@ def test_every_api_is_compared_when_it_refuses_and_when_it_serves(complete):
     refused = {e.api for e in complete.exchanges if is_refusal(e.answer)}
     served = {e.api for e in complete.exchanges if not is_refusal(e.answer)}
     assert served - refused == INFALLIBLE
-    # These need a second broker in order to succeed, as tests/cluster gives them.
+    # It needs a second broker in order to succeed.
     assert refused - served == {"UnregisterBroker"}
 
 

@@ -69,6 +69,7 @@ def fetches(talk):
 
     waiting = talk.fetch_request(topic, partitions=(2,), min_bytes=1, max_wait_ms=TIMEOUT_MS)
     finish = talk.ask_later("a wait that a write ends", waiting)
+    talk.settle()  # If its first read races the write, Kafka reports the old high watermark.
     talk.write(topic, b"x" * 99, partition=2, timestamp=THEN)
     finish()
     talk.write(topic, b"x" * 99, timestamp=THEN, codec=Compression.ZSTD)

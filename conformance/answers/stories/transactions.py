@@ -135,9 +135,7 @@ def fencing(talk):
     topic, group, old = talk.topic(), talk.name("group"), Producer(talk).start()
     old.write(topic)
     talk.ask("a group", old.add_group(group))
-    new = Producer(talk)
-    talk.ask("a successor, during a transaction", new.init())
-    new.start("a successor, after the abort")
+    new = Producer(talk).start("a successor, once the transaction is aborted")
     talk.ask("the abort of a fenced producer", talk.fetch_request(topic, isolation_level=1))
     talk.ask("a fenced producer", old.produce(topic, 1))
     liars = {
@@ -163,6 +161,12 @@ def fencing(talk):
 
 
 @story(InitProducerIdRequest)
+def succession(talk):
+    Producer(talk).start().write(talk.topic())
+    talk.ask("a successor's first try, during a transaction", Producer(talk).init())
+
+
+@story(InitProducerIdRequest)
 def time_outs(talk):
     topic, producer = talk.topic(), Producer(talk, timeout_ms=1).start()
     talk.ask("a partition", producer.add(topic))
@@ -171,7 +175,7 @@ def time_outs(talk):
     talk.ask("a transaction that timed out", producer.end())
     talk.ask("a transaction that timed out", producer.add(topic))
     talk.ask("a transaction that timed out", talk.fetch_request(topic, isolation_level=1))
-    talk.ask("a transaction that timed out", producer.init())
+    talk.ask("a producer that goes on after a time-out", producer.init())
 
 
 @story(ProduceRequest)
