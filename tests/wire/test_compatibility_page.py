@@ -13,11 +13,15 @@ PAGE = Path(__file__).parents[2] / "docs/compatibility.md"
 ROW = re.compile(r"\| (\w+) \| (\d+) \| (\d+)(?:-(\d+))? \|$", re.MULTILINE)
 
 
+def section(heading):
+    return PAGE.read_text().split(f"\n{heading}\n")[1].split("\n#")[0]
+
+
 @pytest.mark.floodmark_only
 def test_page_agrees_with_api_versions(wire):
     documented = {
         (name, int(key), int(lowest), int(highest or lowest))
-        for name, key, lowest, highest in ROW.findall(PAGE.read_text())
+        for name, key, lowest, highest in ROW.findall(section("## APIs"))
     }
     assert documented == {
         (api_key_map[a.api_key].title().replace("_", ""), a.api_key, a.min_version, a.max_version)
@@ -26,6 +30,5 @@ def test_page_agrees_with_api_versions(wire):
 
 
 def test_page_has_the_declared_differences():
-    section = PAGE.read_text().split("### In the answers\n")[1].split("\n#")[0]
-    rows = [line for line in section.splitlines() if line.startswith("|")]
+    rows = [line for line in section("### In the answers").splitlines() if line.startswith("|")]
     assert rows[2:] == [difference.row() for difference in DIFFERENCES]
