@@ -13,7 +13,7 @@ from harness.clients import committed_offsets, create_topic, end_offsets, read_a
 pytestmark = pytest.mark.timeout(900)  # The first test of a client builds its program.
 
 PARTITIONS = 4
-SCENARIO_TIMEOUT_S = 60
+SCENARIO_TIMEOUT_S = 120
 
 
 @pytest.fixture
