@@ -5,12 +5,12 @@ from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
-from conformance.answers.differences import ABSENT, DIFFERENCES, FAULTS
+from conformance.answers.differences import ABSENT, DIFFERENCES
 from conformance.answers.talk import Exchange, Talk
 from floodmark.protocol.messages.api_versions import ApiVersionsRequest
 from harness.wire import Connection
 
-PLACES = (*(place for difference in DIFFERENCES for place in difference.places), *FAULTS)
+PLACES = tuple(place for difference in DIFFERENCES for place in difference.places)
 
 _plays = itertools.count()
 
@@ -118,8 +118,6 @@ class Comparison:
         self.exchanges.append(theirs)
         if undeclared:
             self.tally["undeclared"] += 1
-        elif any(place in FAULTS for place in places):
-            self.tally["faults"] += 1
         else:
             self.tally["declared" if places else "identical"] += 1
         return undeclared
@@ -133,6 +131,5 @@ class Comparison:
             f" {len(cases)} cases, in {len(versions)} versions of {len(apis)} APIs",
             f"{self.tally['identical']:6,} identical",
             f"{self.tally['declared']:6,} with only declared differences",
-            f"{self.tally['faults']:6,} with a known fault",
             f"{self.tally['undeclared']:6,} with an undeclared difference",
         ]

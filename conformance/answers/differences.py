@@ -331,18 +331,5 @@ DIFFERENCES = [
     ),
 ]
 
-#: Differences that nobody wants. They are counted apart, and are held to the same two rules.
-FAULTS = [
-    Place("Produce", "*", "*/log_start_offset", -1),
-    Place("Produce", "a record from *|a record without a key*", "*/record_errors/0", ABSENT),
-    _outcome("CreateTopics", "min.compaction.lag.ms=6 *", "NONE", "INVALID_CONFIG"),
-    _outcome("DescribeConfigs", "min.compaction.lag.ms=6 *", "NONE", "UNKNOWN_TOPIC_OR_PARTITION"),
-    Place("ListOffsets", "a partition twice", "* again", kafka=ABSENT),
-    Place("OffsetCommit", "no partitions", "topics/*", kafka=ABSENT),
-    _outcome(
-        "CreateTopics", "no partitions and *", "INVALID_REPLICATION_FACTOR", "INVALID_PARTITIONS"
-    ),
-]
-
 if __name__ == "__main__":
     print(*(difference.row() for difference in DIFFERENCES), sep="\n")

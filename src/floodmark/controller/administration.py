@@ -24,7 +24,6 @@ from floodmark.runtime.environment import Environment
 
 Assignment = Sequence[Sequence[int]]
 
-_, TRANSACTIONS_TOPIC = INTERNAL_TOPICS
 
 TOPIC_PARTITIONS_MAX = 100_000
 REQUEST_PARTITIONS_MAX = 10_000
@@ -247,14 +246,14 @@ class Administration:
         if replication_factor is None:
             replication_factor = self._default_replication_factor
         brokers = list(image.brokers.values())
+        if replication_factor > 0 and not 0 < partitions <= TOPIC_PARTITIONS_MAX:
+            raise _bad_partition_count()
         if not 0 < replication_factor <= len(brokers):
             reason = (
                 f"The replication factor is {replication_factor}, but must be at least 1 and at"
                 f" most the number of brokers that are up, which is {len(brokers)}."
             )
             raise KafkaError(ErrorCode.INVALID_REPLICATION_FACTOR, reason)
-        if not 0 < partitions <= TOPIC_PARTITIONS_MAX:
-            raise _bad_partition_count()
         return place(image, brokers, partitions, replication_factor)
 
     def _checked(

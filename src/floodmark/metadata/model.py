@@ -16,7 +16,8 @@ from floodmark.protocol.identifiers import PartitionId, id_from_text, id_to_text
 FORMAT_VERSION = 1
 NO_LEADER = -1
 OFFSETS_TOPIC = "__consumer_offsets"
-INTERNAL_TOPICS = (OFFSETS_TOPIC, "__transaction_state")
+TRANSACTIONS_TOPIC = "__transaction_state"
+INTERNAL_TOPICS = (OFFSETS_TOPIC, TRANSACTIONS_TOPIC)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

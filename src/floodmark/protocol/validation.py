@@ -1,5 +1,7 @@
 """Checks a produced batch, so that nothing is stored that a consumer could not read."""
 
+import itertools
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from floodmark.protocol import batches, compression
@@ -10,6 +12,7 @@ from floodmark.protocol.varints import read_unsigned
 _INT64_MAX = 2**63 - 1
 _MAGIC_POSITION = 16
 _NULL = 1
+_RECORDS_NAMED_MAX = 1000
 #: By a length's first byte: the size of the whole field, or 0 if that byte does not settle it.
 _FIELD_BYTES = tuple(
     1 if byte == _NULL else 0 if byte & 0x81 else 1 + (byte >> 1) for byte in range(256)
@@ -28,6 +31,17 @@ class BatchRules(NamedTuple):
     needs_sequences: bool = True
 
 
+class NotOneBatch(KafkaError):
+    """Kafka finds this before it looks at the partition, and so tells nothing of the log."""
+
+
+class BadRecords(KafkaError):
+    def __init__(self, code: ErrorCode, message: str, indexes: Iterable[int]) -> None:
+        super().__init__(code, message)
+        #: Their places in the batch.
+        self.indexes = list(itertools.islice(indexes, _RECORDS_NAMED_MAX))
+
+
 def admit(batch: memoryview, rules: BatchRules, now_ms: int) -> BatchHeader:
     """Check that `batch` is one sound batch, and settle its timestamps in place."""
     header = _check_envelope(batch, rules)
@@ -43,7 +57,9 @@ def admit(batch: memoryview, rules: BatchRules, now_ms: int) -> BatchHeader:
         reason = "they end too early" if isinstance(error, IndexError) else error
         raise _invalid(f"The batch's records are malformed: {reason}.") from None
     if is_keyless and rules.needs_keys:
-        raise _invalid("A compacted topic takes no record without a key.")
+        keyless = (i for i, record in enumerate(batches.read_records(batch)) if record.key is None)
+        reason = "A compacted topic takes no record without a key."
+        raise BadRecords(ErrorCode.INVALID_RECORD, reason, keyless)
 
     if rules.log_append_time:
         if attributes & batches.LOG_APPEND_TIME:
@@ -53,7 +69,10 @@ def admit(batch: memoryview, rules: BatchRules, now_ms: int) -> BatchHeader:
     else:
         attributes &= ~batches.LOG_APPEND_TIME
         max_timestamp = header.base_timestamp + delta_max
-        _check_timestamps(header.base_timestamp + delta_min, max_timestamp, rules, now_ms)
+        if problem := _untimely(header.base_timestamp + delta_min, max_timestamp, rules, now_ms):
+            times = enumerate(record.timestamp for record in batches.read_records(batch))
+            untimely = (index for index, time in times if _untimely(time, time, rules, now_ms))
+            raise BadRecords(ErrorCode.INVALID_TIMESTAMP, problem, untimely)
     if max_timestamp != header.max_timestamp or attributes != header.attributes:
         mended = header._replace(max_timestamp=max_timestamp, attributes=attributes)
         return batches.rewrite_header(batch, mended)
@@ -65,15 +84,16 @@ def _check_envelope(batch: memoryview, rules: BatchRules) -> BatchHeader:
     if size > _MAGIC_POSITION and batch[_MAGIC_POSITION] != batches.MAGIC:
         known = batch[_MAGIC_POSITION] < batches.MAGIC
         code = ErrorCode.INVALID_RECORD if known else ErrorCode.CORRUPT_MESSAGE
-        raise KafkaError(code, "Only record batches of format 2 are accepted.")
+        raise NotOneBatch(code, "Only record batches of format 2 are accepted.")
     if size < HEADER_BYTES:
-        raise _invalid("The request holds no whole record batch.")
+        raise NotOneBatch(ErrorCode.INVALID_RECORD, "The request holds no whole record batch.")
     header = batches.read_header(batch)
     stated_size = header.length + batches.PREFIX_BYTES
     if stated_size < HEADER_BYTES:
         raise KafkaError(ErrorCode.CORRUPT_MESSAGE, "The batch is shorter than its header.")
     if stated_size != size:
-        raise _invalid("A produce request must hold exactly one whole batch for a partition.")
+        reason = "A produce request must hold exactly one whole batch for a partition."
+        raise NotOneBatch(ErrorCode.INVALID_RECORD, reason)
     if size > bytes_max:
         reason = f"The batch has {size} bytes, and max.message.bytes is {bytes_max}."
         raise KafkaError(ErrorCode.MESSAGE_TOO_LARGE, reason)
@@ -203,18 +223,16 @@ def _skip_headers(data: bytes | bytearray, at: int) -> int:
     return at
 
 
-def _check_timestamps(earliest: int, latest: int, rules: BatchRules, now_ms: int) -> None:
+def _untimely(earliest: int, latest: int, rules: BatchRules, now_ms: int) -> str | None:
     if earliest == NO_TIMESTAMP:
         earliest = latest
     if earliest == NO_TIMESTAMP:
-        return
+        return None
     if now_ms - earliest > rules.before_max_ms:
-        reason = f"Timestamp {earliest} is older than message.timestamp.before.max.ms allows."
-    elif latest - now_ms > rules.after_max_ms or latest > _INT64_MAX:
-        reason = f"Timestamp {latest} is later than message.timestamp.after.max.ms allows."
-    else:
-        return
-    raise KafkaError(ErrorCode.INVALID_TIMESTAMP, reason)
+        return f"Timestamp {earliest} is older than message.timestamp.before.max.ms allows."
+    if latest - now_ms > rules.after_max_ms or latest > _INT64_MAX:
+        return f"Timestamp {latest} is later than message.timestamp.after.max.ms allows."
+    return None
 
 
 def _invalid(reason: str) -> KafkaError:

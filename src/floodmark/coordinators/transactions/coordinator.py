@@ -5,12 +5,12 @@ import contextlib
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
-from floodmark.controller.administration import TRANSACTIONS_TOPIC
 from floodmark.coordinators.machine import Host
 from floodmark.coordinators.shards import Shards
 from floodmark.coordinators.transactions.core import Producer, TransactionCore
 from floodmark.coordinators.transactions.marking import Courier
 from floodmark.coordinators.transactions.messages import Claim
+from floodmark.metadata.model import TRANSACTIONS_TOPIC
 from floodmark.metadata.view import ClusterView
 from floodmark.protocol.errors import ErrorCode, KafkaError
 from floodmark.protocol.identifiers import PartitionId

@@ -23,6 +23,9 @@ def validate_topic_overrides(overrides: Mapping[str, str | None]) -> None:
             raise SettingError(f"The topic setting {name} is not supported; leave it out.")
         else:
             raise SettingError(f"Unknown topic setting {shown(name)}{_topic_hint(name)}")
+    lag_min, lag_max = (overrides.get(f"{end}.compaction.lag.ms") for end in ("min", "max"))
+    if lag_min and lag_max and int(lag_min) > int(lag_max):
+        raise SettingError("min.compaction.lag.ms may not be above max.compaction.lag.ms.")
 
 
 def validate_broker_overrides(overrides: Mapping[str, str | None]) -> None:

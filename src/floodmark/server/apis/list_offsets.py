@@ -24,7 +24,7 @@ async def handle(call: Call, request: ListOffsetsRequest) -> ListOffsetsResponse
     topics = []
     for topic in request.topics:
         answers = []
-        for wanted in topic.partitions:
+        for wanted in {p.partition_index: p for p in topic.partitions}.values():
             answer = ListOffsetsPartitionResponse(wanted.partition_index)
             if asked[topic.name, wanted.partition_index] > 1:
                 answer.error_code = ErrorCode.INVALID_REQUEST

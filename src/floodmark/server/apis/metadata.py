@@ -9,7 +9,6 @@ from floodmark.metadata.image import Image
 from floodmark.metadata.model import (
     INTERNAL_TOPICS,
     NO_LEADER,
-    OFFSETS_TOPIC,
     PartitionState,
     Topic,
 )
@@ -51,14 +50,10 @@ def handle(call: Call, request: MetadataRequest) -> Reply:
         return _respond(call, request, [_by_id(call, topic_id) for topic_id in ids])
     names = list(dict.fromkeys(topic.name or "" for topic in asked))
     if request.allow_auto_topic_creation and view.settings.auto_create_topics_enable:
-        missing = [name for name in names if name not in view.image.topics and _may_create(name)]
+        missing = [n for n in names if n not in view.image.topics and not topic_name_problem(n)]
         if missing:
             return _create_and_respond(call, request, names, missing)
     return _respond(call, request, _by_name(call, names))
-
-
-def _may_create(name: str) -> bool:
-    return not topic_name_problem(name) and (name == OFFSETS_TOPIC or name not in INTERNAL_TOPICS)
 
 
 async def _create_and_respond(

@@ -54,7 +54,8 @@ def _resolve(
             if commit := Commit.of(topic, item):
                 commits.append(commit)
                 undecided.append(result)
-        topics.append(OffsetCommitResponseTopic(asked.name, asked.topic_id, results))
+        if results:
+            topics.append(OffsetCommitResponseTopic(asked.name, asked.topic_id, results))
     return OffsetCommitResponse(topics=topics), commits, undecided
 
 

@@ -12,6 +12,7 @@ from floodmark.protocol import batches
 from floodmark.protocol.compression import Compression
 from floodmark.protocol.errors import ErrorCode, KafkaError
 from floodmark.protocol.messages.produce import (
+    BatchIndexAndErrorMessage,
     LeaderIdAndEpoch,
     NodeEndpoint,
     PartitionProduceData,
@@ -21,6 +22,7 @@ from floodmark.protocol.messages.produce import (
     TopicProduceData,
     TopicProduceResponse,
 )
+from floodmark.protocol.validation import BadRecords, NotOneBatch
 from floodmark.replication.replica import Replica
 from floodmark.replication.transactions import Ticket
 from floodmark.server.api import Api, Call, CloseConnection, Reply
@@ -33,8 +35,20 @@ _REASONS = {
     ErrorCode.NOT_ENOUGH_REPLICAS: "The transaction's coordinator cannot confirm the write now.",
 }
 
+_REFUSED_BY_THE_LOG = (
+    ErrorCode.INVALID_RECORD,
+    ErrorCode.INVALID_TIMESTAMP,
+    ErrorCode.INVALID_PRODUCER_EPOCH,
+    ErrorCode.INVALID_TXN_STATE,
+    ErrorCode.OUT_OF_ORDER_SEQUENCE_NUMBER,
+)
+
 #: For each replica that needed verification, its ticket or why the write is refused.
 _Verdicts = Mapping[Replica, Ticket | ErrorCode]
+
+
+class _Unverified(KafkaError):
+    """The transaction's coordinator refused, and not the log."""
 
 
 class _Reply:
@@ -131,7 +145,7 @@ def _produce(call: Call, request: ProduceRequest, verdicts: _Verdicts | None) ->
                 answers.append(_append(call, request, topic, data, verdicts, reply))
             except KafkaError as error:
                 refusal = error
-                answers.append(_refuse(call, topic, data.index, error, reply.response))
+                answers.append(_refuse(call, topic, data, error, reply.response))
         topics.append(TopicProduceResponse(topic.name, topic.topic_id, answers))
     if request.acks == 0:
         if refusal:
@@ -169,7 +183,7 @@ def _append(
     ticket = None
     if verdicts:
         if isinstance(verdict := verdicts.get(replica), ErrorCode):
-            raise KafkaError(verdict, _REASONS.get(verdict))
+            raise _Unverified(verdict, _REASONS.get(verdict))
         ticket = verdict
     if call.version < 7 and _attributes(data) & batches.COMPRESSION_MASK == Compression.ZSTD:
         raise KafkaError(ErrorCode.UNSUPPORTED_COMPRESSION_TYPE, "zstd needs Produce v7.")
@@ -203,12 +217,20 @@ def _attributes(data: PartitionProduceData) -> int:
 
 
 def _refuse(
-    call: Call, topic: TopicProduceData, partition: int, error: KafkaError, whole: ProduceResponse
+    call: Call,
+    topic: TopicProduceData,
+    data: PartitionProduceData,
+    error: KafkaError,
+    whole: ProduceResponse,
 ) -> PartitionProduceResponse:
-    code = error.code
+    code, partition = error.code, data.index
     if code == ErrorCode.KAFKA_STORAGE_ERROR and call.version < 4:
         code = ErrorCode.NOT_LEADER_OR_FOLLOWER  # Such clients do not know that it is retriable.
     answer = PartitionProduceResponse(partition, code, -1, error_message=error.message)
+    if code in _REFUSED_BY_THE_LOG and not isinstance(error, NotOneBatch | _Unverified):
+        answer.log_start_offset = _leader(call, topic, data).log.start_offset
+    if isinstance(error, BadRecords):
+        answer.record_errors = [BatchIndexAndErrorMessage(i, error.message) for i in error.indexes]
     key = topic.topic_id if call.version >= 13 else topic.name
     if found := current_leader(call.broker.view.image, key, partition, error.code):
         leader, epoch = found
