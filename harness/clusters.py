@@ -124,13 +124,15 @@ class Cluster(ABC):
 
         return wait_until(ask, TIMEOUT_S, f"a leader of {topic}-{partition}", interval=0.05)
 
-    def coordinator(self, group: str) -> BrokerProcess:
+    def coordinator(self, key: str, *, of_transactions: bool = False) -> BrokerProcess:
+        request = FindCoordinatorRequest(key=key, key_type=int(of_transactions))
+
         def ask() -> BrokerProcess | None:
             with Connection(self.awake[0].bootstrap) as connection:
-                found = connection.call(FindCoordinatorRequest(key=group), 3)
+                found = connection.call(request, 3)
             return None if found.error_code else self._awake_node(found.node_id)
 
-        return wait_until(ask, TIMEOUT_S, f"a coordinator of {group}", interval=0.05)
+        return wait_until(ask, TIMEOUT_S, f"a coordinator of {key}", interval=0.05)
 
     def wait_until_in_sync(self) -> None:
         """Wait until every broker lists all the brokers, and every replica in its ISR."""

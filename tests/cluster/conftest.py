@@ -12,6 +12,7 @@ QUICK_AND_SMALL = {
     "replica.lag.time.max.ms": 4000,
     "group.min.session.timeout.ms": 500,
     "offsets.topic.num.partitions": 3,
+    "log.cleaner.backoff.ms": 3_600_000,  # Replicas that compact cannot be compared bytewise.
     "journal.bytes": 16 * 1024 * 1024,
 }
 
