@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: run test lint kafka test-kafka conformance simulate bench bench-throttle messages clean
+.PHONY: run test lint kafka test-kafka conformance simulate bench bench-throttle bench-compaction messages clean
 
 run: $(READY)  ## Start a broker. Pass flags with ARGS="...".
 	$(BIN)/floodmark serve $(ARGS)
@@ -33,6 +33,9 @@ bench: $(READY) kafka  ## Measure Floodmark beside Apache Kafka.
 
 bench-throttle: $(READY)  ## Measure how closely a throttled move keeps to its limit. Needs etcd.
 	$(BIN)/python -m benchmarks.throttled_move
+
+bench-compaction: $(READY)  ## Measure how compaction scales, and the offsets topic under it.
+	$(BIN)/python -m benchmarks.compaction
 
 messages: $(READY)  ## Generate the protocol's message classes.
 	$(BIN)/python -m tools.generate_messages

@@ -12,26 +12,29 @@ from floodmark.protocol.schema import Buffer
 BYTES_PER_KEY = 32
 
 _DIGEST = struct.Struct("QQ")
-#: A slot is the two halves of a digest, and the offset plus one. A quarter of them stay free.
-_SLOT_WORDS = 3
+#: An entry is the two halves of a digest, and the offset plus one. Entry 0 stands for no key.
+_ENTRY_WORDS = 3
 
 
 class LatestOffsets:
+    """Entries are packed in their order of arrival, and found through twice as many slots."""
+
     def __init__(self, keys_max: int, salt: bytes) -> None:
-        self._room = keys_max
-        self._slots = keys_max * 4 // 3 + 1
+        self._end = _ENTRY_WORDS
         # Mapped, because then only the pages in use cost anything, and all go back at the end.
-        self._words = memoryview(mmap.mmap(-1, 8 * _SLOT_WORDS * self._slots)).cast("Q")
+        self._words = memoryview(mmap.mmap(-1, 8 * _ENTRY_WORDS * (keys_max + 1))).cast("Q")
+        self._slots = memoryview(mmap.mmap(-1, 4 * 2 * keys_max)).cast("I")
         self._hash = hashlib.blake2b(digest_size=_DIGEST.size, salt=salt)
 
     def put(self, key: Buffer, offset: int) -> bool:
         """False if the key is new and there is no room for it."""
-        at, low, high = self._find(key)
+        at, slot, low, high = self._find(key)
         words = self._words
-        if not words[at + 2]:
-            if not self._room:
+        if not at:
+            if self._end == len(words):
                 return False
-            self._room -= 1
+            at = self._slots[slot] = self._end
+            self._end += _ENTRY_WORDS
             words[at], words[at + 1] = low, high
         words[at + 2] = offset + 1
         return True
@@ -40,12 +43,12 @@ class LatestOffsets:
         """-1 for a key that was never put."""
         return self._words[self._find(key)[0] + 2] - 1
 
-    def _find(self, key: Buffer) -> tuple[int, int, int]:
+    def _find(self, key: Buffer) -> tuple[int, int, int, int]:
         hashed = self._hash.copy()
         hashed.update(key)
         low, high = _DIGEST.unpack(hashed.digest())
-        words = self._words
-        at = low % self._slots * _SLOT_WORDS
-        while words[at + 2] and (words[at] != low or words[at + 1] != high):
-            at = (at or len(words)) - _SLOT_WORDS
-        return at, low, high
+        slots, words = self._slots, self._words
+        slot = low % len(slots)
+        while (at := slots[slot]) and (words[at] != low or words[at + 1] != high):
+            slot -= 1  # Below 0 it goes on from the end.
+        return at, slot, low, high

@@ -134,7 +134,6 @@ class BrokerSettings:
         "The most memory that compaction takes to track keys, at 32 bytes a key. With more new"
         " keys than that, a partition takes several passes.",
         1024,
-        ConfigType.LONG,
     )
     log_scrub_bytes_per_second: int = declare(
         ConfigType.LONG,
