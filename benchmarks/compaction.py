@@ -30,7 +30,8 @@ _RESTARTS = 5
 def log_bytes(broker: FloodmarkProcess, topic: str) -> int:
     while True:
         try:
-            return sum(path.stat().st_size for path in broker.data_dir.glob(f"{topic}-*/*.log"))
+            paths = broker.data_dir.glob(f"{topic}-*/*")
+            return sum(path.stat().st_size for path in paths if path.suffix in (".log", ".swap"))
         except FileNotFoundError:  # A swap is under way.
             continue
 
