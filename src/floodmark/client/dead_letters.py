@@ -1,0 +1,212 @@
+"""The format of a dead letter, of its replay, and of the ledger of parked keys. No I/O.
+
+**A dead letter** has the failed record's key, value and own headers, and Spring Kafka's headers:
+`kafka_dlt-original-topic` and `-consumer-group` (UTF-8), `-partition` (big-endian int32), `-offset`
+and `-timestamp` (int64), and `kafka_dlt-exception-fqcn`, `-message` and `-stacktrace` (UTF-8, and
+capped). Each appears once, however often the record has failed. `floodmark-parked` marks a letter
+that was never tried, because an earlier record of its key is a dead letter; it has no exception.
+
+**A replay** has the letter's key and value, and `replay_headers(letter's headers)`. It goes to the
+origin's topic *and partition*, and the letters of a key go in the order in which they were read.
+The origin stays on it, so `Message.id` is what it was. `floodmark-replays` counts the replays.
+
+**Parking.** A worker with `park=True` keeps a ledger: the compacted, one-partition topic
+`ledger_topic(dead_letter_topic)`, with one entry for each letter that has not been handled since.
+An entry is written after its letter and before the commit, so every entry has a letter. A record's
+*place* is its origin's offset if it is a replay into the origin's partition, else its own offset.
+
+- If its key has an entry at an earlier place, a record is not tried: it gets a letter and an entry.
+- Otherwise it is handled, and success deletes the entry at its place with a tombstone.
+
+So a key is released when its last letter has been replayed and handled, and a replay needs to know
+nothing of the ledger. Replays that come out of turn, and records that arrive in the meantime, are
+parked again and wait for the next replay. To give a letter up, write a tombstone for
+`LedgerEntry.encode()`; workers see it when they are next assigned the partition.
+"""
+
+import base64
+import json
+import struct
+import traceback
+from collections.abc import Iterable
+from typing import NamedTuple
+
+Headers = list[tuple[str, bytes | None]]
+
+ORIGINAL_TOPIC = "kafka_dlt-original-topic"
+ORIGINAL_PARTITION = "kafka_dlt-original-partition"
+ORIGINAL_OFFSET = "kafka_dlt-original-offset"
+ORIGINAL_TIMESTAMP = "kafka_dlt-original-timestamp"
+ORIGINAL_GROUP = "kafka_dlt-original-consumer-group"
+EXCEPTION_CLASS = "kafka_dlt-exception-fqcn"
+EXCEPTION_MESSAGE = "kafka_dlt-exception-message"
+EXCEPTION_STACK = "kafka_dlt-exception-stacktrace"
+PARKED = "floodmark-parked"
+REPLAYS = "floodmark-replays"
+
+MESSAGE_MAX_BYTES = 1024
+STACK_MAX_BYTES = 8192
+
+_SPRING = "kafka_dlt-"
+_CONNECT = "__connect.errors."
+_INT32 = struct.Struct(">i")
+_INT64 = struct.Struct(">q")
+
+
+class Origin(NamedTuple):
+    """Where a record was before it became a dead letter."""
+
+    topic: str
+    partition: int
+    offset: int
+    timestamp: int | None = None
+    group: str | None = None
+
+    def headers(self) -> Headers:
+        headers: Headers = [
+            (ORIGINAL_TOPIC, self.topic.encode()),
+            (ORIGINAL_PARTITION, _INT32.pack(self.partition)),
+            (ORIGINAL_OFFSET, _INT64.pack(self.offset)),
+        ]
+        if self.timestamp is not None:
+            headers.append((ORIGINAL_TIMESTAMP, _INT64.pack(self.timestamp)))
+        if self.group is not None:
+            headers.append((ORIGINAL_GROUP, self.group.encode()))
+        return headers
+
+
+class Cause(NamedTuple):
+    """Why a record became a dead letter. The text is others', so show it as text."""
+
+    exception: str
+    message: str
+    stack: str
+
+
+def read_origin(headers: Iterable[tuple[str, bytes | None]] | None) -> Origin | None:
+    """From Spring's headers, else Kafka Connect's. None if they are absent or malformed."""
+    # Spring adds a set at each failure, and the first one is the origin.
+    found = {name: value for name, value in reversed(list(headers or ())) if value is not None}
+    try:
+        if ORIGINAL_TOPIC in found:
+            stamp, group = found.get(ORIGINAL_TIMESTAMP, b""), found.get(ORIGINAL_GROUP)
+            origin = Origin(
+                found[ORIGINAL_TOPIC].decode(),
+                _INT32.unpack(found[ORIGINAL_PARTITION])[0],
+                _INT64.unpack(found[ORIGINAL_OFFSET])[0],
+                _INT64.unpack(stamp)[0] if len(stamp) == _INT64.size else None,
+                None if group is None else group.decode(errors="replace"),
+            )
+        else:
+            origin = Origin(
+                found[f"{_CONNECT}topic"].decode(),
+                int(found[f"{_CONNECT}partition"]),
+                int(found[f"{_CONNECT}offset"]),
+            )
+    except (KeyError, ValueError, struct.error):
+        return None
+    sound = origin.topic and 0 <= origin.partition < 2**31 and 0 <= origin.offset < 2**63
+    return origin if sound else None
+
+
+def read_cause(headers: Iterable[tuple[str, bytes | None]] | None) -> Cause:
+    """The latest failure, from Spring's headers or Kafka Connect's. What is absent is empty."""
+    found = dict(headers or ())
+
+    def text(spring: str, connect: str) -> str:
+        value = found.get(spring) or found.get(f"{_CONNECT}exception.{connect}") or b""
+        return value.decode(errors="replace")
+
+    return Cause(
+        text(EXCEPTION_CLASS, "class.name"),
+        text(EXCEPTION_MESSAGE, "message"),
+        text(EXCEPTION_STACK, "stacktrace"),
+    )
+
+
+def is_parked(headers: Iterable[tuple[str, bytes | None]] | None) -> bool:
+    return any(name == PARKED for name, _ in headers or ())
+
+
+def replay_count(headers: Iterable[tuple[str, bytes | None]] | None) -> int:
+    text = dict(headers or ()).get(REPLAYS) or b""
+    return int(text) if text.isdigit() and len(text) < 10 else 0
+
+
+def own_headers(headers: Iterable[tuple[str, bytes | None]] | None) -> Headers:
+    """Without those that say where and why it failed."""
+    return [
+        (name, value)
+        for name, value in headers or ()
+        if name != PARKED and not name.startswith((_SPRING, _CONNECT))
+    ]
+
+
+def letter_headers(
+    headers: Headers, origin: Origin, error: BaseException | None, *, stack: bool = True
+) -> Headers:
+    """The headers of a record's dead letter. With no error, it is a parked one."""
+    letter = own_headers(headers) + origin.headers()
+    if error is None:
+        return [*letter, (PARKED, b"true")]
+    kind = type(error)
+    try:
+        message = str(error)
+    except Exception:
+        message = "(its __str__ raised)"
+    letter.append((EXCEPTION_CLASS, _capped(f"{kind.__module__}.{kind.__qualname__}", 256)))
+    letter.append((EXCEPTION_MESSAGE, _capped(message, MESSAGE_MAX_BYTES)))
+    if stack:
+        text = "".join(traceback.format_exception(error))
+        letter.append((EXCEPTION_STACK, _capped(text, STACK_MAX_BYTES)))
+    return letter
+
+
+def replay_headers(headers: Iterable[tuple[str, bytes | None]] | None) -> Headers:
+    """What a replay of the letter with these headers carries."""
+    letter = list(headers or ())
+    origin = read_origin(letter)
+    return [
+        *(header for header in own_headers(letter) if header[0] != REPLAYS),
+        *(origin.headers() if origin else ()),
+        (REPLAYS, b"%d" % (replay_count(letter) + 1)),
+    ]
+
+
+def _capped(text: str, limit: int) -> bytes:
+    """The two ends are kept, since a trace has its cause at either."""
+    data = text.encode(errors="backslashreplace")
+    if len(data) <= limit:
+        return data
+    half = (limit - 5) // 2
+    return (data[:half] + b" ... " + data[-half:]).decode(errors="ignore").encode()
+
+
+def ledger_topic(dead_letter_topic: str) -> str:
+    return f"{dead_letter_topic}.parked"
+
+
+class LedgerEntry(NamedTuple):
+    """A letter that holds its key back. Encoded, it is the key of a record in the ledger."""
+
+    group: str
+    topic: str
+    partition: int
+    key: bytes
+    place: int
+
+    def encode(self) -> bytes:
+        key = base64.b64encode(self.key).decode()
+        fields = [self.group, self.topic, self.partition, key, self.place]
+        return json.dumps(fields, separators=(",", ":")).encode()
+
+    @classmethod
+    def decode(cls, data: bytes | None) -> "LedgerEntry | None":
+        """None for a record that is not an entry."""
+        try:
+            match json.loads(data or b""):
+                case [str(group), str(topic), int(partition), str(key), int(place)]:
+                    return cls(group, topic, partition, base64.b64decode(key), place)
+        except (ValueError, RecursionError):
+            pass
+        return None
