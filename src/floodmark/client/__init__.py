@@ -1,0 +1,28 @@
+"""Producers and consumers that lose nothing, for Floodmark or any Kafka.
+
+The names below are the public ones. The modules of this package are internal.
+"""
+
+from floodmark.client.errors import (
+    ClientError,
+    ClusterUnavailable,
+    ConfigError,
+    DeliveryFailed,
+    DoNotRetry,
+    MissingExtra,
+    OutcomeUnknown,
+    WorkerFailed,
+)
+from floodmark.client.message import Message
+
+__all__ = [
+    "ClientError",
+    "ClusterUnavailable",
+    "ConfigError",
+    "DeliveryFailed",
+    "DoNotRetry",
+    "Message",
+    "MissingExtra",
+    "OutcomeUnknown",
+    "WorkerFailed",
+]

@@ -1,0 +1,198 @@
+"""librdkafka settings: safe defaults, and a refusal of whatever would void a guarantee.
+
+Aliases are resolved first, so that no spelling of a setting gets past its rule.
+"""
+
+import difflib
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from confluent_kafka import Consumer, KafkaException, Producer
+
+from floodmark.client.errors import ConfigError
+
+Config = Mapping[str, Any]
+
+_ALIASES = {
+    "metadata.broker.list": "bootstrap.servers",
+    "request.required.acks": "acks",
+    "message.send.max.retries": "retries",
+    "max.in.flight.requests.per.connection": "max.in.flight",
+    "delivery.timeout.ms": "message.timeout.ms",
+    "queue.buffering.max.ms": "linger.ms",
+    "auto.commit.enable": "enable.auto.commit",
+}
+_PRODUCER_DEFAULTS = {
+    "enable.idempotence": True,
+    "acks": "all",
+    "partitioner": "murmur2_random",  # Java's choice for a key, an empty one included.
+    "queue.buffering.max.messages": 100_000,
+    "queue.buffering.max.kbytes": 64 * 1024,
+}
+_CONSUMER_DEFAULTS = {
+    "enable.auto.commit": False,
+    "enable.auto.offset.store": False,
+    "auto.offset.reset": "earliest",
+    "isolation.level": "read_committed",
+    "check.crcs": True,
+}
+_TRUE = ("true", "t", "1")
+_FALSE = ("false", "f", "0")
+
+# A setting, the test that its value must pass, and what goes wrong otherwise.
+_Rule = tuple[str, Callable[[str], bool], str]
+_PRODUCER_RULES: list[_Rule] = [
+    (
+        "enable.idempotence",
+        lambda text: text in _TRUE,
+        "a retry could then write a message twice, or out of order",
+    ),
+    (
+        "acks",
+        lambda text: text in ("all", "-1"),
+        "an acknowledged message could then be lost with its leader",
+    ),
+    (
+        "retries",
+        lambda text: text.strip("0") != "",
+        "idempotence needs retries; message.timeout.ms is what limits them",
+    ),
+    (
+        "max.in.flight",
+        lambda text: text in ("1", "2", "3", "4", "5"),
+        "a broker recognises a retry only among a producer's last 5 batches",
+    ),
+    ("queuing.strategy", lambda text: text == "fifo", "messages would be sent out of order"),
+    (
+        "delivery.report.only.error",
+        lambda text: text in _FALSE,
+        "the receipts of delivered messages would never finish",
+    ),
+    ("on_delivery", lambda text: False, "it would never be called; receipts take its place"),
+]
+_CONSUMER_RULES: list[_Rule] = [
+    (
+        "enable.auto.offset.store",
+        lambda text: text in _FALSE,
+        "an offset would be stored before its message is handled, so a crash could lose it",
+    ),
+    (
+        "isolation.level",
+        lambda text: text == "read_committed",
+        "messages of aborted transactions would be handled",
+    ),
+]
+_COMMON_NAMES = [
+    "client.id",
+    "compression.type",
+    "batch.size",
+    "message.max.bytes",
+    "transactional.id",
+    "transaction.timeout.ms",
+    "session.timeout.ms",
+    "heartbeat.interval.ms",
+    "max.poll.interval.ms",
+    "group.instance.id",
+    "partition.assignment.strategy",
+    "security.protocol",
+    "sasl.mechanism",
+    "sasl.username",
+    "sasl.password",
+    "ssl.ca.location",
+]
+_LAST = "floodmark.end.of.settings"
+
+
+def producer_config(bootstrap: str, config: Config | None = None) -> dict[str, Any]:
+    given = _canonical(config)
+    _enforce(_PRODUCER_RULES, given)
+    settings = {**_PRODUCER_DEFAULTS, **_with_arguments(given, bootstrap)}
+    _check_with_librdkafka(Producer, settings)
+    return settings
+
+
+def consumer_config(bootstrap: str, group: str, config: Config | None = None) -> dict[str, Any]:
+    if not isinstance(group, str) or not group.strip():
+        raise ConfigError("The group needs a name.")
+    given = _canonical(config)
+    _enforce(_CONSUMER_RULES, given)
+    if is_true(given.get("enable.auto.commit")) and "enable.auto.offset.store" not in given:
+        raise ConfigError(
+            "enable.auto.commit is refused: with automatic offset storing it commits messages "
+            "before they are handled, so a crash loses them. Drop it: finished work is committed."
+        )
+    if given.setdefault("group.id", group) != group:
+        raise ConfigError("group.id differs from the group argument. Drop the setting.")
+    settings = {**_CONSUMER_DEFAULTS, **_with_arguments(given, bootstrap)}
+    _check_with_librdkafka(Consumer, settings)
+    return settings
+
+
+def is_true(value: object) -> bool:
+    """Whether librdkafka reads a value as true."""
+    return _text(value) in _TRUE
+
+
+def _text(value: object) -> str:
+    return str(value).strip().lower()
+
+
+def _canonical(config: Config | None) -> dict[str, Any]:
+    if config is not None and not isinstance(config, Mapping):
+        raise ConfigError("config is a mapping of librdkafka's setting names to values.")
+    settings: dict[str, Any] = {}
+    for spelling, value in (config or {}).items():
+        if not isinstance(spelling, str):
+            raise ConfigError(f"A setting's name is text, and {spelling!r} is not.")
+        if spelling == "default.topic.config":
+            raise ConfigError("Give the settings in default.topic.config directly in config.")
+        if value is None:
+            raise ConfigError(f"{spelling} has no value. Leave it out to get the default.")
+        name = spelling.strip()
+        # librdkafka takes a topic's settings with this prefix too.
+        if not name.startswith(("topic.metadata.", "topic.blacklist")):
+            name = name.removeprefix("topic.")
+        name = _ALIASES.get(name, name)
+        if name in settings and _text(settings[name]) != _text(value):
+            raise ConfigError(f"{name} is given twice, once as {spelling}, with different values.")
+        settings[name] = value
+    return settings
+
+
+def _enforce(rules: list[_Rule], settings: Config) -> None:
+    for name, is_safe, reason in rules:
+        if name in settings and not is_safe(_text(settings[name])):
+            raise ConfigError(f"{name}={settings[name]} is refused: {reason}. Drop the setting.")
+
+
+def _with_arguments(settings: dict[str, Any], bootstrap: str) -> dict[str, Any]:
+    if not isinstance(bootstrap, str) or not bootstrap.strip(", \t\r\n"):
+        raise ConfigError("bootstrap is text such as 'localhost:9092', or several with commas.")
+    if settings.get("bootstrap.servers", bootstrap) != bootstrap:
+        raise ConfigError("bootstrap.servers differs from the bootstrap argument. Drop it.")
+    servers = [server.strip() for server in bootstrap.split(",") if server.strip()]
+    return {**settings, "bootstrap.servers": ",".join(servers)}
+
+
+def _check_with_librdkafka(kind: Callable[[dict[str, Any]], object], settings: Config) -> None:
+    """Has each name and value checked. A last, unknown name keeps the client from starting."""
+    try:
+        kind({**settings, _LAST: ""})
+    except KafkaException as error:
+        complaint = error.args[0].str()
+        if _LAST in complaint:
+            return
+        if unknown := re.match(r'No such configuration property: "(.*)"', complaint):
+            raise ConfigError(_no_such_setting(unknown[1])) from None
+        raise ConfigError(f"{complaint.rstrip('.')}.") from None
+    except (TypeError, ValueError, AttributeError) as error:
+        raise ConfigError(f"A setting has the wrong type: {error}.") from None
+
+
+def _no_such_setting(name: str) -> str:
+    known = [*_PRODUCER_DEFAULTS, *_CONSUMER_DEFAULTS, *_ALIASES, *_ALIASES.values()]
+    dotted = re.sub("[_-]", ".", name.lower())
+    close = difflib.get_close_matches(dotted, [*known, *_COMMON_NAMES], n=1, cutoff=0.85)
+    hint = f" Did you mean '{close[0]}'?" if close else ""
+    return f"librdkafka has no setting {name!r}.{hint}"
