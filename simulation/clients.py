@@ -1,6 +1,7 @@
 """A Kafka client for the simulated network. It knows only what brokers tell it over the wire."""
 
 import asyncio
+from collections.abc import Callable
 from typing import Any
 
 from floodmark.protocol.messages.find_coordinator import FindCoordinatorRequest
@@ -11,6 +12,7 @@ from simulation.cluster import Cluster
 from simulation.machine import PORT
 
 TIMEOUT_S = 2.0
+GROUP_KEY, TRANSACTION_KEY = 0, 1
 
 
 class Client:
@@ -38,6 +40,24 @@ class Client:
                 broken.close()
         return responses
 
+    def abandon(
+        self,
+        node_id: int,
+        request: Request,
+        version: int,
+        delay_s: float,
+        is_lost: Callable[[], bool] | None = None,
+    ) -> bool:
+        """Send on the open connection, which stalls, and leave it. False if there is none."""
+        peer, cluster = self._peers.pop(node_id, None), self._cluster
+        if peer is None or not peer.is_open:
+            return False
+        cluster.trace.note(self.name, f"its {type(request).__name__} stalls for {delay_s:.3f} s")
+        self._interface.newest[cluster.machines[node_id].name].stall(delay_s, is_lost)
+        peer.send(request, version).cancel()
+        cluster.later(delay_s + TIMEOUT_S, peer.close)
+        return True
+
     def any_node(self) -> int:
         return self._cluster.random.choice(list(self._cluster.machines))
 
@@ -51,9 +71,9 @@ class Client:
                     return int(found.leader_id)
             await self.back_off()
 
-    async def coordinator(self, group: str) -> int:
+    async def coordinator(self, key: str, key_type: int = GROUP_KEY) -> int:
         while True:
-            response = await self.call(self.any_node(), FindCoordinatorRequest(key=group), 3)
+            response = await self.call(self.any_node(), FindCoordinatorRequest(key, key_type), 3)
             if response and not response.error_code:
                 return int(response.node_id)
             await self.back_off()

@@ -21,6 +21,7 @@ SETTINGS = {
     "broker.session.timeout.ms": "1500",
     "replica.lag.time.max.ms": "2000",
     "offsets.topic.num.partitions": "1",
+    "transaction.state.log.num.partitions": "1",
     "offsets.commit.timeout.ms": "1500",
     "log.segment.bytes": "4096",
     "log.index.interval.bytes": "256",
@@ -44,7 +45,9 @@ class Cluster:
         #: What the store holds at this instant, which no broker need know yet.
         self.image = Image()
         self.on_state: list[Callable[[PartitionState | None, PartitionState], None]] = []
-        world = World(random, self.network, self.store, trace)
+        #: Add to it before the brokers start.
+        self.on_leadership: list[Callable[[Replica], None]] = []
+        world = World(random, self.network, self.store, trace, self.on_leadership)
         self.machines = {
             node_id: Machine(world, node_id, {**SETTINGS, **(settings or {})})
             for node_id in range(1, brokers + 1)
@@ -72,6 +75,12 @@ class Cluster:
             if loop.time() > deadline:
                 raise TimeoutError(f"waited {timeout_s} s for {what}")
             await asyncio.sleep(0.05)
+
+    def skip_time(self, milliseconds: int) -> None:
+        """Move every wall clock on. Timers do not notice."""
+        self.trace.note("run", f"{milliseconds} ms go by")
+        for machine in self.machines.values():
+            machine.clock.skipped_ms += milliseconds
 
     def partition_id(self, topic: str, partition: int = 0) -> PartitionId:
         return PartitionId(self.image.topics[topic].topic_id, partition)

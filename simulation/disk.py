@@ -11,6 +11,7 @@ The fault model:
 """
 
 import errno
+import functools
 import os
 import posixpath
 from collections.abc import Callable, Iterator, Sequence
@@ -104,6 +105,11 @@ def _apply(
             entries[name] = node
 
 
+@functools.lru_cache(maxsize=4096)
+def _names(path: str) -> tuple[str, ...]:
+    return tuple(name for name in path.split("/") if name)
+
+
 def _error(number: int, path: str) -> OSError:
     return OSError(number, os.strerror(number), path)
 
@@ -184,6 +190,7 @@ class FakeDisk:
         #: None is no limit.
         self.capacity: int | None = None
         self.cold_read_chance = 0.0
+        self.has_rotted = False
         #: Called with the name of each call that changes something, and its path, before it does.
         self.step: Callable[[str, str], None] = lambda call, path: None
         #: Says whether a sync of this path is to fail.
@@ -201,6 +208,7 @@ class FakeDisk:
 
     def flip_bit(self, path: str, position: int, bit: int = 0) -> None:
         """Rot, on the disk and in the cache alike."""
+        self.has_rotted = True
         inode = self._file(path)
         number, at = divmod(position, PAGE_BYTES)
 
@@ -279,6 +287,7 @@ class FakeDisk:
     def _copy(self, random: Random | None) -> "FakeDisk":
         copy = FakeDisk(random or self.random)
         copy.capacity, copy.cold_read_chance = self.capacity, self.cold_read_chance
+        copy.has_rotted = self.has_rotted
         copy._root = self._root.survivor(random)
         return copy
 
@@ -290,9 +299,8 @@ class FakeDisk:
 
     def _find(self, path: str) -> _Inode | _Directory | None:
         node: _Inode | _Directory | None = self._root
-        for name in path.split("/"):
-            if name:
-                node = node.cached.get(name) if isinstance(node, _Directory) else None
+        for name in _names(path):
+            node = node.cached.get(name) if type(node) is _Directory else None
         return node
 
     def _file(self, path: str) -> _Inode:

@@ -18,13 +18,15 @@ EPOCH_MS = 1_767_225_600_000
 class FakeClock:
     def __init__(self) -> None:
         self.skew_ms = 0
+        #: Time that has passed for every machine at once, with nothing happening.
+        self.skipped_ms = 0
         self._loop = asyncio.get_running_loop()
 
     def monotonic(self) -> float:
         return self._loop.time()
 
     def wall_ms(self) -> int:
-        return EPOCH_MS + int(self._loop.time() * 1000) + self.skew_ms
+        return EPOCH_MS + int(self._loop.time() * 1000) + self.skew_ms + self.skipped_ms
 
 
 class Latency:

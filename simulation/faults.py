@@ -41,6 +41,7 @@ FAULTS = {
     "unknown_commits": 2,
     "slow_commits": 2,
     "flapping_follower": 2,
+    "long_absence": 2,
     "isolated_leader": 1,
     "crash_on_election": 1,
     "changed_minimum_isr": 1,
@@ -239,6 +240,14 @@ class Nemesis:
 
         unblock = partial(cluster.network.unblock, *link)
         flap(3)
+
+    def long_absence(self) -> None:
+        """Long enough for the others to write tombstones and markers, and to purge them again."""
+        machine = self._random.choice(self._machines)
+        if all(other.is_running for other in self._machines):
+            self._note("long_absence", machine.name)
+            machine.kill()
+            self._for_a_while(partial(self._revive, machine), scale=20)
 
     def isolated_leader(self) -> None:
         """Only clients reach it, so it goes on believing that it leads."""

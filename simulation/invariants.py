@@ -6,27 +6,29 @@
 - An epoch has one leader, in one process.
 - A reassignment never takes an ISR below its minimum.
 - Idempotent writes appear once, and in order.
+- A transaction is visible whole or not at all, and none hangs: see `outcomes`.
+- Compaction keeps each key's latest value, and brings nothing back: see `contents`.
 """
 
 import asyncio
 import collections
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from floodmark.metadata.model import NO_LEADER, PartitionState
 from floodmark.protocol import batches
 from floodmark.protocol.identifiers import PartitionId
 from floodmark.protocol.schema import Buffer
 from floodmark.replication.replica import Replica
+from floodmark.storage.log import Log
+from simulation import contents
 from simulation.cluster import Cluster
+from simulation.history import Batch, History, Violation, Witness
+from simulation.outcomes import Outcomes
 
-_INSPECTION_INTERVAL_S = 0.2
+_INSPECTION_INTERVAL_S = 0.25
 #: A minimum ISR that is raised above this cannot speak for what was committed before.
 _COPIES = 2
-
-
-class Violation(AssertionError):
-    pass
 
 
 class Checker:
@@ -45,7 +47,41 @@ class Checker:
         self._producer_ids: set[int] = set()
         self._committed_offset = -1
         self._is_forgiving = False
+        self.outcomes = Outcomes(self._counts)
+        #: The producers that have stopped for good, and that brokers may have forgotten.
+        self.retired: set[int] = set()
+        self._histories: dict[PartitionId, History] = {}
+        self._appended: dict[PartitionId, dict[tuple[int, int], bytes]] = {}
+        self._witnesses: dict[Replica, Witness] = {}
+        #: What each compacted log was like when it was last read through.
+        self._shapes: dict[Log, tuple[int, ...]] = {}
         cluster.on_state.append(self._check_transition)
+        cluster.on_leadership.append(self._watch)
+
+    def history(self, partition_id: PartitionId) -> History:
+        if partition_id not in self._histories:
+            self._histories[partition_id] = History(self._cluster.name_of(partition_id))
+        return self._histories[partition_id]
+
+    def note_batch_acknowledged(
+        self, partition_id: PartitionId, offset: int, batch: Buffer
+    ) -> None:
+        self._counts["acknowledgements"] += 1
+        history, header = self.history(partition_id), batches.read_header(batch)
+        self._cluster.trace.note("client", f"{history.name}: a batch is acknowledged at {offset}")
+        found = [(w.header.base_offset, w.header.crc) for w in history.between(offset, offset + 1)]
+        if found != [(offset, header.crc)]:
+            raise Violation(f"{history.name}: offset {offset} was acknowledged but not committed")
+
+    def note_committed_read(
+        self, partition_id: PartitionId, span: range, shown: Iterable[Batch]
+    ) -> None:
+        is_compacted = self._is_compacted(partition_id)
+        contents.check_reading(self.history(partition_id), span, shown, is_compacted=is_compacted)
+
+    def retire_producers(self) -> None:
+        for history in self._histories.values():
+            self.retired.update(history.last_batches, history.last_markers)
 
     def note_acknowledged(
         self, partition_id: PartitionId, offset: int, keys: Sequence[bytes]
@@ -113,12 +149,30 @@ class Checker:
             sound = [(node, r) for node, r in replicas.items() if r.is_fit]
             for one, other in itertools.combinations(sound, 2):
                 _check_same_epochs(one, other)
+            for node, replica in sound:
+                if replica.settings.compacts:
+                    self._inspect_compacted(node, replica)
+
+    def stuck_partitions(self) -> list[str]:
+        """Those on which some replica's last stable offset is below its high watermark."""
+        return [
+            self._cluster.name_of(partition_id)
+            for partition_id in self._cluster.image.partitions
+            if any(
+                replica.log.last_stable_offset < replica.high_watermark
+                for replica in self._cluster.replicas(partition_id).values()
+            )
+        ]
 
     def check_final_logs(
         self, partition_id: PartitionId, logs: Mapping[int, Sequence[Buffer]]
     ) -> None:
         """`logs` has each replica's batches, once the cluster has converged."""
         name, floor = self._cluster.name_of(partition_id), self.deletable_below(partition_id)
+        for node, replica in self._cluster.replicas(partition_id).items():
+            self._check_copy(node, replica, list(batches.split(b"".join(logs[node]))))
+        if self._is_compacted(partition_id):
+            return
         kept = {
             node: [bytes(batch) for batch in log if batches.read_header(batch).end_offset > floor]
             for node, log in logs.items()
@@ -135,12 +189,49 @@ class Checker:
                 raise Violation(
                     f"{name}: offset {offset} had {key!r}, and has {stored.get(offset)!r}"
                 )
-        latest: dict[bytes, int] = {}
-        for offset, key in stored.items():
-            producer, _, number = key.partition(b":")
-            if int(number) != latest.get(producer, int(number) - 1) + 1:
-                raise Violation(f"{name}: {key!r} at offset {offset} is repeated or out of order")
-            latest[producer] = int(number)
+
+    def _watch(self, replica: Replica) -> None:
+        if replica.is_leader and replica not in self._witnesses:
+            appended = self._appended.setdefault(replica.partition_id, {})
+            self._witnesses[replica] = Witness(replica, appended, self._extend_history)
+
+    def _extend_history(self, leader: Replica) -> None:
+        history, appended = self.history(leader.partition_id), self._appended[leader.partition_id]
+        try:
+            while (offset := history.end_offset) < leader.high_watermark and not self._is_forgiving:
+                batch = appended.get((leader.log.epochs.span_at(offset)[0], offset))
+                if batch is None:
+                    raise Violation(f"{leader}: offset {offset} is committed, and nobody wrote it")
+                self.outcomes.note_committed(history, *history.extend(batch))
+        except Violation as violation:
+            self._deferred = self._deferred or violation
+
+    def _is_compacted(self, partition_id: PartitionId) -> bool:
+        topic = self._cluster.image.topics_by_id[partition_id.topic_id]
+        return "compact" in topic.settings.get("cleanup.policy", "")
+
+    def _inspect_compacted(self, node: int, replica: Replica) -> None:
+        """Read its files through when it joins the ISR, and whenever they have been rewritten."""
+        log, disk = replica.log, self._cluster.machines[node].disk
+        is_in_isr = node in self._cluster.image.partitions[replica.partition_id].isr
+        if not is_in_isr or self._is_forgiving or disk.has_rotted or log.is_frozen:
+            self._shapes.pop(log, None)
+            return
+        sealed_bytes = sum(
+            s.size for s in log.segments if s.end_offset <= log.record.rewritten_offset
+        )
+        shape = log.generation, log.purged_offset, sealed_bytes
+        if self._shapes.get(log) != shape and not any(s.replaced for s in log.segments):
+            self._shapes[log] = shape
+            data = b"".join(disk.open(s.path).read(0, s.size) for s in log.segments if s.size)
+            self._check_copy(node, replica, list(batches.split(data)))
+
+    def _check_copy(self, node: int, replica: Replica, stored: Sequence[Batch]) -> None:
+        history, who = self.history(replica.partition_id), f"{replica} on broker-{node}"
+        floor = self.deletable_below(replica.partition_id)
+        contents.check_copy(history, replica.log, stored, floor, who)
+        offsets = {header.base_offset for header, _ in stored if header.producer_id >= 0}
+        contents.check_producers(history, offsets, floor, self.retired, who)
 
     def _learn(self, partition_id: PartitionId, offset: int, key: bytes) -> None:
         earlier = self._known[partition_id].setdefault(offset, key)

@@ -26,12 +26,36 @@ class _Unwinding(BaseException):
     """Ends the tasks that a run leaves behind."""
 
 
+class _Callback:
+    """What asyncio needs of a handle, at half the cost of its own."""
+
+    __slots__ = ("arguments", "context", "function", "is_cancelled", "time")
+
+    def __init__(
+        self, function: Callable[..., object], arguments: tuple[object, ...], context: Any
+    ) -> None:
+        self.function = function
+        self.arguments = arguments
+        self.context = contextvars.copy_context() if context is None else context
+        self.is_cancelled = False
+        self.time = 0.0
+
+    def cancel(self) -> None:
+        self.is_cancelled = True
+
+    def cancelled(self) -> bool:
+        return self.is_cancelled
+
+    def when(self) -> float:
+        return self.time
+
+
 class Process:
     """Stands for an operating-system process on the loop."""
 
     def __init__(self) -> None:
         self.is_alive = True
-        self.parked: list[asyncio.Handle] | None = None
+        self.parked: list[_Callback] | None = None
         self.context = contextvars.copy_context()
         self.context.run(_owner.set, self)
         self._loop: Any = asyncio.get_running_loop()
@@ -58,11 +82,10 @@ class VirtualLoop:
     _CALLBACKS_PER_INSTANT_MAX = 2_000_000
 
     def __init__(self) -> None:
-        self.ready: collections.deque[asyncio.Handle] = collections.deque()
+        self.ready: collections.deque[_Callback] = collections.deque()
         self._now = 0.0
-        self._timers: list[tuple[float, int, asyncio.TimerHandle]] = []
+        self._timers: list[tuple[float, int, _Callback]] = []
         self._sequence = itertools.count()
-        self._error: BaseException | None = None
         #: Held so that garbage collection, which has no fixed timing, never unwinds a task.
         self._tasks: dict[asyncio.Task[Any], None] = {}
 
@@ -71,20 +94,21 @@ class VirtualLoop:
 
     def call_soon(
         self: Any, callback: Callable[..., object], *args: object, context: Any = None
-    ) -> asyncio.Handle:
-        self.ready.append(handle := asyncio.Handle(callback, args, self, context))
+    ) -> _Callback:
+        self.ready.append(handle := _Callback(callback, args, context))
         return handle
 
     def call_at(
         self: Any, when: float, callback: Callable[..., object], *args: object, context: Any = None
-    ) -> asyncio.TimerHandle:
-        handle = asyncio.TimerHandle(when, callback, args, self, context)
+    ) -> _Callback:
+        handle = _Callback(callback, args, context)
+        handle.time = when
         heapq.heappush(self._timers, (when, next(self._sequence), handle))
         return handle
 
     def call_later(
         self, delay: float, callback: Callable[..., object], *args: object, context: Any = None
-    ) -> asyncio.TimerHandle:
+    ) -> _Callback:
         return self.call_at(self._now + delay, callback, *args, context=context)
 
     def create_future(self: Any) -> asyncio.Future[Any]:
@@ -97,11 +121,7 @@ class VirtualLoop:
         return task
 
     def call_exception_handler(self, context: dict[str, Any]) -> None:
-        """An exception that escapes a live process's callback ends the run."""
-        if handle := context.get("handle"):
-            owner = handle._context.get(_owner)
-            if owner is None or owner.is_alive:
-                self._error = self._error or context["exception"]
+        """Only garbage collection calls this, and its timing is not fixed."""
 
     def get_debug(self) -> bool:
         return False
@@ -112,9 +132,6 @@ class VirtualLoop:
     def is_closed(self) -> bool:
         return False
 
-    def _timer_handle_cancelled(self, handle: asyncio.TimerHandle) -> None:
-        pass
-
     def drive(self, main: asyncio.Future[Any]) -> None:
         ready, timers = self.ready, self._timers
         budget = self._CALLBACKS_PER_INSTANT_MAX
@@ -123,23 +140,25 @@ class VirtualLoop:
                 if not timers:
                     raise Stalled(f"nothing is left to run at {self._now:.3f} s")
                 when, _, timer = heapq.heappop(timers)
-                if timer.cancelled():
+                if timer.is_cancelled:
                     continue
                 if when > self._now:
                     self._now, budget = when, self._CALLBACKS_PER_INSTANT_MAX
                 ready.append(timer)
-            handle: Any = ready.popleft()
-            owner = handle._context.get(_owner)
-            if handle._cancelled or (owner is not None and not owner.is_alive):
+            handle = ready.popleft()
+            owner = handle.context.get(_owner)
+            if handle.is_cancelled or (owner is not None and not owner.is_alive):
                 continue
             if owner is not None and owner.parked is not None:
                 owner.parked.append(handle)
                 continue
-            handle._run()
-            if self._error:
-                raise self._error
+            try:
+                handle.context.run(handle.function, *handle.arguments)
+            except Exception:
+                if owner is None or owner.is_alive:
+                    raise
             if not (budget := budget - 1):
-                raise Stalled(f"something spins at {self._now:.3f} s: {handle}")
+                raise Stalled(f"something spins at {self._now:.3f} s: {handle.function}")
 
     def unwind(self) -> None:
         for task in list(self._tasks):

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from floodmark.metadata.settings import StaticSettings
 from floodmark.protocol.identifiers import PartitionId
 from floodmark.replication.replica import Replica
+from floodmark.replication.replicas import Replicas
 from floodmark.server.broker import Broker, BrokerOptions
 from floodmark.storage.storage import StorageOptions
 from simulation import trace
@@ -37,6 +38,17 @@ class World:
     network: FakeNetwork
     store: FakeStoreServer
     trace: trace.Trace
+    #: Called when any replica starts or stops leading, before its broker acts on that.
+    on_leadership: list[Callable[[Replica], None]]
+
+
+class _WatchedBroker(Broker):
+    on_leadership: list[Callable[[Replica], None]]
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if isinstance(value, Replicas):
+            value.leadership_listeners += self.on_leadership
+        super().__setattr__(name, value)
 
 
 class Machine:
@@ -86,7 +98,8 @@ class Machine:
         storage = StorageOptions(DATA_DIR, self.node_id, _JOURNAL_BYTES, _CHECKPOINT_INTERVAL_MS)
         store = world.store.client(self.name)
         options = BrokerOptions(self._settings, storage, lambda: store, replication_factor=3)
-        self.broker = Broker(environment, options, interface.listen(self.name, PORT))
+        self.broker = _WatchedBroker(environment, options, interface.listen(self.name, PORT))
+        self.broker.on_leadership = world.on_leadership
         process.start(self._run(self.broker))
 
     def stop(self) -> None:

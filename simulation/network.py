@@ -1,8 +1,8 @@
 """Connections between simulated processes, as ordered byte streams.
 
 The fault model: each direction of a link lags and can be blocked, and what was sent meanwhile
-arrives late, as TCP would have it. Data comes in any pieces. A connection can be reset at any
-time. A process that dies resets its connections, and a machine that loses power says nothing.
+arrives late, as TCP would have it. Data comes in any pieces. A connection can stall, or be reset,
+at any time. A process that dies resets its connections; a machine that loses power says nothing.
 """
 
 import asyncio
@@ -10,7 +10,7 @@ import collections
 import contextvars
 import errno
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from random import Random
 from typing import Any
 
@@ -78,6 +78,8 @@ class FakeTransport(asyncio.Transport):
         self._protocol: asyncio.Protocol | None = None
         self._is_shut = False
         self._is_reading = True
+        self._stalled_until = 0.0
+        self._is_lost: Callable[[], bool] | None = None
         self._outgoing: collections.deque[bytes | str] = collections.deque()
         self._incoming: collections.deque[bytes | str] = collections.deque()
         self._network.ends[self] = None
@@ -107,6 +109,10 @@ class FakeTransport(asyncio.Transport):
     def writelines(self, list_of_data: Iterable[Any]) -> None:
         self.write(b"".join(list_of_data))
 
+    def stall(self, delay_s: float, is_lost: Callable[[], bool] | None = None) -> None:
+        """Hold back what is sent next. If `is_lost` when it is due, send a reset instead."""
+        self._stalled_until, self._is_lost = self._loop.time() + delay_s, is_lost
+
     def pause_reading(self) -> None:
         self._is_reading = False
 
@@ -132,9 +138,8 @@ class FakeTransport(asyncio.Transport):
     def _send(self, item: bytes | str) -> None:
         self._outgoing.append(item)
         if len(self._outgoing) == 1:
-            self._loop.call_later(
-                self._network.delay_s(), self._carry, context=self._network.context
-            )
+            due = max(self._loop.time() + self._network.delay_s(), self._stalled_until)
+            self._loop.call_at(due, self._carry, context=self._network.context)
 
     def _carry(self) -> None:
         network, other, outgoing = self._network, self.other, self._outgoing
@@ -147,6 +152,8 @@ class FakeTransport(asyncio.Transport):
             if not self._is_shut:
                 other._send(_RESET)
         else:
+            if self._is_lost and self._is_lost():
+                outgoing[0] = _RESET
             other._incoming.append(outgoing.popleft())
             other._in_process(other._deliver)
             if outgoing:
@@ -202,6 +209,8 @@ class Interface:
         self.network = network
         self.host = host
         self.process = process
+        #: This side of the last connection that it made to each host.
+        self.newest: dict[str, FakeTransport] = {}
 
     def host_name(self) -> str:
         return self.host
@@ -220,5 +229,6 @@ class Interface:
             raise ConnectionRefusedError(errno.ECONNREFUSED, "Connection refused")
         near, far = FakeTransport(self), FakeTransport(listener.interface)
         near.other, far.other = far, near
+        self.newest[host] = near
         listener.offer(far)
         near.begin(protocol)

@@ -11,21 +11,33 @@ from typing import Any
 from floodmark.protocol import batches
 from floodmark.protocol.errors import KafkaError
 from floodmark.protocol.identifiers import PartitionId
-from floodmark.protocol.messages.create_topics import CreatableTopic, CreateTopicsRequest
+from floodmark.protocol.messages.create_topics import (
+    CreatableTopic,
+    CreatableTopicConfig,
+    CreateTopicsRequest,
+)
 from floodmark.protocol.schema import Buffer
 from floodmark.storage.reading import Span
+from floodmark.storage.segment import Segment
 from simulation import loop
-from simulation.clients import Client
+from simulation.census import Census
+from simulation.clients import TRANSACTION_KEY, Client
 from simulation.cluster import Cluster
 from simulation.faults import FAULTS, Nemesis
-from simulation.invariants import Checker, Violation
+from simulation.history import Violation
+from simulation.invariants import Checker
 from simulation.machine import Machine
 from simulation.operations import Operator
+from simulation.tables import STOCK, CommittedReader, KeyWriter, Place
 from simulation.trace import Trace
+from simulation.transactions import PLACES, LateMarkers, Transactor
 from simulation.workloads import GROUP, TOPIC, Committer, Consumer, Producer, Trimmer, Workload
 
-FAULTY_S = 10.0
+FAULTY_S = 8.0
 CONVERGENCE_MAX_S = 90.0
+
+#: Past `producer.id.expiration.ms`, however far the clocks then jump.
+_TWO_DAYS_MS = 48 * 3_600_000
 
 #: What enough runs must each have seen, or they prove less than they seem to.
 EVENTS = (
@@ -44,6 +56,19 @@ EVENTS = (
     "reassignments cancelled",
     "preferred leaders elected on request",
     "rounds of automatic leader balancing",
+    "transactions committed",
+    "transactions aborted",
+    "transactions timed out",
+    "producers fenced by a second instance",
+    "offsets committed in transactions",
+    "unstable offsets withheld",
+    "reads that skipped aborted data",
+    "late Produce requests",
+    "late WriteTxnMarkers requests",
+    "late EndTxn requests",
+    "late EndTxn requests refused",
+    *Census.EVENTS,
+    "fresh copies after a purge",
     *(f"fault: {kind}" for kind in FAULTS),
 )
 
@@ -52,6 +77,9 @@ _LOGGED_EVENTS = {
     "copying again from the corrupt place": "corrupt replicas healed",
     "starting afresh at offset": "logs restarted at the leader's start",
     "back to their preferred leaders": "rounds of automatic leader balancing",
+    "past its time-out": "transactions timed out",
+    "has moved to a newer one": "late EndTxn requests refused",
+    "copying afresh, as": "fresh copies after a purge",
 }
 
 
@@ -97,9 +125,20 @@ class _Run:
             # Without scrubbing, rot lies in wait for longer.
             "log.scrub.bytes.per.second": random.choice(("0", "100000")),
             "leader.imbalance.check.interval.seconds": random.choice(("3", "300")),
+            "offsets.topic.segment.bytes": "1024",
+            "transaction.state.log.segment.bytes": random.choice(("1024", "2048")),
+            "log.cleaner.backoff.ms": random.choice(("500", "1500")),
+            "log.cleaner.delete.retention.ms": random.choice(("0", "0", "500", "2000")),
+            "log.cleaner.min.cleanable.ratio": random.choice(("0.1", "0.5")),
+            "log.retention.check.interval.ms": "3000",
         }
+        self._policy = random.choice(("compact", "compact", "compact,delete"))
+        self._keys = random.choice((5, 8, 16, 60))
+        if self._keys > 32:
+            settings["log.cleaner.dedupe.buffer.size"] = "1024"  # Room for 32 keys.
         self._cluster = cluster = Cluster(random, trace, random.choice((3, 3, 3, 4)), settings)
         self._checker = Checker(cluster, is_relaxed=is_relaxed)
+        self._census = Census(cluster, self._checker.retired)
         self._nemesis = Nemesis(cluster, is_relaxed=is_relaxed)
         self._outcome: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         # Mostly slow, so that something is in flight whenever a fault strikes.
@@ -112,6 +151,7 @@ class _Run:
 
     async def play(self) -> None:
         self._spawn(self._checker.keep_inspecting())
+        self._spawn(self._census.keep_counting())
         self._spawn(self._story()).add_done_callback(lambda task: self._conclude(None))
         await self._outcome
 
@@ -119,6 +159,8 @@ class _Run:
         cluster = self._cluster
         await cluster.start()
         await self._create_topics()
+        if cluster.random.random() < 0.2:
+            await self._let_producers_come_and_go()
         workloads = self._workloads()
         tasks = [self._spawn(workload.run()) for workload in workloads]
         operator = Operator(cluster, self._checker, "operator", cluster.random.choice((0.3, 1.5)))
@@ -126,20 +168,22 @@ class _Run:
             tasks.append(self._spawn(operator.run()))
         await self._nemesis.run(FAULTY_S)
         self._nemesis.heal()
-        operator.is_ending = True
+        operator.end()
         try:
             async with asyncio.timeout(CONVERGENCE_MAX_S):
                 await cluster.until(self._has_one_view, "", CONVERGENCE_MAX_S)
                 for workload in workloads:
-                    workload.is_ending = True
+                    workload.end()
                 await asyncio.gather(*tasks)
                 while not await self._compare_logs():
                     pass
         except TimeoutError:
-            raise Violation(
-                f"no convergence {CONVERGENCE_MAX_S} s after the faults ended"
-            ) from None
+            problem = f"no convergence {CONVERGENCE_MAX_S} s after the faults ended"
+            if stuck := self._checker.stuck_partitions():
+                problem += f", and the last stable offset sticks on {', '.join(stuck)}"
+            raise Violation(problem) from None
         self._checker.inspect()
+        self._checker.outcomes.check_all_over()
         cluster.trace.counts["fault: unknown_commits"] += cluster.store.unknown_outcomes
         cluster.trace.note(
             "run", f"converged; the traffic's checksum is {cluster.network.digest:08x}"
@@ -147,25 +191,48 @@ class _Run:
 
     async def _create_topics(self) -> None:
         client = Client(self._cluster, "admin")
-        request = CreateTopicsRequest([CreatableTopic(TOPIC, 2, 3)], 1000)
-        while TOPIC not in self._cluster.image.topics:
-            await client.call(client.any_node(), request, 7)
+        settings = {"cleanup.policy": self._policy, "segment.bytes": "1024"}
+        configs = [CreatableTopicConfig(*setting) for setting in settings.items()]
+        topics = [CreatableTopic(TOPIC, 2, 3), CreatableTopic(STOCK.topic, 1, 3, configs=configs)]
+        while any(topic.name not in self._cluster.image.topics for topic in topics):
+            await client.call(client.any_node(), CreateTopicsRequest(topics, 1000), 7)
         await client.coordinator(GROUP)
+        await client.coordinator(GROUP, TRANSACTION_KEY)
+
+    async def _let_producers_come_and_go(self) -> None:
+        """They expire amid the faults. One that is at work must not: its retries would repeat."""
+        cluster, checker = self._cluster, self._checker
+        early = [
+            kind(cluster, checker, "early", 0.1, self._keys) for kind in (KeyWriter, Transactor)
+        ]
+        for workload in early:
+            workload.end()
+            await workload.run()
+        await cluster.until(lambda: not checker.stuck_partitions(), "markers")
+        checker.retire_producers()
+        cluster.skip_time(_TWO_DAYS_MS)
 
     def _workloads(self) -> list[Workload]:
         cluster, checker, random = self._cluster, self._checker, self._cluster.random
-        pause_s = random.choice((0.3, 0.6, 1.0))
+        pause_s = random.choice((0.5, 0.8, 1.2))
         producers = [
             Producer(cluster, checker, f"producer{number}", pause_s, partition)
-            for number, partition in enumerate((0, 0, 1), 1)
+            for number, partition in enumerate((0, random.randint(0, 1)), 1)
         ]
         workloads: list[Workload] = [
             *producers,
             Consumer(cluster, checker, "consumer", pause_s, random.choice((0, 0, 1))),
             Committer(cluster, checker, "committer", 2 * pause_s),
+            KeyWriter(cluster, checker, "keys", random.choice((0.4, 1.0)), self._keys),
+            CommittedReader(cluster, checker, pause_s, random.choice((STOCK, *PLACES))),
+            LateMarkers(cluster, checker, "late", 0.3),
         ]
-        if random.random() < 0.3:
-            workloads.append(Trimmer(cluster, checker, 2.0, producers))
+        for name in ("billing1", "billing2")[: random.choice((1, 1, 2))]:
+            workloads.append(Transactor(cluster, checker, name, pause_s / 2, self._keys))
+        places = [Place(TOPIC, 0), Place(TOPIC, 1)] if random.random() < 0.3 else []
+        places += [STOCK] if "delete" in self._policy else []
+        if places:
+            workloads.append(Trimmer(cluster, checker, 1.5, places))
         return workloads
 
     def _has_one_view(self) -> bool:
@@ -176,19 +243,28 @@ class _Run:
             for machine in self._cluster.machines.values()
         )
 
+    def _is_at_rest(self) -> bool:
+        return self._cluster.is_converged() and not self._checker.stuck_partitions()
+
     async def _compare_logs(self) -> bool:
-        """False if reading came upon rot, which the cluster must then heal."""
+        """False if compaction came between, or rot that the cluster must then heal."""
         cluster = self._cluster
-        await cluster.until(cluster.is_converged, "", CONVERGENCE_MAX_S)
+        await cluster.until(self._is_at_rest, "", CONVERGENCE_MAX_S)
         for partition_id in list(cluster.image.partitions):
             state = cluster.image.partitions[partition_id]
+            segments = self._segments(partition_id)
             readings = [_read_log(cluster.machines[node], partition_id) for node in state.replicas]
             logs = await asyncio.gather(*readings)
             whole = {n: log for n, log in zip(state.replicas, logs, strict=True) if log is not None}
-            if len(whole) < len(logs) or not cluster.is_converged():
+            if len(whole) < len(logs) or not self._is_at_rest():
+                return False
+            if segments != self._segments(partition_id):
                 return False
             self._checker.check_final_logs(partition_id, whole)
         return True
+
+    def _segments(self, partition_id: PartitionId) -> list[list[Segment]]:
+        return [list(r.log.segments) for r in self._cluster.replicas(partition_id).values()]
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.get_running_loop().create_task(work)

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+from collections.abc import Sequence
 
 from floodmark.protocol import batches
 from floodmark.protocol.errors import ErrorCode
@@ -14,6 +15,7 @@ from floodmark.protocol.messages import (
     produce,
 )
 from floodmark.protocol.schema import Request
+from floodmark.runtime.tasks import wait_for_event
 from simulation.clients import Client
 from simulation.cluster import Cluster
 from simulation.invariants import Checker
@@ -21,8 +23,9 @@ from simulation.invariants import Checker
 TOPIC = "orders"
 GROUP = "billing"
 
+PRODUCE_TIMEOUT_MS = 1200
+
 _WINDOW = 3
-_PRODUCE_TIMEOUT_MS = 1200
 #: More than a quarter of the journal, so that such a batch syncs its own segment.
 _LARGE_BYTES = 25_000
 
@@ -34,13 +37,27 @@ class Workload:
         self._checker = checker
         self._client = Client(cluster, name)
         self._pause_s = pause_s
+        self._woken = asyncio.Event()
 
     async def run(self) -> None:
         """Work until `is_ending`, and then until one more step has succeeded."""
         raise NotImplementedError
 
+    def end(self) -> None:
+        self.is_ending = True
+        self._woken.set()
+
+    async def _producer_id(self) -> int:
+        request = init_producer_id.InitProducerIdRequest(None)
+        while True:
+            response = await self._client.call(self._client.any_node(), request, 4)
+            if response and not response.error_code:
+                self._checker.note_producer_id(response.producer_id)
+                return int(response.producer_id)
+            await self._client.back_off()
+
     async def _pause(self) -> None:
-        await asyncio.sleep(self._cluster.random.expovariate(1 / self._pause_s))
+        await wait_for_event(self._woken, self._cluster.random.expovariate(1 / self._pause_s))
 
 
 class Producer(Workload):
@@ -51,8 +68,6 @@ class Producer(Workload):
     ) -> None:
         super().__init__(cluster, checker, name, pause_s)
         self.partition = partition
-        #: Where its latest acknowledged batch begins.
-        self.last_base_offset = -1
         self._sequence = 0
 
     async def run(self) -> None:
@@ -70,15 +85,6 @@ class Producer(Workload):
                 leader = await client.leader(TOPIC, self.partition)
             if not self.is_ending:
                 await self._pause()
-
-    async def _producer_id(self) -> int:
-        request = init_producer_id.InitProducerIdRequest(None)
-        while True:
-            response = await self._client.call(self._client.any_node(), request, 4)
-            if response and not response.error_code:
-                self._checker.note_producer_id(response.producer_id)
-                return int(response.producer_id)
-            await self._client.back_off()
 
     def _next_batch(self, producer_id: int) -> memoryview:
         random, first = self._cluster.random, self._sequence
@@ -99,7 +105,7 @@ class Producer(Workload):
         for batch in pending:
             data = [produce.PartitionProduceData(self.partition, batch)]
             topics = [produce.TopicProduceData(TOPIC, partition_data=data)]
-            requests.append(produce.ProduceRequest(None, acks, _PRODUCE_TIMEOUT_MS, topics))
+            requests.append(produce.ProduceRequest(None, acks, PRODUCE_TIMEOUT_MS, topics))
         responses = await self._client.pipeline(leader, requests, 11)
         answers = [response.responses[0].partition_responses[0] for response in responses]
         partition_id = self._cluster.partition_id(TOPIC, self.partition)
@@ -108,8 +114,6 @@ class Producer(Workload):
                 keys = [record.key or b"" for record in batches.read_records(batch)]
                 self._checker.note_acknowledged(partition_id, answer.base_offset, keys)
         done = list(itertools.takewhile(lambda answer: not answer.error_code, answers))
-        if done:
-            self.last_base_offset = done[-1].base_offset
         if len(done) < len(pending):
             cause = (
                 ErrorCode(answers[len(done)].error_code).name
@@ -197,22 +201,23 @@ class Trimmer(Workload):
     """Deletes old records, so that a follower that was away finds its leader's log moved on."""
 
     def __init__(
-        self, cluster: Cluster, checker: Checker, pause_s: float, producers: list[Producer]
+        self, cluster: Cluster, checker: Checker, pause_s: float, places: Sequence[tuple[str, int]]
     ) -> None:
         super().__init__(cluster, checker, "trimmer", pause_s)
-        self._producers = producers
+        self._places = places
 
     async def run(self) -> None:
         random = self._cluster.random
         while not self.is_ending:
-            partition = random.choice(self._producers).partition
+            topic, partition = random.choice(self._places)
+            partition_id = self._cluster.partition_id(topic, partition)
             # Each producer's last batch stays, as a replica that starts afresh learns from those.
-            limit = min(p.last_base_offset for p in self._producers if p.partition == partition)
+            limit = self._checker.history(partition_id).needed_from(self._checker.retired)
             if limit > 0:
                 offset = random.randint(limit // 2, limit)
-                self._checker.note_deletion(self._cluster.partition_id(TOPIC, partition), offset)
+                self._checker.note_deletion(partition_id, offset)
                 partitions = [delete_records.DeleteRecordsPartition(partition, offset)]
-                topics = [delete_records.DeleteRecordsTopic(TOPIC, partitions)]
-                leader = await self._client.leader(TOPIC, partition)
+                topics = [delete_records.DeleteRecordsTopic(topic, partitions)]
+                leader = await self._client.leader(topic, partition)
                 await self._client.call(leader, delete_records.DeleteRecordsRequest(topics, 100), 2)
             await asyncio.sleep(random.random() * self._pause_s)

@@ -14,9 +14,13 @@ import pytest
 from floodmark.controller import election, reassignment
 from floodmark.controller.loop import Controller
 from floodmark.controller.membership import Membership
+from floodmark.coordinators.groups.group import Group
+from floodmark.coordinators.groups.ledger import Ledger
 from floodmark.coordinators.shard import Shard
+from floodmark.coordinators.transactions.core import TransactionCore
+from floodmark.coordinators.transactions.verification import Verifier
 from floodmark.metadata import transitions
-from floodmark.replication import offsets, scrubbing
+from floodmark.replication import cleaning, offsets, scrubbing, serving
 from floodmark.replication.fetcher import Fetcher
 from floodmark.replication.followers import Followers
 from floodmark.replication.following import Following
@@ -28,9 +32,12 @@ from floodmark.replication.serving import Fetch
 from floodmark.replication.throttle import Throttle
 from floodmark.server.apis import produce
 from floodmark.server.broker import Broker
-from floodmark.storage import recovery, retention
+from floodmark.storage import cleanable, log_recovery, recovery, retention
+from floodmark.storage.compaction import Compaction
 from floodmark.storage.cuts import Cuts
 from floodmark.storage.log import Log
+from floodmark.storage.producers import ProducerStates
+from floodmark.storage.rewriting import Rewrite
 from floodmark.storage.storage import Storage
 
 
@@ -74,7 +81,7 @@ BUGS = {
     "high watermark moves below the minimum": Edit(
         Leadership.committed_offset, "if not self.has_quorum:", "if False:"
     ),
-    "writes taken below the minimum": Edit(Replica.append, "if needs_quorum and", "if False and"),
+    "writes taken below the minimum": Edit(Replica._write, "if needs_quorum and", "if False and"),
     "consumers read to the log end": Edit(
         Fetch._end_offset, "else log.high_watermark", "else log.end_offset"
     ),
@@ -236,5 +243,84 @@ BUGS = {
     ),
     "coordinator serves before its log commits": Edit(
         Shard._load, "when_committed(self._written_offset,", "when_committed(0,"
+    ),
+    "removed member commits": Edit(
+        Group.admit_commit, "if generation < 0 and self.state is State.EMPTY:", "if True:"
+    ),
+    # Transactions.
+    "removed member commits in a transaction": Edit(
+        Group.admit_transactional_commit,
+        "self._current(member_id, instance_id, generation)",
+        "pass",
+    ),
+    "markers leave before the decision commits": Edit(
+        TransactionCore._write,
+        "self._host.when_committed(partial(self._settle, transactional_id, new))",
+        "self._settle(transactional_id, new, ErrorCode.NONE)",
+    ),
+    "prepared transactions forgotten on load": Edit(
+        TransactionCore.resume, "self._send_markers(transactional_id)", "pass"
+    ),
+    "no time-out after a load": Edit(
+        TransactionCore.resume, "self._start_clock(transactional_id)", "pass"
+    ),
+    "first write not verified": Edit(
+        Verifier.verify, "verdicts.append(verdict)", "verdicts.append(ErrorCode.NONE)"
+    ),
+    "verification outlives a marker": Edit(
+        Replica._write, "leadership.tickets.void(marker.producer_id)", "pass"
+    ),
+    "deposed coordinator believed": Edit(
+        Verifier.verify, "coordinator_epoch < marked_epoch", "False"
+    ),
+    "markers not fenced": Edit(
+        ProducerStates.check_marker, "marker.coordinator_epoch < last.coordinator_epoch", "False"
+    ),
+    "repeated marker written": Edit(ProducerStates.check_marker, "and is_behind:", "and False:"),
+    "new epoch before the abort": Edit(
+        TransactionCore.init_producer,
+        "if self.is_finishing(name):",
+        "if self.is_finishing(name) and old.status == State.ONGOING:\n"
+        "            return self.transactions[name]\n"
+        "        if self.is_finishing(name):",
+    ),
+    "old connection heard": Edit(TransactionCore._check_connection, "raise OldConnection", "pass"),
+    "stable before the marker commits": Edit(
+        ProducerStates.stable_offset, "ending[0][0] < high_watermark", "True"
+    ),
+    "readers pass the last stable offset": Edit(
+        Fetch._end_offset, "log.last_stable_offset", "log.high_watermark"
+    ),
+    "aborts listed only with their markers": Edit(
+        serving._aborted, " in found]", " in found if aborted.marker_offset < end_offset]"
+    ),
+    "pending offsets pass for stable": Edit(Ledger.is_pending, "return ", "return False and "),
+    "aborted offsets count": Edit(Ledger.replay_marker, "marker.is_commit and ", ""),
+    # Compaction.
+    "no fresh copy after a purge": Edit(
+        Following.take, "log.end_offset < answer.purged_offset", "False"
+    ),
+    "copy goes on after another purge": Edit(
+        Following._may_copy,
+        "self._purged_at_start == purged_offset",
+        "self._purged_at_start is not None or log.purged_offset > 0",
+    ),
+    "purge does not wait for a copy": Edit(
+        cleaning._purge_limit, "if replica.leadership else ()", "if False else ()"
+    ),
+    "compaction passes the last stable offset": Edit(
+        cleanable.cleanable_segments, "log.last_stable_offset", "log.high_watermark"
+    ),
+    "aborted records replace values": Edit(Compaction._collect_keys, "if is_aborted or ", "if "),
+    "marker goes before its records": Edit(Compaction._take_marker, "not has_data and ", ""),
+    "last batch compacted away": Edit(
+        Compaction._take_data, "elif header.base_sequence >= 0", "elif False"
+    ),
+    "records beyond the keys' reach dropped": Edit(
+        Compaction._take_data, "latest.get(key) > offset", "latest.get(key) not in (-1, offset)"
+    ),
+    "draft not synced": Edit(Rewrite.flush, "file.sync()", "pass"),
+    "swap not finished on start": Edit(
+        log_recovery.recover_log, "finish_swaps(disk, directory)", "pass"
     ),
 }

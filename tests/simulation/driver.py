@@ -16,7 +16,9 @@ from floodmark.protocol.messages import fetch, list_offsets, produce
 from simulation import loop
 from simulation.clients import Client
 from simulation.cluster import Cluster
+from simulation.history import without_aborted
 from simulation.invariants import Checker
+from simulation.tables import Place, aborted_in, committed_fetch
 from simulation.trace import Trace
 from tests.simulation.bugs import planted
 
@@ -96,6 +98,9 @@ class Play:
     def segment_path(self, node):
         return self.log(node).segments[0].path
 
+    def times_logged(self, text):
+        return sum(text in line for line in self.cluster.trace.lines)
+
     # Waiting.
 
     async def until(self, condition, timeout_s=30):
@@ -162,9 +167,10 @@ class Play:
         while self._cuts:
             self.cluster.network.unblock(*self._cuts.pop())
 
-    def elect(self, node):
+    def elect(self, node, topic=TOPIC):
         """Commit a clean election, and spare the story the failures that would lead to it."""
-        state = transitions.with_leader(self.state, self.cluster.image.brokers[node])
+        state = self.cluster.image.partitions[self.cluster.partition_id(topic)]
+        state = transitions.with_leader(state, self.cluster.image.brokers[node])
         self.cluster.store.commit([state.guard()], [state.put()])
 
     def reassign(self, target):
@@ -220,6 +226,20 @@ class Play:
         if answer.error_code:
             return ErrorCode(answer.error_code).name
         return _keys(answer.records)
+
+    async def read_committed(self):
+        """The keys and values that a reader of committed data gets from offset 0 on."""
+        pairs, offset = [], 0
+        while True:
+            request = committed_fetch(Place(TOPIC), offset, 1 << 20)
+            answer = (await self.ask(self.state.leader, request, 12)).responses[0].partitions[0]
+            assert not answer.error_code, ErrorCode(answer.error_code).name
+            if not (found := list(batches.split(answer.records))):
+                return pairs
+            for _, kept in without_aborted(found, aborted_in(answer)):
+                records = batches.read_records(kept)
+                pairs += [(r.key.decode(), r.value and r.value.decode()) for r in records]
+            offset = found[-1][0].end_offset
 
     async def latest_offset(self, node):
         wanted = [list_offsets.ListOffsetsPartition(0, -1, -1)]

@@ -27,6 +27,18 @@ SEEDS_MAX = 400
         "wiped replica stays in the ISR",
         "duplicate acknowledged before commit",
         "no producer state on followers",
+        "prepared transactions forgotten on load",
+        "first write not verified",
+        "repeated marker written",
+        "old connection heard",
+        "readers pass the last stable offset",
+        "aborts listed only with their markers",
+        "aborted offsets count",
+        "no fresh copy after a purge",
+        "compaction passes the last stable offset",
+        "aborted records replace values",
+        "marker goes before its records",
+        "last batch compacted away",
     ],
 )
 def test_random_runs_catch(bug):

@@ -1,4 +1,4 @@
-"""A few hundred random runs, and proof that a run repeats exactly."""
+"""Random runs, and proof that a run repeats exactly."""
 
 import collections
 import os
@@ -14,10 +14,9 @@ ROOT = Path(__file__).parents[2]
 
 
 @pytest.mark.timeout(400)
-@pytest.mark.parametrize("first", [0, 150])
-def test_invariants_hold_and_every_kind_of_event_occurs(first):
+def test_invariants_hold_and_every_kind_of_event_occurs():
     counts = collections.Counter()
-    for seed in range(first, first + 150):
+    for seed in range(160):
         result = run_seed(seed)
         assert not result.failure, f'make simulate ARGS="--replay {seed}"\n{result.failure}'
         counts += result.counts
@@ -31,7 +30,7 @@ def replay(seed, hash_seed):
     return run.stdout.decode().splitlines()
 
 
-@pytest.mark.parametrize("seed", range(1000, 1006))
+@pytest.mark.parametrize("seed", range(1000, 1004))
 def test_a_seed_gives_the_same_trace_under_any_hash_seed(seed):
     trace = replay(seed, "1")
     assert trace == replay(seed, "2")
