@@ -308,6 +308,11 @@ BUGS = {
     "purge does not wait for a copy": Edit(
         cleaning._purge_limit, "if replica.leadership else ()", "if False else ()"
     ),
+    "absent replica taken for one that copies": Edit(
+        cleaning._purge_limit,
+        "follower.is_copying",
+        "0 <= follower.end_offset < replica.log.purged_offset",
+    ),
     "compaction passes the last stable offset": Edit(
         cleanable.cleanable_segments, "log.last_stable_offset", "log.high_watermark"
     ),

@@ -116,6 +116,14 @@ async def test_leader_purges_nothing_until_a_fresh_copy_is_through(play):
     assert play.times_logged("copying afresh") == 1
 
 
+@compacted_story("absent replica taken for one that copies")
+async def test_tombstones_keep_going_while_a_replica_is_away(play):
+    await put(play, "kept", "1")
+    await take_c_away(play)
+    await delete_and_purge(play, "first", A, B)
+    await delete_and_purge(play, "second", A, B)
+
+
 @compacted_story("compaction passes the last stable offset", "aborted records replace values")
 async def test_neither_an_open_nor_an_aborted_write_replaces_a_value(play):
     producer = await start_producer(play)

@@ -62,7 +62,7 @@ def _purge_limit(replica: Replica) -> int:
     for node_id, follower in replica.leadership.progress.items() if replica.leadership else ():
         if node_id == replica.state.leader:
             continue
-        if 0 <= follower.end_offset < replica.log.purged_offset:
+        if follower.is_copying:
             return 0
         if follower.is_active:
             limit = min(limit, follower.end_offset)

@@ -32,6 +32,8 @@ class Progress:
     incarnation: int = -1
     #: Whether it has fetched since it was last found lagging.
     is_active: bool = False
+    #: Whether it was behind the leader's last purge when it last fetched.
+    is_copying: bool = False
     #: An end that the leader's log had `lag_ticks` ago, and that this replica has yet to reach.
     goal: int = -1
     lag_ticks: int = 0

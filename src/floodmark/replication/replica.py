@@ -289,6 +289,8 @@ class Replica:
         if node_id not in leadership.progress or node_id == leadership.node_id:
             raise KafkaError(ErrorCode.NOT_LEADER_OR_FOLLOWER)
         leadership.note_fetch(node_id, incarnation, offset, start_offset)
+        progress = leadership.progress[node_id]
+        progress.is_copying = progress.end_offset < self.log.purged_offset
         self.advance_high_watermark()
         if node_id not in self.state.isr:
             self._host.review(self)
