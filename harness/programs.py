@@ -11,9 +11,13 @@ _HOW_TO_INSTALL = {
     "git": "`apt-get install git` or `brew install git`",
     "java": "`apt-get install default-jre-headless` or `brew install openjdk` (17 or later)",
     "kcat": "`apt-get install kcat` or `brew install kcat`",
+    "mariadbd": "`apt-get install mariadb-server-core` or `brew install mariadb`",
     "mkfs.ext4": "`apt-get install e2fsprogs`",
     "mount": "`apt-get install mount`",
     "openssl": "`apt-get install openssl` or `brew install openssl`",
+    "postgres": "`apt-get install postgresql` or `brew install postgresql`",
+    "redis-server": "`apt-get install redis-server` or `brew install redis`",
+    "setpriv": "`apt-get install util-linux`",
 }
 
 

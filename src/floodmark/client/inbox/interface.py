@@ -1,0 +1,81 @@
+"""What a worker needs from an inbox.
+
+The worker claims a partition before it starts any of its messages, and passes that claim with every
+later call. Whatever `run` raises, other than the three errors here, is the message's own failure.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from floodmark.client.errors import ClientError
+from floodmark.client.message import Message
+
+
+class Fenced(Exception):
+    """Another owner has claimed the partition. Nothing was applied."""
+
+
+class InboxUnavailable(Exception):
+    """The store cannot serve now, or someone else holds the message. Any call may be made again.
+
+    It is not the message's fault, so it uses up no attempt and never makes a dead letter.
+    """
+
+
+class InboxMismatch(ClientError):
+    """What the inbox holds does not describe this topic, so going on could skip messages.
+
+    The worker stops with this error. It neither tries again nor makes a dead letter.
+    """
+
+
+@dataclass(frozen=True)
+class Claim:
+    group: str
+    topic: str
+    partition: int
+    epoch: int
+    offset: int | None
+    """Where to resume. With None, the group's offset in the cluster decides."""
+
+
+class Inbox(Protocol):
+    """All but the two coroutines block, and may be called from any thread."""
+
+    passes_connection: bool
+    """Whether the handler takes (message, connection)."""
+
+    def open(self, concurrency: int, is_async: bool) -> None:
+        """Create tables and size the pool. A ClientError is final, and InboxUnavailable is not."""
+
+    def claim(
+        self,
+        group: str,
+        topic: str,
+        partition: int,
+        *,
+        topic_id: str | None = None,
+        committed: int | None = None,
+    ) -> Claim:
+        """Fence the former owner.
+
+        The worker passes `topic_id` (from `AdminClient.describe_topics`; None if the cluster has no
+        ids) and `committed` (the group's offset in the cluster; None if it has none). They are how
+        the inbox notices a topic that was made again, and a group that somebody rewound.
+        """
+
+    def run(self, claim: Claim, message: Message, handler: Callable[..., Any]) -> bool:
+        """Call the handler and record the message as done. False if it was done before."""
+
+    async def run_async(
+        self, claim: Claim, message: Message, handler: Callable[..., Any]
+    ) -> bool: ...
+
+    def advance(self, claim: Claim, offset: int) -> None:
+        """Everything below `offset` is finished or dead-lettered. May prune, or raise Fenced."""
+
+    def close(self) -> None: ...
+
+    async def aclose(self) -> None:
+        """Called before `close`, on the loop that `run_async` used."""

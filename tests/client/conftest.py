@@ -1,0 +1,34 @@
+"""Database servers that tests share. Each starts when a test first asks for it.
+
+A test that kills one starts it again before it ends.
+"""
+
+import pytest
+
+from harness.databases import MariaDbProcess, PostgresProcess, RedisProcess
+
+
+@pytest.fixture(scope="session")
+def postgres(tmp_path_factory):
+    with PostgresProcess(tmp_path_factory.mktemp("postgres")) as process:
+        yield process
+
+
+@pytest.fixture(scope="session")
+def mariadb(tmp_path_factory):
+    with MariaDbProcess(tmp_path_factory.mktemp("mariadb")) as process:
+        yield process
+
+
+@pytest.fixture(scope="session")
+def redis_server(tmp_path_factory):
+    with RedisProcess(tmp_path_factory.mktemp("redis")) as process:
+        yield process
+
+
+@pytest.fixture(params=["postgres", "mariadb", "sqlite"])
+def database_url(request, tmp_path):
+    """An empty database of each kind. To choose kinds, parametrize it with `indirect=True`."""
+    if request.param == "sqlite":
+        return f"sqlite:///{tmp_path / 'test.db'}"
+    return request.getfixturevalue(request.param).create_database()
