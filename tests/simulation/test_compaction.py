@@ -1,5 +1,7 @@
 """Compaction keeps each key's latest value on every replica, and brings nothing back."""
 
+import asyncio
+
 from floodmark.protocol import batches
 from floodmark.storage.swaps import DRAFT_FILE
 from tests.simulation.driver import A, B, C, batch, story
@@ -188,3 +190,22 @@ async def test_power_loss_at_any_step_of_a_swap_leaves_a_whole_log(play):
         assert not play.times_logged("is corrupt")
         await play.settle()
     assert await table_on(play, C) == {"kept": "1", "price": str(calls)}
+
+
+@compacted_story()
+async def test_partition_that_is_always_due_starves_no_other(play):
+    await play.create_topic("busy", [(A,)], COMPACTED)
+    await play.settle()
+    busy = play.machines[A].replica(play.cluster.partition_id("busy"))
+    play.machines[A].latency.typical_s = 0.01
+
+    async def flood():
+        while True:
+            busy.append(batches.build([batches.Record(b"key", bytes(600))]))
+            await asyncio.sleep(0.02)
+
+    flooding = asyncio.ensure_future(play.machines[A].execute(flood()))
+    await play.until(lambda: busy.log.record.compacted_offset)
+    await put(play, "key", "value")
+    await compact(play, A)
+    flooding.cancel()

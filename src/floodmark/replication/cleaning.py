@@ -18,12 +18,17 @@ _INTERNAL_ROLL_BYTES = 64 << 10
 
 
 async def keep_compacting(view: ClusterView, replicas: Replicas) -> None:
+    due: list[Replica] = []
     while True:
-        await asyncio.sleep(view.settings.log_cleaner_backoff_ms / 1000)
+        backoff_s = view.settings.log_cleaner_backoff_ms / 1000
+        await asyncio.sleep(0 if due else backoff_s)
         keys_max = view.settings.log_cleaner_dedupe_buffer_size // BYTES_PER_KEY
         due = [replica for replica in replicas.local.values() if replica.settings.compacts]
-        while due:
-            due = [replica for replica in due if await _compact(replicas, replica, keys_max)]
+        # One that is written as fast as it is compacted would keep the others waiting for ever.
+        next_look = replicas.clock.monotonic() + backoff_s
+        while due := [replica for replica in due if await _compact(replicas, replica, keys_max)]:
+            if replicas.clock.monotonic() >= next_look:
+                break
 
 
 async def _compact(replicas: Replicas, replica: Replica, keys_max: int) -> bool:
