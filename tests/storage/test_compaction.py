@@ -1,6 +1,7 @@
 """Compaction keeps each key's latest committed value, whatever happens meanwhile."""
 
 import asyncio
+import threading
 from random import Random
 
 import pytest
@@ -8,12 +9,16 @@ import pytest
 from floodmark.protocol.batches import CONTROL
 from floodmark.protocol.compression import Compression
 from floodmark.protocol.thinning import is_filler
+from floodmark.runtime.system import system_environment
 from floodmark.storage import cleanable, inspection
 from floodmark.storage.cleanable import CompactionPolicy
 from floodmark.storage.keys import LatestOffsets
 from floodmark.storage.overlay import OverlayDisk
+from floodmark.storage.repair import repair
+from floodmark.storage.storage import StorageOptions, open_storage
+from floodmark.storage.swaps import DRAFT_FILE
 from tests.storage.keyed import AT_ONCE, SMALL_SEGMENTS, Keyed, write_at_random
-from tests.storage.rig import DATA_DIR, simulated
+from tests.storage.rig import DATA_DIR, JOURNAL_BYTES, Rig, simulated
 
 A_MINUTE = CompactionPolicy(delete_retention_ms=60_000)
 
@@ -247,3 +252,65 @@ async def test_compacting_while_others_write_and_read(seed):
             keyed = keyed.on(await keyed.rig.restart(disk, check=False))
             await keyed.verify()
     assert not keyed.rig.failures
+
+
+@pytest.mark.parametrize("pairs", [[(b"a", None)], [(b"a", None), (b"b", b"1")]])
+@simulated
+async def test_log_that_lost_its_checkpoint_still_knows_that_it_has_purged(pairs):
+    """Or a replica that has the value and missed the tombstone would not be sent to copy afresh."""
+    keyed = await Keyed.start()
+    keyed.put((b"a", b"1"))
+    keyed.put(*pairs)
+    for _ in range(2):
+        await keyed.compact()
+    committed = keyed.log.end_offset
+    keyed.put((b"c", b"1"))
+    assert keyed.log.purged_offset == 2
+    await keyed.rig.storage.close()
+    disk = keyed.rig.disk.after_power_loss()
+    disk.remove(f"{DATA_DIR}/checkpoint")
+    repair(disk, inspection.Target(DATA_DIR), 0)
+    after = keyed.on(await keyed.rig.restart(disk, check=False))
+    assert 2 <= after.log.purged_offset <= committed
+
+
+def test_pass_leaves_its_draft_to_a_deletion_that_is_under_way(tmp_path, monkeypatch):
+    """On real threads, since the fake ones run each job in one piece."""
+    environment, has_listed, has_ended = system_environment(), threading.Event(), threading.Event()
+    list_directory = environment.disk.list_directory
+
+    async def play():
+        rig = Rig()
+        rig.clock, rig.policy = environment.clock, SMALL_SEGMENTS._replace(segment_bytes=8 << 20)
+        options = StorageOptions(str(tmp_path), 1, JOURNAL_BYTES)
+        rig.storage = storage = await open_storage(environment, options, rig.failures.append)
+        await rig.create("k")
+        keyed, read, has_draft = Keyed(rig), storage.reads.read, asyncio.Event()
+        for key in (b"a", b"b"):
+            keyed.put((key, bytes(1 << 20)))
+
+        async def read_slowly(log, span):
+            if environment.disk.exists(f"{log.directory}/{DRAFT_FILE}"):
+                has_draft.set()
+                await asyncio.to_thread(has_listed.wait, 30)
+            return await read(log, span)
+
+        def list_slowly(_, path):
+            names = list_directory(path)
+            has_listed.set()
+            has_ended.wait(30)
+            return names
+
+        monkeypatch.setattr(storage.reads, "read", read_slowly)
+        compaction = asyncio.ensure_future(keyed.compact())
+        compaction.add_done_callback(lambda _: has_ended.set())
+        await has_draft.wait()
+        monkeypatch.setattr(type(environment.disk), "list_directory", list_slowly)
+        try:
+            await storage.delete([keyed.log])
+            assert not await compaction and not rig.failures
+        finally:
+            await storage.abandon()
+
+    asyncio.run(asyncio.wait_for(play(), 60))
+    assert not (tmp_path / "k-0").exists()

@@ -84,7 +84,11 @@ class Compaction:
         await commits.sync([log], summarize_from_bytes=1 << 62)
         first_offset = segments[0].base_offset
         disk = self._environment.disk
-        producers = await commits.run(lambda: producers_before(disk, log.directory, first_offset))
+        async with log.cut_lock:  # A deletion waits for this before it removes the directory.
+            self._check(first_offset)
+            producers = await commits.run(
+                lambda: producers_before(disk, log.directory, first_offset)
+            )
         self._open = set(producers.open)
 
         start_offset = max(log.record.compacted_offset, first_offset)

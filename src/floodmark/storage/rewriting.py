@@ -99,7 +99,9 @@ class Rewrite:
 
     async def discard(self) -> None:
         async with self._log.cut_lock:
-            await self._commits.run(lambda: remove_if_present(self._disk, self._path))
+            # A cut or a deletion takes the draft too, and must find every file that it has listed.
+            if not self._log.is_frozen:
+                await self._commits.run(lambda: remove_if_present(self._disk, self._path))
 
     def _fill_to(self, offset: int) -> None:
         # One filler for each leader epoch, since a follower learns the epochs from the batches.

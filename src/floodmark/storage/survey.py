@@ -93,6 +93,9 @@ def infer(disk: Disk, directory: str, record: LogRecord, bases: list[int]) -> No
                     continue
                 header = step.header
                 end_offset = max(end_offset, header.end_offset)
+                if header.record_count <= header.last_offset_delta and not is_cover(header):
+                    # Compaction has been here, and what it removed may have been a tombstone.
+                    record.purged_offset = max(record.purged_offset, header.end_offset)
                 if runs and runs[-1][0] == header.leader_epoch:
                     runs[-1][2] += 1
                 else:
