@@ -6,8 +6,10 @@ import pty
 import signal
 
 import pytest
+from confluent_kafka import Producer
 
-from harness.clients import committed_offsets, create_topic, produce
+from harness import wait_until
+from harness.clients import committed_offsets, create_topic, end_offsets, produce
 
 NEW_YEAR_MS = 1_735_689_600_000  # 2025-01-01T00:00Z
 
@@ -106,3 +108,17 @@ def test_a_record_cannot_drive_the_terminal(cli, topic_name):
     finally:
         os.close(screen)
         os.close(terminal)
+
+
+def test_a_group_that_read_to_the_end_has_no_lag_behind_a_marker(cli, bootstrap, topic_name):
+    create_topic(bootstrap, topic_name)
+    producer = Producer({"bootstrap.servers": bootstrap, "transactional.id": topic_name})
+    producer.init_transactions(30)
+    for value, end in ((b"paid", producer.commit_transaction), (b"no", producer.abort_transaction)):
+        producer.begin_transaction()
+        producer.produce(topic_name, value)
+        producer.flush(30)
+        end(30)
+    wait_until(lambda: end_offsets(bootstrap, topic_name) == [4])
+    assert cli.output("consume", topic_name, "--group", topic_name, "--until-end") == b"paid\n"
+    assert committed_offsets(bootstrap, topic_name, topic_name) == [4]

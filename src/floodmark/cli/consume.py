@@ -186,6 +186,10 @@ class _Reader:
         if error is not None:
             if error.code() == KafkaError._PARTITION_EOF:
                 self._unfinished.discard(partition)
+                # Markers and aborted records may lie after the last one that was printed.
+                offset = message.offset() or 0
+                if self._ends and 0 < offset <= self._ends.get(partition, 0):
+                    self._buffered[partition] = offset
             elif error.code() != KafkaError._MAX_POLL_EXCEEDED:  # A slow reader; it joins again.
                 self._write_out()
                 raise Failure(f"Cannot read '{self._topic}': {explain(error)}")
