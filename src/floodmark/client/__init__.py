@@ -11,9 +11,13 @@ from floodmark.client.errors import (
     DoNotRetry,
     MissingExtra,
     OutcomeUnknown,
+    ProducerFailed,
+    TransactionAborted,
     WorkerFailed,
 )
 from floodmark.client.message import Message
+from floodmark.client.producer import Producer
+from floodmark.client.receipt import Receipt
 
 __all__ = [
     "ClientError",
@@ -24,5 +28,9 @@ __all__ = [
     "Message",
     "MissingExtra",
     "OutcomeUnknown",
+    "Producer",
+    "ProducerFailed",
+    "Receipt",
+    "TransactionAborted",
     "WorkerFailed",
 ]

@@ -28,6 +28,14 @@ class OutcomeUnknown(ClientError):
     """The message or the transaction may have been written, or may be yet."""
 
 
+class TransactionAborted(DeliveryFailed):
+    """Nothing of the transaction was committed, and the producer can begin another."""
+
+
+class ProducerFailed(ClientError):
+    """The producer was fenced or cannot go on. What raised this was not written or committed."""
+
+
 class WorkerFailed(ClientError):
     """The worker stopped rather than skip a message."""
 

@@ -1,0 +1,257 @@
+"""The Producer. Every message is acknowledged, or its failure reaches the program."""
+
+import asyncio
+import atexit
+import ctypes
+import functools
+import itertools
+import multiprocessing.util
+import os
+import sys
+import weakref
+from typing import Self
+
+from floodmark.client.config import Config, producer_config
+from floodmark.client.errors import ClientError, ConfigError, DeliveryFailed
+from floodmark.client.outgoing import Data, HeadersLike, Outgoing, outgoing
+from floodmark.client.partitioning import Partitioner, by_key, partitioner_for
+from floodmark.client.producer_queue import SendQueue
+from floodmark.client.producer_transactions import Transaction, Transactions
+from floodmark.client.receipt import Receipt, StillPending, log, loop_signal
+
+_EXIT_TIMEOUT_S = 30
+_PURGE_TIMEOUT_S = 5
+_REPORT_WAIT_S = 10
+
+# A queue outlives a Producer that was dropped unclosed, for as long as its thread has work.
+_queues: "weakref.WeakSet[SendQueue]" = weakref.WeakSet()
+
+
+class Producer:
+    """An idempotent producer that waits for all in-sync replicas. Threads may share it.
+
+    `partitioner` is "key", "round_robin", "random", or a function of (topic, key, partitions).
+    With `stop_after_failure`, nothing is written to a partition after a message that failed.
+    `connect_timeout` bounds the wait, in seconds, for the first answer about a topic.
+    `config` takes librdkafka's settings, except those that would void a guarantee.
+    """
+
+    def __init__(
+        self,
+        bootstrap: str,
+        *,
+        partitioner: str | Partitioner = "key",
+        stop_after_failure: bool = False,
+        connect_timeout: float = 15,
+        config: Config | None = None,
+    ) -> None:
+        settings = producer_config(bootstrap, config)
+        choose: Partitioner | None = partitioner_for(partitioner)
+        if choose is by_key and not stop_after_failure:
+            choose = None  # librdkafka's own is the same, and faster.
+        elif settings["partitioner"] != "murmur2_random":
+            raise ConfigError(
+                "The partitioner setting has no effect with stop_after_failure or a partitioner "
+                "argument. Drop the setting, and pass a function."
+            )
+        transactional = "transactional.id" in settings
+        if transactional and stop_after_failure:
+            raise ConfigError("A failure aborts its transaction, so drop stop_after_failure.")
+        _check_seconds("connect_timeout", connect_timeout)
+        self._queue = queue = SendQueue(settings, choose, stop_after_failure, connect_timeout)
+        self._transactions = Transactions(queue, connect_timeout) if transactional else None
+        self._pid = os.getpid()
+        self._closed = False
+        self._id_prefix = os.urandom(12).hex()
+        self._numbers = itertools.count()
+        _queues.add(queue)
+        weakref.finalize(self, queue.end).atexit = False
+        _watch_child_exit(self._pid)
+
+    def send(
+        self,
+        topic: str,
+        value: Data,
+        key: Data = None,
+        *,
+        headers: HeadersLike = None,
+        partition: int | None = None,
+        timestamp: int | None = None,
+        id: str | None = None,
+    ) -> Receipt:
+        """Queues a message. Text is sent as UTF-8, and `timestamp` is in milliseconds.
+
+        If the queue is full this waits for room, except on an event loop, where it raises
+        DeliveryFailed: use `send_async` there.
+        """
+        message = outgoing(topic, value, key, headers, partition, timestamp, self._id(id))
+        self._check_process()
+        with self._queue.changed:
+            while not self._has_room(message):
+                if _on_event_loop():
+                    raise DeliveryFailed(
+                        "The producer's queue is full, and waiting would block the event loop. "
+                        "Use `await producer.send_async(...)`."
+                    )
+                self._queue.changed.wait()
+            return self._queue.add(message)
+
+    async def send_async(
+        self,
+        topic: str,
+        value: Data,
+        key: Data = None,
+        *,
+        headers: HeadersLike = None,
+        partition: int | None = None,
+        timestamp: int | None = None,
+        id: str | None = None,
+    ) -> Receipt:
+        """As `send`, but awaits room. Await the receipt too, for the acknowledgement."""
+        message = outgoing(topic, value, key, headers, partition, timestamp, self._id(id))
+        self._check_process()
+        while True:
+            with self._queue.changed:
+                if self._has_room(message):
+                    return self._queue.add(message)
+                changed, wake = loop_signal()
+                self._queue.on_change.add(wake)
+            await changed
+
+    def transaction(self, timeout: float = 60) -> Transaction:
+        """For `with` or `async with`. `timeout` bounds each step of beginning and ending it."""
+        self._check_process()
+        _check_seconds("timeout", timeout)
+        if self._transactions is None:
+            raise ConfigError("Transactions need config={'transactional.id': ...}.")
+        if self._closed:
+            raise ClientError("The producer is closed.")
+        return Transaction(self._transactions, timeout)
+
+    def flush(self, timeout: float | None = None) -> None:
+        """Waits for the messages sent so far, and raises for failures that nobody has read."""
+        self._check_process()
+        self._check_not_in_callback()
+        if pending := _wait(self._queue, timeout):
+            raise StillPending(
+                f"{pending} messages got no answer in {timeout:g} s. They may yet be written."
+            )
+        if error := self._queue.take_unseen():
+            raise error
+
+    async def flush_async(self, timeout: float | None = None) -> None:
+        await asyncio.to_thread(self.flush, timeout)
+
+    def close(self, timeout: float | None = None) -> None:
+        """As `flush`, but what is pending after `timeout` is given up. It may be called again."""
+        if self._pid != os.getpid():
+            return
+        self._check_not_in_callback()
+        with self._queue.changed:
+            self._closed = True
+            self._queue.changed.notify_all()
+        if self._transactions is not None and self._transactions.accepts_messages:
+            self._transactions.abort(timeout or _EXIT_TIMEOUT_S)
+        if error := _finish(self._queue, timeout):
+            raise error
+
+    async def aclose(self, timeout: float | None = None) -> None:
+        await asyncio.to_thread(self.close, timeout)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None:
+            self.close()
+            return
+        try:
+            self.close(None if isinstance(error, Exception) else _PURGE_TIMEOUT_S)
+        except ClientError as also:
+            log.error("%s", also)
+            error.add_note(str(also))
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        await asyncio.to_thread(self.__exit__, kind, error, traceback)
+
+    def _id(self, given: str | None) -> str:
+        return f"{self._id_prefix}-{next(self._numbers)}" if given is None else given
+
+    def _has_room(self, message: Outgoing) -> bool:
+        if self._closed or self._queue.handle is None:
+            raise DeliveryFailed("The producer is closed.")
+        self._queue.check_usable()
+        if self._transactions is not None and not self._transactions.accepts_messages:
+            raise DeliveryFailed("With a transactional.id, send inside `producer.transaction()`.")
+        # A callback's thread is the one that makes room, so it cannot wait for any.
+        return self._queue.has_room(message.size) or self._queue.on_own_thread()
+
+    def _check_process(self) -> None:
+        if self._pid != os.getpid():
+            raise ClientError("This producer was made before a fork. Make one in each process.")
+
+    def _check_not_in_callback(self) -> None:
+        if self._queue.on_own_thread():
+            raise ClientError("A receipt's callback cannot wait for its own producer.")
+
+
+def _check_seconds(name: str, value: float) -> None:
+    if not isinstance(value, int | float) or not 0 < value < 2**31 / 1000:
+        raise ConfigError(f"{name} is a positive number of seconds, and {value!r} is not.")
+
+
+def _on_event_loop() -> bool:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True
+
+
+def _wait(queue: SendQueue, timeout: float | None) -> int:
+    """Returns how many of the messages sent so far are still pending. A long wait is logged."""
+    last = queue.count
+    while timeout is None or timeout > _REPORT_WAIT_S:
+        if not (pending := queue.wait_for_outcomes(_REPORT_WAIT_S, last)):
+            return 0
+        log.warning("Still waiting for the outcome of %d messages.", pending)
+        timeout = timeout and timeout - _REPORT_WAIT_S
+    return queue.wait_for_outcomes(timeout, last)
+
+
+def _finish(queue: SendQueue, timeout: float | None) -> ClientError | None:
+    if _wait(queue, timeout):
+        queue.give_up(f"The producer was closed after waiting {timeout:g} s.")
+    pending = queue.wait_for_outcomes(_PURGE_TIMEOUT_S)
+    error = queue.take_unseen()
+    queue.end()
+    queue.join(_PURGE_TIMEOUT_S)
+    return error or (StillPending(f"{pending} messages got no answer.") if pending else None)
+
+
+@atexit.register
+def _finish_all() -> None:
+    for queue in list(_queues):
+        if error := _finish(queue, _EXIT_TIMEOUT_S):
+            # Not through logging, which the program may have silenced.
+            print(f"floodmark: a producer was not closed before exit. {error}", file=sys.stderr)
+
+
+@functools.cache
+def _watch_child_exit(pid: int) -> None:
+    """Once for each process. A child of multiprocessing skips atexit."""
+    if multiprocessing.parent_process() is not None:
+        multiprocessing.util.Finalize(None, _finish_all, exitpriority=0)
+
+
+def _disown_after_fork() -> None:
+    # Freeing a handle joins librdkafka's threads, which a child does not have.
+    for queue in list(_queues):
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(queue))
+    _queues.clear()
+
+
+os.register_at_fork(after_in_child=_disown_after_fork)

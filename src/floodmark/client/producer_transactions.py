@@ -1,0 +1,243 @@
+"""A producer's transactions. Every step ends within a deadline, and says what is then certain."""
+
+import asyncio
+import threading
+import time
+from collections.abc import Callable, Iterable
+from typing import Any, Self
+
+from confluent_kafka import Consumer, KafkaError, KafkaException, TopicPartition
+from confluent_kafka import Message as KafkaMessage
+
+from floodmark.client.errors import (
+    ClientError,
+    ClusterUnavailable,
+    ConfigError,
+    OutcomeUnknown,
+    ProducerFailed,
+    TransactionAborted,
+)
+from floodmark.client.producer_outcomes import words
+from floodmark.client.producer_queue import SendQueue
+from floodmark.client.receipt import log
+
+_GRACE_S = 2
+_RETRY_PAUSE_S = 0.05
+
+_Offsets = dict[bytes, dict[tuple[str, int], TopicPartition]]
+"""By the consumer's group metadata."""
+
+
+class _StepFailed(Exception):
+    def __init__(self, cause: str, error: KafkaError | None = None) -> None:
+        super().__init__(cause)
+        self.abortable = error is not None and error.txn_requires_abort()
+        self.timed_out = error is not None and error.retriable()
+
+
+class Transactions:
+    """The state that one producer's transactions share. Its queue's lock guards the flags."""
+
+    def __init__(self, queue: SendQueue, connect_timeout: float) -> None:
+        self.accepts_messages = False
+        self.busy = False
+        self._queue = queue
+        self._connect_timeout = connect_timeout
+        self._initialised = False
+
+    def begin(self, timeout: float) -> None:
+        queue = self._queue
+        with queue.changed:
+            queue.check_usable()
+            if self.busy:
+                raise ClientError("A transaction is open already. A producer has one at a time.")
+            self.busy = True
+        try:
+            if not self._initialised:
+                self._step("init_transactions", timeout=min(timeout, self._connect_timeout))
+                self._initialised = True
+            self._step("begin_transaction", timeout=None)
+        except BaseException as error:
+            self.busy = False
+            if not isinstance(error, _StepFailed):
+                raise
+            if error.timed_out:
+                raise ClusterUnavailable(
+                    f"Cannot begin a transaction: {error} {queue.cluster_trouble()}"
+                ) from None
+            raise self._failed(error) from None
+        queue.take_unseen()  # The transaction that they belonged to has said so.
+        with queue.changed:
+            queue.first_failure = None
+            self.accepts_messages = True
+
+    def commit(self, offsets: _Offsets, timeout: float) -> None:
+        try:
+            try:
+                self._prepare(offsets, timeout)
+            except _StepFailed as error:
+                self._abort(timeout)
+                raise TransactionAborted(f"The transaction was aborted: {error}") from None
+            try:
+                self._step("commit_transaction", timeout=timeout)
+            except _StepFailed as error:
+                if error.abortable:
+                    self._abort(timeout)
+                    raise TransactionAborted(f"The transaction was aborted: {error}") from None
+                # Even a fenced producer's first attempt may have got through.
+                self._failed(error)
+                raise OutcomeUnknown(
+                    f"The transaction may or may not have been committed: {error} "
+                    "A new producer with this transactional.id settles it."
+                ) from None
+        except BaseException as error:
+            if not isinstance(error, ClientError):
+                self._failed(_StepFailed("It was interrupted while it ended a transaction."))
+            raise
+        finally:
+            self.busy = False
+
+    def abort(self, timeout: float) -> None:
+        """For a block that raised. Its own error goes on, so a failure here is only logged."""
+        try:
+            self._abort(timeout)
+        except ProducerFailed as error:
+            log.warning("%s", error)
+        finally:
+            self.busy = False
+
+    def _prepare(self, offsets: _Offsets, timeout: float) -> None:
+        queue = self._queue
+        with queue.changed:
+            self.accepts_messages = False
+        if unanswered := queue.wait_for_outcomes(timeout):
+            raise _StepFailed(f"{unanswered} of its messages got no answer in {timeout:g} s.")
+        # librdkafka would commit without a message that it never accepted.
+        if queue.first_failure is not None:
+            raise _StepFailed(str(queue.first_failure))
+        for group, positions in offsets.items():
+            listed = list(positions.values())
+            self._step("send_offsets_to_transaction", listed, group, timeout=timeout)
+
+    def _abort(self, timeout: float) -> None:
+        queue = self._queue
+        with queue.changed:
+            self.accepts_messages = False
+        queue.give_up("Its transaction was aborted.")
+        queue.wait_for_outcomes(_GRACE_S)
+        try:
+            if queue.fatal is not None:
+                raise _StepFailed(queue.fatal)
+            self._step("abort_transaction", timeout=timeout)
+        except _StepFailed as error:
+            raise self._failed(error) from None
+        finally:
+            queue.take_unseen()
+
+    def _failed(self, error: _StepFailed) -> ProducerFailed:
+        self._queue.fatal = self._queue.fatal or str(error)
+        return ProducerFailed(
+            f"Nothing was committed, and this producer cannot go on: {self._queue.fatal}"
+        )
+
+    def _step(self, name: str, *arguments: Any, timeout: float | None) -> None:
+        """Calls librdkafka, and again while it says that this may help."""
+        if self._queue.handle is None:
+            raise _StepFailed("It is closed.")
+        call = getattr(self._queue.handle, name)
+        deadline = time.monotonic() + (timeout or 0)
+        while True:
+            try:
+                if timeout is None:
+                    call()
+                else:
+                    left = max(deadline - time.monotonic(), _RETRY_PAUSE_S)
+                    self._within(left + _GRACE_S, name, call, *arguments, left)
+                return
+            except KafkaException as exception:
+                error = exception.args[0]
+                if not error.retriable() or time.monotonic() >= deadline:
+                    raise _StepFailed(words(error), error) from None
+            time.sleep(_RETRY_PAUSE_S)
+
+    def _within(self, seconds: float, name: str, call: Callable[..., None], *args: Any) -> None:
+        # send_offsets_to_transaction can outlast its time-out for ever, once the group's
+        # coordinator has left the cluster (librdkafka 2.16). So the call gets a thread to lose.
+        raised: list[Exception] = []
+
+        def run() -> None:
+            try:
+                call(*args)
+            except Exception as error:
+                raised.append(error)
+
+        thread = threading.Thread(target=run, name="floodmark-transaction", daemon=True)
+        thread.start()
+        thread.join(seconds)
+        if thread.is_alive():
+            stuck = _StepFailed(f"librdkafka did not return from {name}.")
+            self._failed(stuck)
+            raise stuck
+        if raised:
+            raise raised.pop()
+
+
+class Transaction:
+    """Commits what the producer sends in its block, or aborts it all if the block raises."""
+
+    def __init__(self, transactions: Transactions, timeout: float) -> None:
+        self._transactions = transactions
+        self._timeout = timeout
+        self._offsets: _Offsets | None = None
+
+    def add_offsets(
+        self, consumer: Consumer, consumed: Iterable[KafkaMessage | TopicPartition]
+    ) -> None:
+        """Commits a consumer's progress with the transaction. It does not block.
+
+        Give the messages that were handled, or for each partition the next offset to read.
+        """
+        if self._offsets is None:
+            raise ClientError("Call add_offsets inside the transaction's block.")
+        # Kept by generation, so that the group refuses what was read before a rebalance.
+        group: Any = consumer.consumer_group_metadata()
+        for each in consumed:
+            if not isinstance(each, TopicPartition):
+                topic, partition, offset = each.topic(), each.partition(), each.offset()
+                if each.error() or topic is None or partition is None or offset is None:
+                    raise ConfigError(f"An error is not a consumed message: {each.error()}")
+                each = TopicPartition(topic, partition, offset + 1)
+            if each.offset >= 0:  # A position is negative until something has been read.
+                positions = self._offsets.setdefault(group, {})
+                place = each.topic, each.partition
+                if place not in positions or positions[place].offset < each.offset:
+                    positions[place] = each
+
+    def __enter__(self) -> Self:
+        self._transactions.begin(self._timeout)
+        self._offsets = {}
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        offsets, self._offsets = self._offsets or {}, None
+        if kind is None:
+            self._transactions.commit(offsets, self._timeout)
+        else:
+            self._transactions.abort(self._timeout)
+
+    async def __aenter__(self) -> Self:
+        loop = asyncio.get_running_loop()
+        beginning = loop.run_in_executor(None, self.__enter__)
+
+        def undo(begun: "asyncio.Future[Self]") -> None:
+            if begun.exception() is None:
+                loop.run_in_executor(None, self.__exit__, asyncio.CancelledError)
+
+        try:
+            return await asyncio.shield(beginning)
+        except asyncio.CancelledError:
+            beginning.add_done_callback(undo)
+            raise
+
+    async def __aexit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        await asyncio.shield(asyncio.to_thread(self.__exit__, kind))
