@@ -15,6 +15,8 @@ from floodmark.client.errors import (
     TransactionAborted,
     WorkerFailed,
 )
+from floodmark.client.inbox.redis import RedisInbox
+from floodmark.client.inbox.sql import SqlInbox
 from floodmark.client.message import Message
 from floodmark.client.producer import Producer
 from floodmark.client.receipt import Receipt
@@ -31,6 +33,8 @@ __all__ = [
     "Producer",
     "ProducerFailed",
     "Receipt",
+    "RedisInbox",
+    "SqlInbox",
     "TransactionAborted",
     "WorkerFailed",
 ]

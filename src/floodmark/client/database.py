@@ -1,0 +1,203 @@
+"""Engines for the SQL databases that the library supports, and what their errors mean.
+
+No text from here contains a password. This module needs SQLAlchemy, so call `require_extra` first.
+"""
+
+import re
+import sqlite3
+from typing import Any
+
+import sqlalchemy
+from sqlalchemy import URL, Connection, Engine, MetaData, event, exc
+from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
+
+from floodmark.client.errors import ConfigError, MissingExtra
+
+WAIT_S = 30
+"""How long a statement waits for a lock, and a caller for a connection from the pool."""
+
+_CONNECT_TIMEOUT_S = 10
+# For each kind of database, the driver for plain code and the one for coroutines.
+_DRIVERS = {
+    "postgresql": ("psycopg", "psycopg"),
+    "mysql": ("pymysql", "aiomysql"),
+    "mariadb": ("pymysql", "aiomysql"),
+    "sqlite": ("pysqlite", "aiosqlite"),
+}
+ASYNC_ONLY_DRIVERS = ("asyncpg", "psycopg_async", "aiomysql", "asyncmy", "aiosqlite")
+
+# PostgreSQL's SQLSTATE or its class, MySQL's error number, and SQLite's primary result code.
+_CONFLICTS = {"40001", "40P01", 1020, 1213}
+_OUTAGE_STATES = ("08", "25006", "25P03", "53100", "53300", "55P03", "57P", "58")
+_OUTAGE_NUMBERS = {1021, 1040, 1047, 1053, 1114, 1205, 1290, 1836, 1927, 2002, 2003, 2006, 2013}
+_OUTAGE_SQLITE = {
+    sqlite3.SQLITE_BUSY,
+    sqlite3.SQLITE_LOCKED,
+    sqlite3.SQLITE_READONLY,
+    sqlite3.SQLITE_IOERR,
+    sqlite3.SQLITE_FULL,
+}
+# libpq gives no code for a connection that was refused.
+_REFUSED_LOGIN = re.compile(r"authentication failed|does not exist|no password|pg_hba\.conf")
+
+
+def parse_url(url: str | URL) -> URL:
+    try:
+        parsed = sqlalchemy.make_url(url.strip() if isinstance(url, str) else url)
+    except (exc.ArgumentError, ValueError):
+        parsed = None
+    # With a bare @ in the password, the rest of it would be taken for the host, and be shown.
+    if parsed is None or (parsed.host and "@" in parsed.host + (parsed.database or "")):
+        raise ConfigError(
+            "Cannot read the database's URL. Write it as postgresql://USER:PASSWORD@HOST/NAME, "
+            "mysql://... or sqlite:///PATH, with %40 for an @ in the password."
+        )
+    parsed = parsed.set(
+        drivername=re.sub(r"^postgres\b", "postgresql", parsed.drivername.lower()),
+    )
+    kind = parsed.get_backend_name()
+    if kind not in _DRIVERS:
+        raise ConfigError(f"{kind} is not supported. Use PostgreSQL, MySQL, MariaDB or SQLite.")
+    in_memory = (
+        ":memory:" in (parsed.database or ":memory:") or parsed.query.get("mode") == "memory"
+    )
+    if kind == "sqlite" and in_memory:
+        raise ConfigError("A database in memory is lost at exit. Use sqlite:///PATH.")
+    return parsed
+
+
+def display_name(url: URL) -> str:
+    """Without the login, and without the query, which may hold a password too."""
+    return str(URL.create(url.get_backend_name(), None, None, url.host, url.port, url.database))
+
+
+def make_engine(url: URL, connections: int, idle_limit: float | None = None) -> Engine:
+    """With `idle_limit`, the server ends a transaction that is silent for that many seconds."""
+    engine: Engine = _make(url, connections, idle_limit, is_async=False)
+    return engine
+
+
+def make_async_engine(url: URL, connections: int, idle_limit: float | None = None) -> AsyncEngine:
+    engine: AsyncEngine = _make(url, connections, idle_limit, is_async=True)
+    return engine
+
+
+def _make(url: URL, connections: int, idle_limit: float | None, is_async: bool) -> Any:
+    kind, _, driver = url.drivername.partition("+")
+    if not driver or (driver in ASYNC_ONLY_DRIVERS) != is_async:
+        driver = _DRIVERS[kind][is_async]
+    options: dict[str, Any] = {"pool_size": connections, "max_overflow": 0, "pool_timeout": WAIT_S}
+    options["poolclass"] = sqlalchemy.AsyncAdaptedQueuePool if is_async else sqlalchemy.QueuePool
+    arguments: dict[str, object] = {"connect_timeout": _CONNECT_TIMEOUT_S}
+    session = []
+    if kind == "sqlite":
+        arguments = {"timeout": WAIT_S}
+    elif kind == "postgresql":
+        if driver == "asyncpg":
+            arguments = {"timeout": _CONNECT_TIMEOUT_S}
+        elif driver.startswith("psycopg"):
+            # Or a server that has vanished would be waited on for hours.
+            arguments |= {"keepalives_idle": 10, "keepalives_interval": 5, "keepalives_count": 4}
+            arguments["tcp_user_timeout"] = WAIT_S * 1000
+        else:
+            arguments = {}
+        session.append(f"SET lock_timeout = {WAIT_S * 1000}")
+        if idle_limit:
+            session.append(f"SET idle_in_transaction_session_timeout = {round(idle_limit * 1000)}")
+    else:
+        session.append(f"SET SESSION innodb_lock_wait_timeout = {WAIT_S}")
+        if idle_limit:
+            # This ends a connection that waits in the pool too, so those are replaced in time.
+            session.append(f"SET SESSION wait_timeout = {round(idle_limit)}")
+            options["pool_recycle"] = idle_limit / 2
+    options["connect_args"] = {k: v for k, v in arguments.items() if k not in url.query}
+    create: Any = create_async_engine if is_async else sqlalchemy.create_engine
+    try:
+        engine = create(url.set(drivername=f"{kind}+{driver}"), **options)
+    except ImportError as error:
+        raise MissingExtra(
+            f"Cannot import {error.name or driver}. Run: pip install {driver}"
+        ) from error
+    except (exc.ArgumentError, ValueError):
+        raise ConfigError(f"SQLAlchemy cannot use this URL with {kind}+{driver}.") from None
+
+    @event.listens_for(engine.sync_engine if is_async else engine, "connect")
+    def configure(connection: Any, record: object) -> None:
+        cursor = connection.cursor()
+        for statement in session:
+            cursor.execute(statement)
+        cursor.close()
+        connection.commit()
+
+    return engine
+
+
+def create_tables(connection: Connection, metadata: MetaData) -> None:
+    """Creates what is missing, and commits. Any number of processes may do so at once."""
+    steps: list[Any] = [
+        part for table in metadata.sorted_tables for part in (table, *table.indexes)
+    ]
+    # One who loses a race for a table or an index finds it there at the next try.
+    for tries_left in reversed(range(len(steps) + 1)):
+        try:
+            for part in steps:
+                part.create(connection, checkfirst=True)
+                connection.commit()
+            return
+        except exc.DBAPIError as error:
+            if not tries_left or error.connection_invalidated:
+                raise
+            connection.rollback()
+
+
+def is_conflict(error: BaseException) -> bool:
+    """Whether it is a deadlock or a serialization failure, which the next try is likely to pass."""
+    return any(_code(cause) in _CONFLICTS for cause in _driver_errors(error))
+
+
+def is_outage(error: BaseException) -> bool:
+    """Whether the database is away, full, read-only or locked, whatever was asked of it."""
+    for cause in _driver_errors(error):
+        code = _code(cause)
+        if cause.connection_invalidated or code in _OUTAGE_NUMBERS:
+            return True
+        if isinstance(code, str) and code.startswith(_OUTAGE_STATES):
+            return True
+        if getattr(cause.orig, "sqlite_errorcode", 0) & 0xFF in _OUTAGE_SQLITE:
+            return True
+    return False
+
+
+def is_lasting(error: BaseException) -> bool:
+    """Whether an error at start-up needs a person: a wrong login or name, or a missing right."""
+    if not isinstance(error, exc.DBAPIError) or is_outage(error) or is_conflict(error):
+        return False
+    if _code(error) is not None or isinstance(error.orig, sqlite3.Error):
+        return True
+    return isinstance(error, exc.ProgrammingError) or bool(_REFUSED_LOGIN.search(str(error.orig)))
+
+
+def explain(error: BaseException, url: URL) -> str:
+    """One line, without the statement's parameters."""
+    cause = next((found.orig for found in _driver_errors(error)), error)
+    text = str(cause).strip().partition("\n")[0].rstrip(".") or type(cause).__name__
+    for password in (url.password, *url.normalized_query.get("password", ())):
+        if password:
+            text = text.replace(str(password), "***")
+    return " ".join(text.split())
+
+
+def _driver_errors(error: BaseException | None) -> list[exc.DBAPIError]:
+    """Also those that a handler has wrapped in an error of its own."""
+    chain: list[BaseException] = []
+    while error is not None and len(chain) < 20:
+        chain.append(error)
+        error = error.__cause__ or error.__context__
+    return [link for link in chain if isinstance(link, exc.DBAPIError)]
+
+
+def _code(error: exc.DBAPIError) -> str | int | None:
+    arguments = getattr(error.orig, "args", ())
+    if arguments and isinstance(arguments[0], int):
+        return arguments[0]
+    return getattr(error.orig, "sqlstate", None) or getattr(error.orig, "pgcode", None)

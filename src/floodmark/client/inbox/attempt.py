@@ -1,0 +1,91 @@
+"""One try at one message, inside one transaction, and whose fault it is when that fails.
+
+The steps are plain functions of a connection, so that plain and async handlers share them.
+"""
+
+from typing import NoReturn
+
+from sqlalchemy import Connection, exc
+
+from floodmark.client import database
+from floodmark.client.inbox import tables
+from floodmark.client.inbox.interface import Claim
+from floodmark.client.inbox.tables import TransactionBroken
+from floodmark.client.message import Message
+
+STORE_ERRORS = (exc.SQLAlchemyError, OSError)
+
+
+class StoreFailed(Exception):
+    """Raised from an error that is the database's doing and not the message's."""
+
+
+class Attempt:
+    def __init__(self, claim: Claim, message: Message, digest: bytes) -> None:
+        self._claim = claim
+        self._message = message
+        self._digest = digest
+        self._tried_to_roll_back = False
+
+    def begin(self, connection: Connection) -> bool:
+        """False if the message was done before."""
+        try:
+            if not tables.begin_message(connection, self._claim, self._message, self._digest):
+                return False
+        except STORE_ERRORS as error:
+            raise StoreFailed from error
+        # An AsyncConnection calls these too. What gets past them, `commit` and `begin` notice.
+        vars(connection).update(commit=_refuse, close=_refuse, rollback=self._refuse_rollback)
+        return True
+
+    def commit(self, connection: Connection) -> None:
+        """If the answer is lost, the message's row tells the next attempt what happened."""
+        self.lift_guard(connection)
+        if self._tried_to_roll_back:
+            _refuse()
+        try:
+            finished = tables.finish_message(connection, self._claim, self._digest)
+        except exc.DBAPIError as error:
+            if database.is_conflict(error) or database.is_outage(error):
+                raise
+            raise RuntimeError(
+                "The transaction failed under the handler, which may have swallowed a database "
+                "error. Nothing was applied. To go on after an error, use begin_nested()."
+            ) from error
+        if not finished:
+            raise RuntimeError(
+                "The transaction was rolled back under the handler, which may have swallowed a "
+                "deadlock. Nothing was applied."
+            )
+        connection.commit()
+
+    def fail(self, connection: Connection, error: Exception) -> NoReturn:
+        """Rolls back, and raises `error` if it is the message's own."""
+        self.lift_guard(connection)
+        if connection.invalidated or database.is_conflict(error) or database.is_outage(error):
+            raise StoreFailed from error
+        try:
+            connection.rollback()
+            # After a COMMIT that failed, SQLite's transaction is open, and SQLAlchemy's is not.
+            connection.connection.rollback()
+            tables.check_after_failure(connection, self._claim, self._digest)
+        except STORE_ERRORS as second:
+            raise StoreFailed from second
+        raise error
+
+    @staticmethod
+    def lift_guard(connection: Connection) -> None:
+        for name in ("commit", "close", "rollback"):
+            vars(connection).pop(name, None)
+
+    def _refuse_rollback(self) -> NoReturn:
+        # Should the handler swallow the refusal, the writes that it disowned must not be committed.
+        self._tried_to_roll_back = True
+        _refuse()
+
+
+def _refuse() -> NoReturn:
+    raise TransactionBroken(
+        "A handler must not commit, roll back or close the inbox's connection. "
+        "Return to commit, raise to roll back, and use begin_nested() to undo a part."
+    )

@@ -1,0 +1,194 @@
+"""The Redis inbox's keys, and a thread that keeps its leases alive.
+
+`floodmark:inbox:1:{SCOPE}:owner:PARTITION` holds the owner's token. `...:message:DIGEST` holds
+`lease TOKEN` while a handler runs, and then `done PARTITION OFFSET TIMESTAMP`.
+"""
+
+import logging
+import secrets
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import redis
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+from floodmark.client.errors import ConfigError
+from floodmark.client.inbox.identity import check_same_record, fenced, scope_of, timestamp_of
+from floodmark.client.inbox.interface import Claim, InboxUnavailable
+from floodmark.client.message import Message
+
+log = logging.getLogger("floodmark.client.inbox")
+
+_TIMEOUT_S = 5
+# A call whose answer was lost may be sent again, and then finds its own lease.
+_ACQUIRE = """
+if redis.call('GET', KEYS[1]) ~= ARGV[1] then return 'fenced' end
+redis.call('SET', KEYS[2], ARGV[2], 'NX', 'PX', ARGV[3])
+return redis.call('GET', KEYS[2])
+"""
+# A lease that has lapsed is taken up again, unless someone else has been quicker.
+_RENEW = """
+local held = redis.call('GET', KEYS[1])
+if held and held ~= ARGV[1] then return 0 end
+redis.call('SET', KEYS[1], ARGV[1], 'PX', ARGV[2])
+return 1
+"""
+_RELEASE = "if redis.call('GET', KEYS[1]) == ARGV[1] then redis.call('DEL', KEYS[1]) end"
+
+
+def connect(source: object) -> Any:
+    """A client, which has not reached the server yet."""
+    if isinstance(source, redis.Redis):
+        return source
+    if isinstance(source, str):
+        # The library's own complaint could quote a part of the password.
+        with suppress(ValueError, TypeError):
+            client = redis.Redis.from_url(
+                source.strip(),
+                socket_timeout=_TIMEOUT_S,
+                socket_connect_timeout=_TIMEOUT_S,
+                retry=Retry(NoBackoff(), 1),
+            )
+            if "@" not in "/".join(source.split("/")[3:]):
+                return client
+    raise ConfigError(
+        "RedisInbox takes a redis.Redis, or a URL such as redis://:PASSWORD@HOST:6379/0, "
+        "with %2F for a / in the password."
+    )
+
+
+@dataclass(eq=False)
+class Lease:
+    key: str
+    token: str
+    mark: str
+    """What takes its place when the message is done."""
+    finished: bool = False
+
+
+class Leases:
+    def __init__(self, client: Any, lease_s: float, keep_s: float) -> None:
+        self._client = client
+        self._lease_ms = round(lease_s * 1000)
+        self._keep_ms = round(keep_s * 1000)
+        self._held: set[Lease] = set()
+        self._lock = threading.Lock()
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._tend, name="floodmark-inbox", daemon=True)
+
+    def start(self) -> None:
+        with self._reaching(starting=True):
+            self._client.ping()
+        self._thread.start()
+
+    def claim(self, group: str, topic: str, partition: int) -> Claim:
+        # Not a counter, which would repeat itself after Redis had lost it.
+        claim = Claim(group, topic, partition, secrets.randbits(63), None)
+        with self._reaching():
+            self._client.set(_owner_key(claim), claim.epoch)
+        return claim
+
+    def check_owner(self, claim: Claim) -> None:
+        with self._reaching():
+            owner = self._client.get(_owner_key(claim))
+        if int(owner or -1) != claim.epoch:
+            raise fenced(claim)
+
+    def acquire(self, claim: Claim, message: Message, digest: bytes) -> Lease | None:
+        """None if the message was done before."""
+        lease = Lease(
+            f"{_prefix(claim.group, claim.topic)}:message:{digest.hex()}",
+            f"lease {secrets.token_hex(16)}",
+            f"done {claim.partition} {message.offset} {timestamp_of(message)}",
+        )
+        with self._lock:
+            unmarked = [held for held in self._held if held.finished and held.key == lease.key]
+        for held in unmarked:
+            self.finish(held)
+        arguments = (_owner_key(claim), lease.key, claim.epoch, lease.token, self._lease_ms)
+        with self._reaching():
+            found = self._client.eval(_ACQUIRE, 2, *arguments)
+        found = found.decode() if isinstance(found, bytes) else found
+        if found == "fenced":
+            raise fenced(claim)
+        if found.startswith("done "):
+            check_same_record(claim, message, *map(int, found.split()[1:4]))
+            return None
+        if found != lease.token:
+            raise InboxUnavailable(
+                f"Offset {message.offset} of partition {claim.partition} of {claim.topic!r} waits "
+                "for a lease that another handler holds, or that a dead one left."
+            )
+        with self._lock:
+            self._held.add(lease)
+        return lease
+
+    def finish(self, lease: Lease) -> None:
+        """If Redis is away, the thread goes on trying, and the handler need not run again."""
+        lease.finished = True
+        with self._reaching():
+            self._client.set(lease.key, lease.mark, px=self._keep_ms)
+        self.drop(lease)
+
+    def release(self, lease: Lease) -> None:
+        self.drop(lease)
+        with suppress(redis.RedisError):  # Then it lapses.
+            self._client.eval(_RELEASE, 1, lease.key, lease.token)
+
+    def drop(self, lease: Lease) -> None:
+        with self._lock:
+            self._held.discard(lease)
+
+    def reset(self, group: str, topic: str) -> None:
+        with self._reaching(starting=True):
+            cursor = None
+            while cursor != 0:
+                cursor, keys = self._client.scan(cursor or 0, f"{_prefix(group, topic)}:*", 1000)
+                if keys:
+                    self._client.unlink(*keys)
+
+    def close(self) -> None:
+        self._closing.set()
+        self._thread.join()
+
+    def _tend(self) -> None:
+        while not self._closing.wait(self._lease_ms / 3000):
+            # The handlers' own calls report an outage.
+            with suppress(redis.RedisError, InboxUnavailable):
+                self._renew()
+
+    def _renew(self) -> None:
+        with self._lock:
+            held = list(self._held)
+        pipeline = self._client.pipeline(transaction=False)
+        for lease in held:
+            pipeline.eval(_RENEW, 1, lease.key, lease.token, self._lease_ms)
+        for lease, renewed in zip(held, pipeline.execute(), strict=True):
+            if lease.finished:
+                self.finish(lease)
+            elif lease not in self._held:
+                self.release(lease)  # It was given up meanwhile, and has just been revived.
+            elif not renewed:
+                self.drop(lease)
+                log.warning("A lease lapsed while its handler ran, so it may be handled twice.")
+
+    @contextmanager
+    def _reaching(self, starting: bool = False) -> Iterator[None]:
+        try:
+            yield
+        except redis.RedisError as error:
+            refused = starting and isinstance(error, redis.AuthenticationError)
+            kind = ConfigError if refused else InboxUnavailable
+            raise kind(f"The inbox cannot use Redis: {str(error).rstrip('.')}.") from None
+
+
+def _prefix(group: str, topic: str) -> str:
+    return f"floodmark:inbox:1:{{{scope_of(group, topic).hex()}}}"
+
+
+def _owner_key(claim: Claim) -> str:
+    return f"{_prefix(claim.group, claim.topic)}:owner:{claim.partition}"

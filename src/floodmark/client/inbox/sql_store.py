@@ -1,0 +1,158 @@
+"""An open SQL inbox: runs its transactions, tries conflicts again, and reports outages."""
+
+import asyncio
+import random
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from sqlalchemy import URL, Connection, Engine
+from sqlalchemy.ext.asyncio import AsyncEngine
+
+from floodmark.client import database
+from floodmark.client.errors import ConfigError
+from floodmark.client.inbox import checks, tables
+from floodmark.client.inbox.attempt import STORE_ERRORS, Attempt, StoreFailed
+from floodmark.client.inbox.connections import Connections
+from floodmark.client.inbox.identity import scope_of
+from floodmark.client.inbox.interface import Claim, InboxUnavailable
+from floodmark.client.message import Message
+
+T = TypeVar("T")
+Source = URL | Engine | AsyncEngine
+
+_CONFLICT_RETRIES = 5
+_PRUNE_STEPS = 20
+
+
+def check_source(source: object) -> Source:
+    if isinstance(source, Engine | AsyncEngine):
+        database.parse_url(source.url)
+        return source
+    if not isinstance(source, str | URL):
+        raise ConfigError("SqlInbox takes a database's URL, or a SQLAlchemy engine.")
+    return database.parse_url(source)
+
+
+def needs_loop(source: Source) -> bool:
+    if isinstance(source, URL):
+        return source.drivername.partition("+")[2] in database.ASYNC_ONLY_DRIVERS
+    return isinstance(source, AsyncEngine)
+
+
+class SqlStore:
+    def __init__(self, source: Source, size: int, idle_limit: float, is_async: bool) -> None:
+        self.connections = Connections(source, size, idle_limit, is_async)
+        self._url = self.connections.url
+        try:
+            self._transact(tables.prepare, starting=True)
+        except BaseException:
+            self.connections.close()
+            raise
+
+    def claim(self, group: str, topic: str, partition: int, topic_id: str | None) -> Claim:
+        return self._transact(tables.take_over, group, topic, partition, topic_id)
+
+    def advance(self, claim: Claim, offset: int, keep_s: float) -> None:
+        self._transact(tables.move_watermark, claim, offset)
+        for _ in range(_PRUNE_STEPS):
+            if expired := self._transact(tables.find_expired, claim, offset, keep_s):
+                self._transact(tables.remove, expired, claim)
+            if len(expired) < tables.PRUNE_ROWS:
+                break
+
+    def reset(self, group: str, topic: str) -> None:
+        """The topic's id goes last, so that a reset which is cut short lets no worker start."""
+        scope = scope_of(group, topic)
+        self._transact(tables.fence_all, scope)
+        while digests := self._transact(tables.find_any, scope):
+            self._transact(tables.remove, digests, None)
+        self._transact(tables.forget_offsets, scope)
+
+    def run(
+        self, claim: Claim, message: Message, digest: bytes, handler: Callable[..., Any]
+    ) -> bool:
+        tries = 0
+        while True:
+            try:
+                return self._try(Attempt(claim, message, digest), message, handler)
+            except StoreFailed as failure:
+                tries += 1
+                time.sleep(self._pause_after(failure.__cause__ or failure, tries))
+
+    async def run_async(
+        self, claim: Claim, message: Message, digest: bytes, handler: Callable[..., Any]
+    ) -> bool:
+        tries = 0
+        while True:
+            try:
+                return await self._try_async(Attempt(claim, message, digest), message, handler)
+            except StoreFailed as failure:
+                tries += 1
+                await asyncio.sleep(self._pause_after(failure.__cause__ or failure, tries))
+
+    def _try(self, attempt: Attempt, message: Message, handler: Callable[..., Any]) -> bool:
+        try:
+            connection = self.connections.connect()
+        except Exception as error:
+            raise StoreFailed from error
+        try:
+            if not attempt.begin(connection):
+                return False
+            try:
+                checks.check_not_awaitable(handler(message, connection))
+                attempt.commit(connection)
+            except Exception as error:
+                attempt.fail(connection, error)
+            return True
+        finally:
+            attempt.lift_guard(connection)
+            with suppress(*STORE_ERRORS):  # A rollback that fails has lost its connection.
+                connection.close()
+
+    async def _try_async(
+        self, attempt: Attempt, message: Message, handler: Callable[..., Any]
+    ) -> bool:
+        try:
+            connection = await self.connections.connect_async()
+        except Exception as error:
+            raise StoreFailed from error
+        try:
+            if not await connection.run_sync(attempt.begin):
+                return False
+            try:
+                await handler(message, connection)
+                await connection.run_sync(attempt.commit)
+            except Exception as error:
+                await connection.run_sync(attempt.fail, error)
+            return True
+        finally:
+            assert connection.sync_connection is not None
+            attempt.lift_guard(connection.sync_connection)
+            with suppress(*STORE_ERRORS):
+                await asyncio.shield(connection.close())
+
+    def _transact(self, work: Callable[..., T], *arguments: object, starting: bool = False) -> T:
+        def step(connection: Connection) -> T:
+            return work(connection, *arguments)
+
+        tries = 0
+        while True:
+            try:
+                return self.connections.transact(step)
+            except STORE_ERRORS as error:
+                if starting and database.is_lasting(error):
+                    raise ConfigError(self._complaint(error)) from None
+                tries += 1
+                time.sleep(self._pause_after(error, tries))
+
+    def _pause_after(self, error: BaseException, tries: int) -> float:
+        """Seconds until the next try. Raises if the worker should do the waiting."""
+        if tries > _CONFLICT_RETRIES or not database.is_conflict(error):
+            raise InboxUnavailable(self._complaint(error)) from None
+        return random.uniform(0, 0.005 * 2**tries)
+
+    def _complaint(self, error: BaseException) -> str:
+        name = database.display_name(self._url)
+        return f"The inbox cannot use {name}: {database.explain(error, self._url)}."
