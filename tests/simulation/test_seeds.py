@@ -12,14 +12,19 @@ from simulation.scenario import EVENTS, run_seed
 
 ROOT = Path(__file__).parents[2]
 
+#: Beyond the minimum, only until the rarest event has come. Every change deals the seeds anew.
+SEEDS_MIN, SEEDS_MAX = 120, 600
+
 
 @pytest.mark.timeout(400)
 def test_invariants_hold_and_every_kind_of_event_occurs():
     counts = collections.Counter()
-    for seed in range(160):
+    for seed in range(SEEDS_MAX):
         result = run_seed(seed)
         assert not result.failure, f'make simulate ARGS="--replay {seed}"\n{result.failure}'
         counts += result.counts
+        if seed + 1 >= SEEDS_MIN and all(counts[event] for event in EVENTS):
+            break
     assert [event for event in EVENTS if not counts[event]] == []
 
 
