@@ -20,8 +20,8 @@ _CONNECT_TIMEOUT_S = 10
 # For each kind of database, the driver for plain code and the one for coroutines.
 _DRIVERS = {
     "postgresql": ("psycopg", "psycopg"),
-    "mysql": ("pymysql", "aiomysql"),
-    "mariadb": ("pymysql", "aiomysql"),
+    "mysql": ("pymysql", "asyncmy"),
+    "mariadb": ("pymysql", "asyncmy"),
     "sqlite": ("pysqlite", "aiosqlite"),
 }
 ASYNC_ONLY_DRIVERS = ("asyncpg", "psycopg_async", "aiomysql", "asyncmy", "aiosqlite")

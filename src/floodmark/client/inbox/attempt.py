@@ -21,7 +21,7 @@ class StoreFailed(Exception):
 
 
 class Attempt:
-    def __init__(self, claim: Claim, message: Message, digest: bytes) -> None:
+    def __init__(self, claim: Claim, message: Message, digest: str) -> None:
         self._claim = claim
         self._message = message
         self._digest = digest

@@ -13,14 +13,14 @@ KeyFunction = Callable[[Message], str | bytes | int]
 WEEK_S = 7 * 24 * 3600
 
 
-def scope_of(group: str, topic: str) -> bytes:
-    """16 bytes that stand for one group's reading of one topic."""
+def scope_of(group: str, topic: str) -> str:
+    """32 hex digits that stand for one group's reading of one topic."""
     name = group.encode()
-    return hashlib.sha256(len(name).to_bytes(4) + name + topic.encode()).digest()[:16]
+    return hashlib.sha256(len(name).to_bytes(4) + name + topic.encode()).hexdigest()[:32]
 
 
-def digest_of(scope: bytes, message: Message, key: KeyFunction | None) -> bytes:
-    """32 bytes, so that no collation, letter case or limit on an index can merge two keys."""
+def digest_of(scope: str, message: Message, key: KeyFunction | None) -> str:
+    """64 hex digits, so that no collation, letter case or limit on an index can merge two keys."""
     name: Any = message.id if key is None else key(message)
     if isinstance(name, int) and not isinstance(name, bool):
         name = str(name)
@@ -29,7 +29,7 @@ def digest_of(scope: bytes, message: Message, key: KeyFunction | None) -> bytes:
     if not isinstance(name, bytes) or not name:
         found = "an empty one" if name == b"" else type(name).__name__
         raise DoNotRetry(f"The inbox's key is text, bytes or an integer, and not {found}.")
-    return hashlib.sha256(scope + name).digest()
+    return hashlib.sha256(scope.encode() + name).hexdigest()
 
 
 def timestamp_of(message: Message) -> int:

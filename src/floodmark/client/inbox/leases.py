@@ -98,10 +98,10 @@ class Leases:
         if int(owner or -1) != claim.epoch:
             raise fenced(claim)
 
-    def acquire(self, claim: Claim, message: Message, digest: bytes) -> Lease | None:
+    def acquire(self, claim: Claim, message: Message, digest: str) -> Lease | None:
         """None if the message was done before."""
         lease = Lease(
-            f"{_prefix(claim.group, claim.topic)}:message:{digest.hex()}",
+            f"{_prefix(claim.group, claim.topic)}:message:{digest}",
             f"lease {secrets.token_hex(16)}",
             f"done {claim.partition} {message.offset} {timestamp_of(message)}",
         )
@@ -187,7 +187,7 @@ class Leases:
 
 
 def _prefix(group: str, topic: str) -> str:
-    return f"floodmark:inbox:1:{{{scope_of(group, topic).hex()}}}"
+    return f"floodmark:inbox:1:{{{scope_of(group, topic)}}}"
 
 
 def _owner_key(claim: Claim) -> str:

@@ -135,7 +135,7 @@ class SqlInbox:
         epoch, offset = self._watermarks.get((claim.group, claim.topic, claim.partition), (0, 0))
         return offset if epoch == claim.epoch else claim.offset or 0
 
-    def _admit(self, claim: Claim, message: Message) -> bytes:
+    def _admit(self, claim: Claim, message: Message) -> str:
         """The message's digest. Below the watermark, rows may be gone and prove nothing."""
         if message.offset < (watermark := self._watermark(claim)):
             evidence = f"all below offset {watermark} is done, but offset {message.offset} arrived"

@@ -70,9 +70,7 @@ class SqlStore:
             self._transact(tables.remove, digests, None)
         self._transact(tables.forget_offsets, scope)
 
-    def run(
-        self, claim: Claim, message: Message, digest: bytes, handler: Callable[..., Any]
-    ) -> bool:
+    def run(self, claim: Claim, message: Message, digest: str, handler: Callable[..., Any]) -> bool:
         tries = 0
         while True:
             try:
@@ -82,7 +80,7 @@ class SqlStore:
                 time.sleep(self._pause_after(failure.__cause__ or failure, tries))
 
     async def run_async(
-        self, claim: Claim, message: Message, digest: bytes, handler: Callable[..., Any]
+        self, claim: Claim, message: Message, digest: str, handler: Callable[..., Any]
     ) -> bool:
         tries = 0
         while True:

@@ -13,14 +13,13 @@ import time
 from typing import Any
 
 from sqlalchemy import (
-    BINARY,
     BigInteger,
     Boolean,
     Column,
     Connection,
     Index,
     Integer,
-    LargeBinary,
+    String,
     MetaData,
     Table,
     Text,
@@ -30,7 +29,7 @@ from sqlalchemy import (
     select,
     update,
 )
-from sqlalchemy.dialects import postgresql
+from sqlalchemy.dialects import mysql, postgresql
 
 from floodmark.client.database import create_tables
 from floodmark.client.errors import ConfigError, DoNotRetry
@@ -53,12 +52,17 @@ class TransactionBroken(DoNotRetry):
 
 
 def _digest(size: int) -> Any:
-    return LargeBinary().with_variant(BINARY(size), "mysql", "mariadb")
+    """Text, which people can paste and every driver can send, compared byte by byte."""
+    return (
+        String(size)
+        .with_variant(String(size, collation="C"), "postgresql")
+        .with_variant(mysql.CHAR(size, charset="ascii", collation="ascii_bin"), "mysql", "mariadb")
+    )
 
 
 def _partition_key() -> list[Column[Any]]:
     return [
-        Column("scope", _digest(16), primary_key=True),
+        Column("scope", _digest(32), primary_key=True),
         Column("partition_index", Integer, primary_key=True, autoincrement=False),
     ]
 
@@ -90,8 +94,8 @@ offsets = Table(
 messages = Table(
     "floodmark_inbox_messages",
     metadata,
-    Column("digest", _digest(32), primary_key=True),
-    Column("scope", _digest(16), nullable=False),
+    Column("digest", _digest(64), primary_key=True),
+    Column("scope", _digest(32), nullable=False),
     Column("partition_index", Integer, nullable=False),
     Column("message_offset", BigInteger, nullable=False),
     Column("timestamp_ms", BigInteger, nullable=False),
@@ -141,8 +145,8 @@ def _insert_if_absent(connection: Connection, table: Table, **row: object) -> bo
 def prepare(connection: Connection) -> None:
     """Creates the tables, and tries whether a rollback undoes a write to them."""
     create_tables(connection, metadata)
-    probe = offsets.c.scope == bytes(16)
-    _insert_if_absent(connection, offsets, scope=bytes(16), partition_index=-time.time_ns() % 2**31)
+    probe = offsets.c.scope == "probe"
+    _insert_if_absent(connection, offsets, scope="probe", partition_index=time.time_ns() % 2**31)
     connection.rollback()
     if connection.scalar(select(offsets.c.scope).where(probe).limit(1)):
         connection.execute(delete(offsets).where(probe))
@@ -179,7 +183,7 @@ def take_over(
     return claim
 
 
-def begin_message(connection: Connection, claim: Claim, message: Message, digest: bytes) -> bool:
+def begin_message(connection: Connection, claim: Claim, message: Message, digest: str) -> bool:
     """False if it was done before."""
     if _insert_if_absent(
         connection,
@@ -204,12 +208,12 @@ def begin_message(connection: Connection, claim: Claim, message: Message, digest
     return False
 
 
-def finish_message(connection: Connection, claim: Claim, digest: bytes) -> bool:
+def finish_message(connection: Connection, claim: Claim, digest: str) -> bool:
     """False if the claim is stale, or if this is no longer the transaction that began it."""
     return bool(connection.execute(_FINISH, _parameters(claim) | {"in_digest": digest}).rowcount)
 
 
-def check_after_failure(connection: Connection, claim: Claim, digest: bytes) -> None:
+def check_after_failure(connection: Connection, claim: Claim, digest: str) -> None:
     """Raises if there is more to a failure, now rolled back, than the message's own fault."""
     check_owner(connection, claim)
     row = connection.execute(_FIND, {"in_digest": digest}).first()
@@ -217,10 +221,10 @@ def check_after_failure(connection: Connection, claim: Claim, digest: bytes) -> 
         raise half_applied(digest)
 
 
-def half_applied(digest: bytes) -> TransactionBroken:
+def half_applied(digest: str) -> TransactionBroken:
     return TransactionBroken(
         "A handler committed part of this message's work, by COMMIT or by DDL, and did not finish. "
-        f"Undo that part, delete the row of {messages.name} whose digest is {digest.hex()}, "
+        f"Undo that part, delete the row of {messages.name} whose digest is {digest}, "
         "and replay the message."
     )
 
@@ -237,9 +241,7 @@ def move_watermark(connection: Connection, claim: Claim, offset: int) -> None:
         check_owner(connection, claim)
 
 
-def find_expired(
-    connection: Connection, claim: Claim, watermark: int, keep_s: float
-) -> list[bytes]:
+def find_expired(connection: Connection, claim: Claim, watermark: int, keep_s: float) -> list[str]:
     """One step's worth of rows that can go."""
     where = _parameters(claim)
     offset = messages.c.message_offset
@@ -254,12 +256,12 @@ def find_expired(
     return list(connection.scalars(expired, where))
 
 
-def find_any(connection: Connection, scope: bytes) -> list[bytes]:
+def find_any(connection: Connection, scope: str) -> list[str]:
     some = select(messages.c.digest).where(messages.c.scope == scope).limit(PRUNE_ROWS)
     return list(connection.scalars(some))
 
 
-def remove(connection: Connection, digests: list[bytes], claim: Claim | None) -> None:
+def remove(connection: Connection, digests: list[str], claim: Claim | None) -> None:
     """By primary key, which locks no range. A former owner's list may be out of date."""
     rows = delete(messages).where(messages.c.digest.in_(digests))
     if claim is None:
@@ -268,11 +270,11 @@ def remove(connection: Connection, digests: list[bytes], claim: Claim | None) ->
         check_owner(connection, claim)
 
 
-def fence_all(connection: Connection, scope: bytes) -> None:
+def fence_all(connection: Connection, scope: str) -> None:
     connection.execute(
         update(owners).where(owners.c.scope == scope).values(epoch=owners.c.epoch + 1)
     )
 
 
-def forget_offsets(connection: Connection, scope: bytes) -> None:
+def forget_offsets(connection: Connection, scope: str) -> None:
     connection.execute(delete(offsets).where(offsets.c.scope == scope))

@@ -1,0 +1,128 @@
+"""RedisInbox on a real server, called as a worker calls it."""
+
+import asyncio
+import contextlib
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import redis
+
+from floodmark.client import ConfigError, Message, RedisInbox
+from floodmark.client.inbox.interface import Fenced, InboxMismatch, InboxUnavailable
+from harness import wait_until
+
+FIRST = Message(topic="orders", offset=0, timestamp=1000, value=b"first")
+
+
+@pytest.fixture
+def owner(redis_server, topic_name):
+    """Makes an open inbox and its claim."""
+    with contextlib.ExitStack() as opened:
+
+        def make(source=redis_server.url, **options):
+            inbox = opened.enter_context(contextlib.closing(RedisInbox(source, **options)))
+            inbox.open(8, False)
+            return inbox, inbox.claim(topic_name, "orders", 0)
+
+        yield make
+
+
+def eventually(run):
+    """Its result, once it is no longer put off."""
+
+    def attempt():
+        with contextlib.suppress(InboxUnavailable):
+            return [run()]
+
+    return wait_until(attempt)[0]
+
+
+def test_a_message_is_marked_only_after_its_handler_has_returned(owner, caplog):
+    (inbox, claim), handled = owner(key=lambda message: message.value), []
+    with pytest.raises(ZeroDivisionError):
+        inbox.run(claim, FIRST, lambda message: 1 / 0)
+    assert inbox.run(claim, FIRST, handled.append)
+    assert not inbox.run(claim, Message(offset=9, value=b"first"), handled.append)
+    assert inbox.run(claim, Message(offset=10, value=b"First"), handled.append)
+    assert [message.offset for message in handled] == [0, 10]
+    assert "handled before" in caplog.text
+
+
+def test_a_lease_lasts_as_long_as_its_handler(owner):
+    former, stale = owner(lease=0.6)
+    started, go_on, handled = threading.Event(), threading.Event(), []
+    with ThreadPoolExecutor() as threads:
+        slow = threads.submit(former.run, stale, FIRST, lambda _: (started.set(), go_on.wait(20)))
+        started.wait(20)
+        inbox, claim = owner()
+        until = time.monotonic() + 1.3
+
+        def is_still_leased():
+            with pytest.raises(InboxUnavailable, match="waits for a lease"):
+                inbox.run(claim, FIRST, handled.append)
+            return time.monotonic() > until
+
+        wait_until(is_still_leased)
+        go_on.set()
+        assert slow.result()
+    assert not inbox.run(claim, FIRST, handled.append)
+    with pytest.raises(Fenced):
+        former.run(stale, Message(offset=1), handled.append)
+    with pytest.raises(Fenced):
+        former.advance(stale, 1)
+    assert handled == []
+
+
+def test_a_mark_that_redis_missed_is_made_later_without_a_second_run(owner, redis_server):
+    (inbox, claim), handled = owner(), []
+    try:
+        with pytest.raises(InboxUnavailable) as caught:
+            inbox.run(claim, FIRST, lambda message: redis_server.kill())
+        assert redis_server.password not in str(caught.value)
+    finally:
+        redis_server.kill()
+        redis_server.start()
+    assert eventually(lambda: inbox.run(claim, FIRST, handled.append)) is False
+    assert handled == []
+
+
+def test_async_handlers_run_once_and_a_cancelled_one_gives_up_its_lease(owner, redis_server):
+    inbox, claim = owner(redis.Redis.from_url(redis_server.url, decode_responses=True))
+
+    async def hangs(message):
+        asyncio.current_task().cancel()
+        await asyncio.Event().wait()
+
+    async def story():
+        with pytest.raises(asyncio.CancelledError):
+            await asyncio.create_task(inbox.run_async(claim, FIRST, hangs))
+        return [await inbox.run_async(claim, FIRST, lambda _: asyncio.sleep(0)) for _ in range(2)]
+
+    assert asyncio.run(story()) == [True, False]
+
+
+def test_keys_expire(owner):
+    inbox, claim = owner(keep=0.1)
+    assert inbox.run(claim, FIRST, id)
+    assert wait_until(lambda: inbox.run(claim, FIRST, id))
+
+
+def test_a_topic_that_was_made_again_is_refused_until_a_reset(owner, topic_name):
+    inbox, claim = owner()
+    inbox.run(claim, FIRST, id)
+    other = Message(topic="orders", offset=0, timestamp=2000)
+    with pytest.raises(InboxMismatch, match="held another record"):
+        inbox.run(claim, other, id)
+    inbox.reset(topic_name, "orders")
+    assert inbox.run(inbox.claim(topic_name, "orders", 0), other, id)
+
+
+def test_a_bad_url_or_login_is_refused_and_shows_no_password(owner, redis_server):
+    for password in ("hunter2", "hunter2/x", "1/hunter2"):
+        with pytest.raises(ConfigError) as caught:
+            owner(redis_server.url.replace(redis_server.password, password))
+        assert "hunter2" not in str(caught.value)
+    with pytest.raises(ConfigError, match="lease is a number"):
+        owner(lease=0)
