@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: run test lint kafka test-kafka conformance simulate bench bench-throttle bench-compaction messages clean
+.PHONY: run test lint kafka test-kafka conformance simulate bench bench-throttle bench-compaction bench-outbox messages clean
 
 run: $(READY)  ## Start a broker. Pass flags with ARGS="...".
 	$(BIN)/floodmark serve $(ARGS)
@@ -19,7 +19,7 @@ lint: $(READY)  ## Check style, types and layers.
 kafka: .kafka/.ready  ## Fetch Apache Kafka's jars. Needs Java 17 and Maven.
 
 test-kafka: $(READY) kafka  ## Run the black-box tests against Apache Kafka instead.
-	$(BIN)/pytest --broker=kafka tests/wire tests/clients tests/cli $(ARGS)
+	$(BIN)/pytest --broker=kafka tests/wire tests/clients tests/client tests/cli $(ARGS)
 
 conformance: $(READY) kafka  ## Compare Floodmark's answers with Apache Kafka's, and try other clients.
 	$(BIN)/pytest conformance $(ARGS)
@@ -33,6 +33,9 @@ bench: $(READY) kafka  ## Measure Floodmark beside Apache Kafka.
 
 bench-throttle: $(READY)  ## Measure how closely a throttled move keeps to its limit. Needs etcd.
 	$(BIN)/python -m benchmarks.throttled_move
+
+bench-outbox: $(READY)  ## Measure the outbox's relay on each database.
+	$(BIN)/python -m benchmarks.outbox
 
 bench-compaction: $(READY)  ## Measure how compaction scales, and the offsets topic under it.
 	$(BIN)/python -m benchmarks.compaction

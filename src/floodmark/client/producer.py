@@ -84,7 +84,9 @@ class Producer:
         If the queue is full this waits for room, except on an event loop, where it raises
         DeliveryFailed: use `send_async` there.
         """
-        message = outgoing(topic, value, key, headers, partition, timestamp, self._id(id))
+        return self._send(outgoing(topic, value, key, headers, partition, timestamp, self._id(id)))
+
+    def _send(self, message: Outgoing) -> Receipt:
         self._check_process()
         with self._queue.changed:
             while not self._has_room(message):

@@ -27,6 +27,7 @@ _REMEDIES = {
     KafkaError.MSG_SIZE_TOO_LARGE: (
         " The limits are the producer's message.max.bytes and the topic's max.message.bytes."
     ),
+    KafkaError.OUT_OF_ORDER_SEQUENCE_NUMBER: " An earlier message's failure can cause this once.",
     KafkaError.TOPIC_AUTHORIZATION_FAILED: " Check this user's ACLs.",
 }
 

@@ -11,6 +11,7 @@ To stop after a failure, three ways in which librdkafka lets a later message pas
 - It times messages out one by one. So it gets no time-out, and ours purges everything at once.
 """
 
+import logging
 import re
 import threading
 import time
@@ -23,7 +24,13 @@ from typing import Any
 import confluent_kafka
 from confluent_kafka import KafkaError, KafkaException
 
-from floodmark.client.errors import ClientError, ConfigError, DeliveryFailed, ProducerFailed
+from floodmark.client.errors import (
+    ClientError,
+    ConfigError,
+    DeliveryFailed,
+    OutcomeUnknown,
+    ProducerFailed,
+)
 from floodmark.client.outgoing import Outgoing
 from floodmark.client.partitioning import Partitioner
 from floodmark.client.producer_outcomes import NeverReached, judge, not_written, words
@@ -34,6 +41,10 @@ _TICK_S = 0.1
 _DEFAULT_TIMEOUT_MS = 120_000
 # A broker forgets an idle producer after producer.id.expiration.ms, which is a day by default.
 _REMEMBERED_S = 60
+
+_librdkafka_log = logging.getLogger("floodmark.client.librdkafka")
+# Its notice about a setting of ours is nothing that the user can act on.
+_librdkafka_log.addFilter(lambda record: "gapless.guarantee is experi" not in record.getMessage())
 
 
 @dataclass(slots=True)
@@ -95,11 +106,11 @@ class SendQueue:
         if stop_after_failure:
             own |= {"enable.gapless.guarantee": True, "message.timeout.ms": 0}
         try:
-            handle = confluent_kafka.Producer({"logger": log, **settings, **own})
+            handle = confluent_kafka.Producer({"logger": _librdkafka_log, **settings, **own})
         except KafkaException as error:
             raise ConfigError(words(error.args[0])) from None
         self.handle: confluent_kafka.Producer | None = handle
-        self._topics = Topics(
+        self.topics = Topics(
             handle,
             missing_after_s=_number(settings, "topic.metadata.propagation.max.ms", 5000) / 1000,
             refresh_s=_number(settings, "topic.metadata.refresh.interval.ms", 300_000) / 1000,
@@ -109,7 +120,7 @@ class SendQueue:
         self._thread.start()
 
     def on_own_thread(self) -> bool:
-        return threading.current_thread() in (self._thread, self._topics.thread)
+        return threading.current_thread() in (self._thread, self.topics.thread)
 
     def has_room(self, size: int) -> bool:
         if not self._pending:
@@ -128,18 +139,20 @@ class SendQueue:
         self.count += 1
         receipt = Receipt(message.id)
         entry = _Entry(self.count, message.topic, message.size, time.monotonic(), receipt, message)
-        self._pending[entry.number] = entry
-        self._pending_bytes += entry.size
         name = "" if self._stop_after_failure else message.topic
-        if name in self._lines:
-            self._topics.partitions(message.topic)  # Asks early.
-            self._lines[name].append(entry)
-            return receipt
         try:
-            if not self._hand_over(entry):
+            self._pending_bytes += entry.size
+            self._pending[entry.number] = entry
+            if name in self._lines:
+                self.topics.partitions(message.topic)  # Asks early.
+                self._lines[name].append(entry)
+            elif not self._hand_over(entry):
                 self._lines[name] = deque([entry])
         except DeliveryFailed as error:
             self._settle(entry, error)  # It has no callbacks yet.
+        except BaseException:  # After Ctrl-C, a close must not wait for a report that never comes.
+            self._settle(entry, OutcomeUnknown(f"A send to {entry.topic} was interrupted."))
+            raise
         return receipt
 
     def wait_for_outcomes(self, timeout: float | None, up_to: int | None = None) -> int:
@@ -155,8 +168,14 @@ class SendQueue:
             unseen, self.unseen = self.unseen, UnseenFailures()
         return unseen.summary()
 
+    def drop_unsent(self, reason: str) -> None:
+        """Fails the messages that librdkafka does not have yet."""
+        with self.changed:
+            failures = self._empty_lines(reason)
+        self._settle_all(failures)
+
     def give_up(self, reason: str) -> None:
-        """Fails every pending message. The outcomes follow in a moment."""
+        """Fails every pending message, as a last act. The outcomes follow in a moment."""
         with self.changed:
             self._purge_reason = reason
             failures = self._empty_lines(reason)
@@ -178,10 +197,10 @@ class SendQueue:
         """False if the message has to wait. Raises DeliveryFailed if it cannot be sent."""
         message, topic = entry.message, entry.topic
         assert message is not None and self.handle is not None
-        partitions = self._topics.partitions(topic)
+        partitions = self.topics.partitions(topic)
         if partitions is None:
             waited_s = time.monotonic() - entry.sent_at
-            if refusal := self._topics.refusal(topic, entry.sent_at, self._connect_timeout_s):
+            if refusal := self.topics.refusal(topic, entry.sent_at, self._connect_timeout_s):
                 raise not_written(topic, refusal)
             if waited_s > self._connect_timeout_s + 2 * _TICK_S:
                 raise NeverReached(str(not_written(topic, self.cluster_trouble())))
@@ -253,7 +272,7 @@ class SendQueue:
             if error.code() == KafkaError._MSG_TIMED_OUT and self._connection_error:
                 context = self.cluster_trouble()
             if error.code() in (KafkaError._UNKNOWN_TOPIC, KafkaError.UNKNOWN_TOPIC_OR_PART):
-                self._topics.forget(entry.topic)
+                self.topics.forget(entry.topic)
             had_partition = partition is not None and partition >= 0
             self._settle(entry, judge(entry.topic, error, had_partition, context))
             return
@@ -266,6 +285,8 @@ class SendQueue:
         self._settle(entry, Delivery(entry.topic, partition, offset, timestamp, entry.receipt.id))
 
     def _settle(self, entry: _Entry, outcome: Delivery | ClientError) -> None:
+        if entry.receipt.done():  # Its send was interrupted.
+            return
         if isinstance(outcome, ClientError):
             with self.changed:
                 self.first_failure = self.first_failure or outcome
@@ -276,8 +297,8 @@ class SendQueue:
             entry.receipt._call(callback)
         # Only now, so that a flush waits for the callbacks too.
         with self.changed:
-            del self._pending[entry.number]
-            self._pending_bytes -= entry.size
+            if self._pending.pop(entry.number, None) is not None:
+                self._pending_bytes -= entry.size
 
     def _settle_all(self, failures: _Failures) -> None:
         for entry, error in failures:
@@ -308,7 +329,7 @@ class SendQueue:
             if self._stop_after_failure:
                 self._expire()
             self._advance()
-        self._topics.end()
+        self.topics.end()
         if (unread := self.take_unseen()) is not None:
             log.error("A producer was dropped without close(). %s", unread)
         self.handle = None
@@ -318,7 +339,7 @@ class SendQueue:
             oldest = next(iter(self._pending.values()), None)
             if oldest is None or time.monotonic() < oldest.sent_at + self._timeout_s:
                 return
-            if oldest.message is not None and self._topics.partitions(oldest.topic) is None:
+            if oldest.message is not None and self.topics.partitions(oldest.topic) is None:
                 return  # Its line gives the better reason.
             reason = f"A message got no acknowledgement in {self._timeout_s:g} s."
             self.first_failure = self.first_failure or ClientError(reason)

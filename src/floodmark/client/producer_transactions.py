@@ -114,24 +114,34 @@ class Transactions:
             raise _StepFailed(f"{unanswered} of its messages got no answer in {timeout:g} s.")
         # librdkafka would commit without a message that it never accepted.
         if queue.first_failure is not None:
-            raise _StepFailed(str(queue.first_failure))
+            raise self._reason_to_abort() or _StepFailed(str(queue.first_failure))
         for group, positions in offsets.items():
             listed = list(positions.values())
             self._step("send_offsets_to_transaction", listed, group, timeout=timeout)
+
+    def _reason_to_abort(self) -> _StepFailed | None:
+        """Receipts may say only "purged". A call out of turn is refused with the real reason."""
+        try:
+            self._step("begin_transaction", timeout=None)
+        except _StepFailed as error:
+            return error if error.abortable else None
+        return None
 
     def _abort(self, timeout: float) -> None:
         queue = self._queue
         with queue.changed:
             self.accepts_messages = False
-        queue.give_up("Its transaction was aborted.")
-        queue.wait_for_outcomes(_GRACE_S)
+        # The rest is for the abort to purge. A purge of ours would leave gaps in the sequences.
+        queue.drop_unsent("Its transaction was aborted.")
         try:
             if queue.fatal is not None:
                 raise _StepFailed(queue.fatal)
             self._step("abort_transaction", timeout=timeout)
         except _StepFailed as error:
+            queue.give_up("Its transaction was not committed.")
             raise self._failed(error) from None
         finally:
+            queue.wait_for_outcomes(_GRACE_S)
             queue.take_unseen()
 
     def _failed(self, error: _StepFailed) -> ProducerFailed:

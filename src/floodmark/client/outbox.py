@@ -1,0 +1,115 @@
+"""The Outbox: a message is a row, so it exists only if the application's transaction commits."""
+
+import time
+import uuid
+from typing import TYPE_CHECKING, Any
+
+from floodmark.client.errors import ConfigError, require_extra
+from floodmark.client.message import ID_HEADER
+from floodmark.client.outgoing import Data, HeadersLike, outgoing
+
+if TYPE_CHECKING:
+    from sqlalchemy import Connection, Engine, MetaData
+    from sqlalchemy.ext.asyncio import AsyncConnection, AsyncSession
+    from sqlalchemy.orm import Session
+
+DEFAULT_TABLE = "floodmark_outbox"
+
+
+class Outbox:
+    """Writes messages into a table, from which `floodmark outbox relay` delivers them."""
+
+    def __init__(self, table: str = DEFAULT_TABLE, *, schema: str | None = None) -> None:
+        require_extra("sqlalchemy", "sql")
+        from floodmark.client.outbox_tables import define_tables
+
+        self._messages, _ = define_tables(table, schema)
+        self._insert = self._messages.insert().inline()
+
+    @property
+    def metadata(self) -> "MetaData":
+        """The tables, for a migration tool such as Alembic."""
+        return self._messages.metadata
+
+    def create_tables(self, database: "Engine | Connection") -> None:
+        """Creates those that are missing. In asyncio: `await connection.run_sync(...)`."""
+        self.metadata.create_all(database)
+
+    def send(
+        self,
+        connection: "Connection | Session",
+        topic: str,
+        value: Data,
+        key: Data = None,
+        *,
+        headers: HeadersLike = None,
+        partition: int | None = None,
+        timestamp: int | None = None,
+        id: str | None = None,
+    ) -> str:
+        """Adds a message to the connection's transaction, and returns the message's id."""
+        from floodmark.client.outbox_tables import ID_MAX_CHARACTERS, encode_headers
+
+        id = str(uuid.uuid4()) if id is None else id
+        message = outgoing(topic, value, key, headers, partition, timestamp, id)
+        if len(message.id) > ID_MAX_CHARACTERS or "\0" in message.id:
+            raise ConfigError(f"An id has up to {ID_MAX_CHARACTERS} characters, and no NUL.")
+        row = {
+            "message_id": message.id,
+            "topic": topic,
+            "message_partition": partition,
+            "message_key": message.key,
+            "message_value": message.value,
+            "headers": encode_headers([pair for pair in message.headers if pair[0] != ID_HEADER]),
+            "timestamp_ms": timestamp or time.time_ns() // 1_000_000,
+        }
+        self._in_transaction(connection).execute(self._insert, row)
+        return message.id
+
+    async def send_async(
+        self,
+        connection: "AsyncConnection | AsyncSession",
+        topic: str,
+        value: Data,
+        key: Data = None,
+        *,
+        headers: HeadersLike = None,
+        partition: int | None = None,
+        timestamp: int | None = None,
+        id: str | None = None,
+    ) -> str:
+        """As `send`, for SQLAlchemy's asyncio classes."""
+        target: Any = connection() if callable(connection) else connection  # A scoped session.
+        if not hasattr(target, "run_sync"):
+            raise TypeError(
+                f"Give an AsyncConnection or an AsyncSession, not {type(connection).__name__}."
+            )
+        details = {"headers": headers, "partition": partition, "timestamp": timestamp, "id": id}
+        message_id: str = await target.run_sync(self.send, topic, value, key, **details)
+        return message_id
+
+    def _in_transaction(self, target: object) -> "Connection":
+        from sqlalchemy import Connection
+
+        if not isinstance(target, Connection):
+            from sqlalchemy.orm import Session, scoped_session
+
+            if isinstance(target, scoped_session):
+                target = target()
+            if hasattr(target, "run_sync"):
+                raise TypeError("In asyncio, use `await outbox.send_async(...)`.")
+            if not isinstance(target, Session):
+                raise TypeError(
+                    f"Give the transaction's Connection or Session, not {type(target).__name__}."
+                )
+            # Pending changes take their row locks first, so that ids follow the order of commits.
+            if target.autoflush and not getattr(target, "_flushing", False):
+                target.flush()
+            target = target.connection(bind_arguments={"clause": self._insert})
+        # SQLAlchemy has no public way to ask this without a query.
+        if getattr(target, "_is_autocommit_isolation", bool)():
+            raise ConfigError(
+                "The connection is in AUTOCOMMIT, so the message would be published even if the "
+                "work beside it failed. Use a transaction."
+            )
+        return target

@@ -1,0 +1,92 @@
+"""The outbox's two tables. They are a stored format, which docs/outbox.md describes.
+
+Later releases must open them. A new column has to be nullable, so that older writers go on, and
+whatever an older relay would get wrong has to raise FORMAT.
+"""
+
+import base64
+import json
+import re
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.dialects import mysql
+
+from floodmark.client.errors import ConfigError
+
+FORMAT = 1
+ID_MAX_CHARACTERS = 255
+KEY_PREFIX_BYTES = 64
+
+_MYSQL = ("mysql", "mariadb")
+_BYTES = sa.LargeBinary().with_variant(mysql.LONGBLOB(), *_MYSQL)
+_OPTIONS: dict[str, Any] = {
+    f"{dialect}_{option}": value
+    for dialect in _MYSQL
+    for option, value in [("engine", "InnoDB"), ("charset", "utf8mb4"), ("collate", "utf8mb4_bin")]
+}
+
+
+def define_tables(name: str, schema: str | None) -> tuple[sa.Table, sa.Table]:
+    """The messages, and the one row that says which relay is at work."""
+    if not isinstance(name, str) or not re.fullmatch(r"[a-z_][a-z0-9_]{0,47}", name):
+        raise ConfigError(
+            f"{name!r} cannot name an outbox's table: use up to 48 of a-z, 0-9 and '_'."
+        )
+    metadata = sa.MetaData(schema=schema)
+    messages = sa.Table(
+        name,
+        metadata,
+        sa.Column("id", sa.BigInteger().with_variant(sa.Integer(), "sqlite"), primary_key=True),
+        sa.Column("message_id", sa.String(ID_MAX_CHARACTERS), nullable=False),
+        sa.Column("topic", sa.String(249), nullable=False),
+        sa.Column("message_partition", sa.Integer()),
+        sa.Column("message_key", _BYTES),
+        sa.Column("message_value", _BYTES),
+        sa.Column("headers", sa.Text().with_variant(mysql.LONGTEXT(), *_MYSQL)),
+        sa.Column("timestamp_ms", sa.BigInteger()),
+        # The rest is the relay's.
+        sa.Column("attempts", sa.Integer(), nullable=False, server_default="0"),
+        sa.Column("error", sa.Text()),
+        sa.Column("retry_at_ms", sa.BigInteger()),
+        # A whole key can be too long for an index.
+        sa.Column(
+            "failed_key", sa.LargeBinary().with_variant(mysql.VARBINARY(KEY_PREFIX_BYTES), *_MYSQL)
+        ),
+        sqlite_autoincrement=True,
+        **_OPTIONS,
+    )
+    for column in (messages.c.retry_at_ms, messages.c.failed_key):
+        failed = column.is_not(None)
+        sa.Index(f"{name}_{column.name}", column, postgresql_where=failed, sqlite_where=failed)
+    lease = sa.Table(
+        f"{name}_relay",
+        metadata,
+        sa.Column("id", sa.Integer(), primary_key=True, autoincrement=False),
+        sa.Column("format", sa.Integer(), nullable=False),
+        sa.Column("transactional_id", sa.String(255), nullable=False),
+        sa.Column("owner", sa.String(255), nullable=False),
+        sa.Column("expires_at_ms", sa.BigInteger(), nullable=False),
+        **_OPTIONS,
+    )
+    return messages, lease
+
+
+def encode_headers(headers: list[tuple[str, bytes | None]]) -> str | None:
+    pairs = [[n, None if v is None else base64.b64encode(v).decode()] for n, v in headers]
+    return json.dumps(pairs, separators=(",", ":")) if pairs else None
+
+
+def decode_headers(text: str | None) -> list[tuple[str, bytes | None]]:
+    """Raises ValueError, since other programs may write rows too."""
+    if not text:
+        return []
+    try:
+        pairs = json.loads(text)
+        if isinstance(pairs, list) and all(isinstance(pair, list) for pair in pairs):
+            return [
+                (n, None if v is None else base64.b64decode(v, validate=True)) for n, v in pairs
+            ]
+    except (ValueError, TypeError, RecursionError):
+        pass
+    raise ValueError("Its headers are not a JSON list of [name, base64 or null] pairs.")

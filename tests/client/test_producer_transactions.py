@@ -1,0 +1,119 @@
+"""Transactions end as committed, aborted, failed or unknown, and always within a deadline."""
+
+import asyncio
+import threading
+from contextlib import closing, suppress
+
+import pytest
+
+from floodmark.client import (
+    DeliveryFailed,
+    OutcomeUnknown,
+    Producer,
+    ProducerFailed,
+    TransactionAborted,
+    producer_transactions,
+)
+from harness.clients import committed_offsets, create_topic, group_consumer, read_all, take
+
+
+@pytest.fixture
+def topic(bootstrap, topic_name):
+    create_topic(bootstrap, topic_name, settings={"max.message.bytes": 10_000})
+    return topic_name
+
+
+@pytest.fixture
+def producer(bootstrap, topic):
+    with Producer(bootstrap, config={"transactional.id": topic}) as producer:
+        yield producer
+
+
+@pytest.fixture
+def consumer(bootstrap, topic, producer):
+    with producer.transaction():
+        producer.send(topic, b"in")
+    with closing(group_consumer(bootstrap, topic, {"enable.auto.commit": False})) as consumer:
+        consumer.subscribe([topic])
+        yield consumer
+
+
+def committed(bootstrap, topic):
+    return [message.value() for message in read_all(bootstrap, topic)]
+
+
+def test_messages_and_offsets_commit_or_abort_together(bootstrap, topic, producer, consumer):
+    consumed = take(consumer, 1)
+    with pytest.raises(ZeroDivisionError), producer.transaction() as transaction:
+        producer.send(topic, b"aborted").result()
+        producer.send(topic, b"still queued")
+        transaction.add_offsets(consumer, consumed)
+        raise ZeroDivisionError
+    assert committed_offsets(bootstrap, topic, topic)[0] < 0
+
+    async def again():
+        async with producer.transaction() as transaction:
+            producer.send(topic, b"out")
+            transaction.add_offsets(consumer, consumed)
+
+    asyncio.run(again())
+    assert committed_offsets(bootstrap, topic, topic) == [1]
+    assert committed(bootstrap, topic) == [b"in", b"out"]
+    with pytest.raises(DeliveryFailed, match="inside"):
+        producer.send(topic, b"outside")
+
+
+@pytest.mark.parametrize("size", [20_000, 2_000_000], ids=["by the broker", "by the client"])
+def test_a_refused_message_aborts_and_the_producer_goes_on(bootstrap, topic, producer, size):
+    with pytest.raises(TransactionAborted, match="too large"), producer.transaction():
+        producer.send(topic, b"aborted").result()
+        producer.send(topic, b"x" * size)
+    # A broker's refusal leaves a gap in librdkafka's sequence, which costs one more transaction.
+    for _ in range(2 if size == 20_000 else 1):
+        with suppress(TransactionAborted):
+            with producer.transaction():
+                producer.send(topic, b"next")
+            break
+    assert committed(bootstrap, topic) == [b"next"]
+
+
+def test_a_fenced_producer_fails_for_good(bootstrap, topic, producer):
+    with pytest.raises(ProducerFailed, match="fenced"), producer.transaction():
+        producer.send(topic, b"zombie").result()
+        with Producer(bootstrap, config={"transactional.id": topic}) as new, new.transaction():
+            new.send(topic, b"successor")
+        producer.send(topic, b"zombie")
+    with pytest.raises(ProducerFailed), producer.transaction():
+        pass
+    assert committed(bootstrap, topic) == [b"successor"]
+
+
+def test_a_commit_without_an_answer_is_unknown(broker, topic, producer):
+    with producer.transaction():
+        pass
+    try:
+        with pytest.raises(OutcomeUnknown, match="committed"), producer.transaction(timeout=0.3):
+            producer.send(topic, b"perhaps").result()
+            broker.pause()
+    finally:
+        broker.resume()
+    with pytest.raises(ProducerFailed):
+        producer.send(topic, b"after")
+
+
+def test_a_hang_in_librdkafka_does_not_hang_the_caller(topic, producer, consumer, monkeypatch):
+    release = threading.Event()
+    handle = producer._queue.handle
+
+    class Hanging:
+        def __getattr__(self, name):
+            if name == "send_offsets_to_transaction":
+                return lambda *arguments: release.wait(60)
+            return getattr(handle, name)
+
+    consumed = take(consumer, 1)
+    monkeypatch.setattr(producer_transactions, "_GRACE_S", 0.1)
+    producer._queue.handle = Hanging()
+    with pytest.raises(ProducerFailed, match="did not return"), producer.transaction(0.2) as each:
+        each.add_offsets(consumer, consumed)
+    release.set()
