@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: run test lint kafka test-kafka conformance simulate bench bench-throttle bench-compaction bench-outbox messages clean
+.PHONY: run test lint kafka test-kafka conformance simulate payments example bench bench-throttle bench-compaction bench-outbox messages clean
 
 run: $(READY)  ## Start a broker. Pass flags with ARGS="...".
 	$(BIN)/floodmark serve $(ARGS)
@@ -27,6 +27,12 @@ conformance: $(READY) kafka  ## Compare Floodmark's answers with Apache Kafka's,
 
 simulate: $(READY)  ## Run a cluster under faults on virtual time: ARGS="--seeds 10000".
 	$(BIN)/python -m simulation $(ARGS)
+
+payments: $(READY)  ## Apply 100,000 payments while everything is killed. Needs etcd and PostgreSQL.
+	$(BIN)/python -m soak.payments $(ARGS)
+
+example: $(READY)  ## Run the order and payment pipeline in examples/orders.
+	$(BIN)/python examples/orders $(ARGS)
 
 bench: $(READY) kafka  ## Measure Floodmark beside Apache Kafka.
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -1,0 +1,233 @@
+"""The schedule behind a lock, and what each outcome of a handler leads to.
+
+A task finishes in two ways only: its handler returned, or its dead letter was acknowledged.
+"""
+
+import bisect
+import math
+import threading
+import time
+from collections.abc import Callable
+
+from floodmark.client import dead_letters
+from floodmark.client.errors import ClientError, DoNotRetry, WorkerFailed
+from floodmark.client.inbox.interface import Fenced, InboxMismatch, InboxUnavailable
+from floodmark.client.worker.health import Problems, describe, log
+from floodmark.client.worker.letters import LetterWriter, headers_of, origin_of
+from floodmark.client.worker.options import Options, Retry, wait_after
+from floodmark.client.worker.schedule import Assignment, Schedule, Task
+
+DURATION_BOUNDS_S = (0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10.0, 60.0)
+PROBE_INTERVAL_S = 0.5
+OUTAGE_RETRY = Retry(backoff=0.1, max_backoff=2.0)
+
+
+class Undecodable(Exception):
+    """Wraps what reading the value or the headers raised, as its cause."""
+
+
+class NotFinished(Exception):
+    """The handler returned work that is still to do."""
+
+
+class Dispatcher:
+    def __init__(self, options: Options, problems: Problems) -> None:
+        self.lock = threading.Lock()
+        self.schedule = Schedule(options.max_buffered, options.max_buffered_bytes)
+        self.letters: LetterWriter | None = None
+        #: Called, with the lock free, when tasks may have become ready.
+        self.wake: Callable[[], None] = lambda: None
+        self.failure: BaseException | None = None
+        #: When the worker was asked to stop. Setting it takes no lock, so a signal handler can.
+        self.stop_time: float | None = None
+        self.counts = dict.fromkeys(("retried", "dead_lettered", "parked", "duplicate"), 0)
+        self.durations = [0] * (len(DURATION_BOUNDS_S) + 1)
+        self.seconds = 0.0
+        self._options = options
+        self._problems = problems
+        self._letters_in_a_row = 0
+        self._next_probe = 0.0
+
+    def stop(self, failure: BaseException | None = None) -> None:
+        if failure is not None and not isinstance(failure, ClientError):
+            self.fail(f"The worker cannot go on: {describe(failure)}", failure)
+        if self.failure is None:
+            self.failure = failure
+        if self.stop_time is None:
+            self.stop_time = time.monotonic()
+
+    def fail(self, text: str, cause: BaseException | None = None) -> None:
+        failure = WorkerFailed(text)
+        failure.__cause__ = cause
+        self.stop(failure)
+
+    def next(self, done: Task | None, take: bool = True) -> Task | None:
+        """Notes that a handler returned, if one did, and takes a task."""
+        now = time.monotonic()
+        reopened = False
+        with self.lock:
+            if done is not None:
+                duration = now - self.schedule.finish(done)
+                self.seconds += duration
+                self.durations[bisect.bisect_left(DURATION_BOUNDS_S, duration)] += 1
+                if self._letters_in_a_row:
+                    reopened = self.schedule.permits is not None
+                    self._letters_in_a_row = 0
+                    self.schedule.permits = None
+            task = self.schedule.take(now) if take else None
+        if reopened:
+            self._problems.clear("breaker")
+            self.wake()
+        return task
+
+    def tick(self) -> float:
+        """Lets due retries and probes run. Returns the seconds until the next retry."""
+        now = time.monotonic()
+        with self.lock:
+            due = self.schedule.tick(now)
+            if self.schedule.permits == 0 and now >= self._next_probe:
+                self.schedule.permits = 1
+                self._next_probe = now + PROBE_INTERVAL_S
+            startable = self.schedule.startable()
+        if startable:
+            self.wake()
+        return due - now
+
+    def count(self, outcome: str) -> None:
+        with self.lock:
+            self.counts[outcome] += 1
+
+    def failed(self, task: Task, error: BaseException) -> None:
+        options = self._options
+        if task.assignment.halted:
+            self.defer(task, math.inf)
+        elif isinstance(error, Fenced):
+            self.fence(task.assignment)
+            self.defer(task, math.inf)
+        elif isinstance(error, InboxUnavailable):
+            task.outages += 1
+            self._problems.report("inbox", f"Waiting for the inbox: {describe(error)}", lasts=3)
+            self.defer(task, wait_after(task.outages, OUTAGE_RETRY))
+        elif isinstance(error, NotFinished | InboxMismatch):
+            self._give_up(task, str(error), error)
+        elif isinstance(error, Undecodable):
+            assert error.__cause__ is not None
+            self._exhausted(task, error.__cause__)
+        elif not isinstance(error, Exception):
+            self._give_up(task, f"The handler raised {describe(error)}.", error)
+        else:
+            task.attempts += 1
+            if isinstance(error, DoNotRetry) or task.attempts >= options.retry.attempts:
+                self._exhausted(task, error)
+            else:
+                log.info("Attempt %d failed for %s: %s", task.attempts, task, describe(error))
+                self.count("retried")
+                self.defer(task, wait_after(task.attempts, options.retry))
+
+    def defer(self, task: Task, seconds: float) -> None:
+        with self.lock:
+            self.schedule.defer(task, time.monotonic() + seconds)
+
+    def fence(self, assignment: Assignment) -> None:
+        with self.lock:
+            assignment.fenced = True
+            self.schedule.halt([assignment])
+
+    def parks(self, task: Task) -> bool:
+        """Parks the task if an earlier record of its key is a dead letter."""
+        places = task.assignment.parked.get(task.record.key())
+        if not places or places[0] >= origin_of(task, self._options.group).offset:
+            return False
+        self._bury(task, None)
+        return True
+
+    def releases(self, task: Task) -> bool:
+        """Takes over a handled task that has an entry in the ledger, to delete the entry first."""
+        assignment, key = task.assignment, task.record.key()
+        places = assignment.parked.get(key)
+        if not places or places[0] != origin_of(task, self._options.group).offset:
+            return False
+
+        def released() -> None:
+            with self.lock:
+                del places[0]
+                assignment.parked_count -= 1
+                if not places:
+                    del assignment.parked[key]
+            self.next(task, take=False)
+            self.wake()
+
+        assert self.letters is not None
+        self.letters.release(task, released)
+        return True
+
+    def _exhausted(self, task: Task, error: BaseException) -> None:
+        if self.letters is None:
+            tries = f"after {task.attempts} attempts" if task.attempts > 1 else "at once"
+            remedy = "Fix the cause, or give the worker a dead_letters topic."
+            self._give_up(task, f"It failed {tries}: {describe(error)}. {remedy}", error)
+        elif self._trips_breaker(task, error):
+            self._problems.report(
+                "breaker",
+                f"Paused after {self._options.breaker} dead letters in a row, until a message "
+                f"succeeds. {task} failed with {describe(error)}",
+            )
+            task.attempts = 0
+            self.defer(task, 0)
+        else:
+            log.warning("Writing a dead letter for %s: %s", task, describe(error))
+            self._bury(task, error)
+
+    def _trips_breaker(self, task: Task, error: BaseException) -> bool:
+        limit = self._options.breaker
+        # Neither a verdict on the message nor an old failure says that the world is broken.
+        is_replay = dead_letters.replay_count(headers_of(task.record))
+        if limit is None or isinstance(error, DoNotRetry) or is_replay:
+            return False
+        with self.lock:
+            if self._letters_in_a_row < limit:
+                self._letters_in_a_row += 1
+                return False
+            self.schedule.permits = 0
+            self._next_probe = time.monotonic() + PROBE_INTERVAL_S
+            return True
+
+    def _bury(self, task: Task, error: BaseException | None) -> None:
+        assignment, key = task.assignment, task.record.key()
+        place = origin_of(task, self._options.group).offset
+        parks = self._options.park and key is not None
+        if parks and not self._enter(assignment, key, place):
+            remedy = "Raise max_parked, then replay the dead letters."
+            self._give_up(task, f"{self._options.max_parked} are parked already. {remedy}", error)
+            return
+
+        def written() -> None:
+            with self.lock:
+                self.counts["parked" if error is None else "dead_lettered"] += 1
+                self.schedule.finish(task)
+            self.wake()
+
+        assert self.letters is not None
+        self.letters.write(task, error, parks, written)
+
+    def _enter(self, assignment: Assignment, key: bytes, place: int) -> bool:
+        """Notes a letter of a key, unless too many are noted."""
+        with self.lock:
+            places = assignment.parked.get(key, [])
+            index = bisect.bisect_left(places, place)
+            if places[index : index + 1] != [place]:
+                total = sum(each.parked_count for each in self.schedule.assignments.values())
+                if total >= self._options.max_parked:
+                    return False
+                places.insert(index, place)
+                assignment.parked[key] = places
+                assignment.parked_count += 1
+            return True
+
+    def refused(self, task: Task, reason: str) -> None:
+        """The dead letter cannot be written."""
+        self._give_up(task, reason, None)
+
+    def _give_up(self, task: Task, reason: str, cause: BaseException | None) -> None:
+        self.fail(f"Stopped at {task}, which is not committed. {reason}", cause)
+        self.defer(task, math.inf)

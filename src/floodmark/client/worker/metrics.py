@@ -1,0 +1,85 @@
+"""A worker's Prometheus metrics. They are read from its state when asked for, and cost no more."""
+
+import itertools
+import time
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+from prometheus_client.registry import Collector
+
+from floodmark.client.worker.dispatch import DURATION_BOUNDS_S
+from floodmark.client.worker.session import Session
+
+_PREFIX = "floodmark_worker_"
+
+
+def registry_of(session: Session) -> CollectorRegistry:
+    registry = CollectorRegistry()
+    registry.register(_Collector(session))
+    return registry
+
+
+class _Collector(Collector):
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+    def collect(self) -> Iterator[Metric]:
+        session, group = self._session, self._session.options.group
+        dispatcher, schedule = session.dispatcher, session.dispatcher.schedule
+        with dispatcher.lock:
+            counts, durations = dict(dispatcher.counts), list(dispatcher.durations)
+            seconds, running = dispatcher.seconds, len(schedule.running)
+            oldest = next(iter(schedule.running.values()), None)
+            messages, size = schedule.buffered()
+            points = {each: each.commit_point for each in schedule.assignments.values()}
+        polls = session.poller.counts if session.poller else {}
+        parked = sum(each.parked_count for each in points)
+        paused = sum(not each.flowing for each in points)
+        longest = 0 if oldest is None else time.monotonic() - oldest
+        resets = session.cluster.resets if session.cluster else 0
+
+        gauge, counter = GaugeMetricFamily, CounterMetricFamily
+        for kind, name, meaning, value in (
+            (gauge, "healthy", "1 while running with no problem.", session.health().ok),
+            (gauge, "running_handlers", "Handlers under way.", running),
+            (gauge, "longest_handler_seconds", "The age of the oldest of them.", longest),
+            (gauge, "buffered_messages", "Messages read and not finished.", messages),
+            (gauge, "buffered_bytes", "Their size.", size),
+            (gauge, "partitions", "Partitions owned.", len(points)),
+            (gauge, "paused_partitions", "Those that are not being read.", paused),
+            (gauge, "breaker_open", "1 while paused by failures.", schedule.permits is not None),
+            (gauge, "parked_messages", "Dead letters that hold a key back.", parked),
+            (counter, "retries", "Attempts that failed and will be repeated.", counts["retried"]),
+            (counter, "assignments", "Times partitions were gained.", polls.get("assignments", 0)),
+            (counter, "commit_failures", "Commits that failed.", polls.get("commit_failures", 0)),
+            (counter, "offset_resets", "Times that an offset had left the log.", resets),
+        ):
+            family = kind(_PREFIX + name, meaning, labels=["group"])
+            family.add_metric([group], float(value))
+            yield family
+
+        del counts["retried"]
+        counts["handled"] = max(0, sum(durations) - counts["duplicate"])
+        finished = counter(f"{_PREFIX}messages", "Messages finished.", labels=["group", "outcome"])
+        for outcome, count in counts.items():
+            finished.add_metric([group, outcome], count)
+        yield finished
+
+        times = HistogramMetricFamily(
+            f"{_PREFIX}handler_seconds", "The time of an attempt that succeeded.", labels=["group"]
+        )
+        bounds = [*map(str, DURATION_BOUNDS_S), "+Inf"]
+        buckets = list(zip(bounds, itertools.accumulate(durations), strict=True))
+        times.add_metric([group], buckets, seconds)
+        yield times
+
+        labels = ["group", "topic", "partition"]
+        lag = gauge(f"{_PREFIX}lag", "Offsets from the commit point to the end.", labels=labels)
+        ends = session.poller.end_offsets if session.poller else {}
+        paused_ends = session.cluster.end_offsets if session.cluster else {}
+        for each, point in points.items():
+            end = max(ends.get(each.name, -1), paused_ends.get(each.name, -1))
+            if min(point, end) >= 0:
+                lag.add_metric([group, each.topic, str(each.partition)], max(0, end - point))
+        yield lag

@@ -1,0 +1,249 @@
+"""A worker's arguments, checked before anything connects."""
+
+import functools
+import inspect
+import math
+import random
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, Literal
+
+from floodmark.client.config import Config, consumer_config, is_true
+from floodmark.client.dead_letters import ledger_topic
+from floodmark.client.errors import ConfigError
+from floodmark.client.inbox.interface import Inbox
+from floodmark.client.worker.schedule import Partition
+
+Order = Literal["key", "partition", "none"]
+Assignor = Literal["cooperative-sticky", "range", "roundrobin"]
+Start = Literal["start", "end"] | int | datetime | Mapping[Partition, int]
+Hook = Callable[[list[Partition]], object]
+
+_STRATEGY = "partition.assignment.strategy"
+_RESETS = {"earliest": "start", "smallest": "start", "beginning": "start"}
+_RESETS |= {"latest": "end", "largest": "end", "end": "end"}
+_DEFAULTS = {
+    "topic.metadata.refresh.interval.ms": 5000,  # How soon a new topic or partition is seen.
+    "fetch.queue.backoff.ms": 10,  # The default second starves a worker that empties the queue.
+    "fetch.wait.max.ms": 100,  # A resumed partition waits for the fetch that is under way.
+    "queued.max.messages.kbytes": 16 * 1024,
+    "queued.min.messages": 20_000,
+}
+_CONSUMERS_ALONE = (
+    *("group.", "session.", "heartbeat.", "coordinator.", "partition.assignment.", "max.poll."),
+    *("fetch.", "max.partition.", "queued.", "auto.", "enable.auto.", "enable.partition."),
+    *("isolation.", "check.", "offset.", "consume.", "stat", "on_commit", "error_cb", "logger"),
+)
+
+
+@dataclass(frozen=True)
+class Retry:
+    """`attempts` counts the first. The wait starts at `backoff` seconds and doubles."""
+
+    attempts: int = 5
+    backoff: float = 0.2
+    max_backoff: float = 30.0
+
+    def __post_init__(self) -> None:
+        _check_count("attempts", self.attempts)
+        _check_seconds("backoff", self.backoff, zero=True)
+        _check_seconds("max_backoff", self.max_backoff, zero=True)
+
+
+def wait_after(failures: int, retry: Retry) -> float:
+    """With jitter, so that messages that failed together do not return together."""
+    wait = retry.backoff * 2.0 ** min(failures - 1, 64) * random.uniform(1, 1.25)
+    return min(wait, max(retry.max_backoff, retry.backoff))
+
+
+@dataclass(kw_only=True)
+class Options:
+    bootstrap: str
+    group: str
+    topics: list[str]
+    handler: Callable[..., Any]
+    concurrency: int
+    order: Order
+    decode: Callable[[bytes], Any] | None
+    retry: Retry
+    dead_letters: str | None
+    breaker: int | None
+    park: bool
+    max_parked: int
+    inbox: Inbox | None
+    start_at: Start | None
+    assignor: Assignor | None
+    on_assign: Hook | None
+    on_revoke: Hook | None
+    max_buffered: int
+    max_buffered_bytes: int
+    commit_interval: float
+    drain_timeout: float
+    connect_timeout: float
+    stuck_after: float | None
+    config: Config | None
+
+    def __post_init__(self) -> None:
+        for name in ("concurrency", "max_parked", "max_buffered", "max_buffered_bytes"):
+            _check_count(name, getattr(self, name))
+        for name in ("commit_interval", "drain_timeout", "connect_timeout"):
+            _check_seconds(name, getattr(self, name))
+        if self.stuck_after is not None:
+            _check_seconds("stuck_after", self.stuck_after)
+        if self.breaker is not None:
+            _check_count("breaker", self.breaker)
+        _check_choice("order", self.order, ("key", "partition", "none"))
+        if not isinstance(self.retry, Retry):
+            raise ConfigError("retry is a Retry, such as Retry(attempts=5, backoff=0.2).")
+        self._check_topics()
+        self._check_callables()
+        self._check_start()
+        self.is_async = _is_kind(inspect.iscoroutinefunction, self.handler)
+        self._read_config()
+
+    def side_config(self) -> dict[str, Any]:
+        """The settings for the clients that work beside the consumer: addresses and security."""
+        items = self.consumer.items()
+        return {name: value for name, value in items if not name.startswith(_CONSUMERS_ALONE)}
+
+    def reads(self, topic: str) -> bool:
+        return any(
+            re.match(name, topic) if name.startswith("^") else name == topic for name in self.topics
+        )
+
+    def _check_topics(self) -> None:
+        if not self.topics:
+            raise ConfigError("topics is empty. Name at least one.")
+        for topic in self.topics:
+            if isinstance(topic, str) and topic.startswith("^"):
+                try:
+                    re.compile(topic)
+                except re.error as error:
+                    raise ConfigError(f"The pattern {topic!r} is not valid: {error}.") from None
+            else:
+                _check_topic(topic)
+        self.topics = list(dict.fromkeys(self.topics))
+        if self.park and (self.dead_letters is None or self.order != "key"):
+            raise ConfigError("park needs dead_letters and order='key'.")
+        if self.dead_letters is not None:
+            _check_topic(self.dead_letters)
+            for own in (self.dead_letters, ledger_topic(self.dead_letters))[: 1 + bool(self.park)]:
+                _check_topic(own)
+                if self.reads(own):
+                    raise ConfigError(f"The worker would read {own}, which it writes failures to.")
+
+    def _check_callables(self) -> None:
+        for name in ("handler", "decode", "on_assign", "on_revoke"):
+            function: Any = getattr(self, name)
+            if function is None and name != "handler":
+                continue
+            if not callable(function):
+                raise ConfigError(f"{name} is a function, and {function!r} is not.")
+            if _is_kind(inspect.isgeneratorfunction, function) or _is_kind(
+                inspect.isasyncgenfunction, function
+            ):
+                raise ConfigError(f"{name} is a generator, so a call would not run it.")
+        if _is_kind(inspect.iscoroutinefunction, self.decode):
+            raise ConfigError("decode is a plain function. Await in the handler instead.")
+        if self.inbox is not None and not hasattr(self.inbox, "passes_connection"):
+            raise ConfigError("inbox is an SqlInbox or a RedisInbox.")
+        passes_connection = self.inbox is not None and self.inbox.passes_connection
+        arguments = ["message", "connection"] if passes_connection else ["message"]
+        try:
+            inspect.signature(self.handler, follow_wrapped=False).bind(*arguments)
+        except TypeError:
+            raise ConfigError(f"The handler must take ({', '.join(arguments)}).") from None
+        except ValueError:  # A built-in function may have no signature.
+            pass
+
+    def _check_start(self) -> None:
+        def is_offset(value: object) -> bool:
+            return type(value) is int and 0 <= value < 2**63
+
+        match self.start_at:
+            case None | "start" | "end":
+                return
+            case datetime() as moment:
+                if moment.tzinfo is None or moment.timestamp() < 0:
+                    raise ConfigError("start_at needs a time zone, and a time after 1970.")
+                return
+            case Mapping() as offsets:
+                for name, offset in offsets.items():
+                    pair = isinstance(name, tuple) and [type(part) for part in name] == [str, int]
+                    if not (pair and self.reads(name[0]) and is_offset(offset)):
+                        raise ConfigError(
+                            f"start_at maps (topic, partition) of the worker's topics to an "
+                            f"offset, and has {name!r}: {offset!r}."
+                        )
+                return
+        if not is_offset(self.start_at):
+            raise ConfigError(
+                "start_at is 'start', 'end', an offset, a datetime, or a mapping of "
+                f"(topic, partition) to an offset, and not {self.start_at!r}."
+            )
+
+    def _read_config(self) -> None:
+        settings = consumer_config(self.bootstrap, self.group, self.config)
+        given = {name.strip().removeprefix("topic.") for name in self.config or {}}
+        if is_true(settings["enable.auto.commit"]):
+            raise ConfigError("enable.auto.commit is refused: a worker commits what is finished.")
+        if not is_true(settings.get("enable.partition.eof", True)):
+            raise ConfigError("enable.partition.eof=false is refused: lag would not reach 0.")
+        #: Where to go on when an offset has left the log; None to stop.
+        self.reset: str | None = None
+        if "auto.offset.reset" in given:
+            self.reset = _RESETS.get(str(settings["auto.offset.reset"]).strip().lower())
+        self.needs_commit = self.start_at is None and "auto.offset.reset" in given
+        self.needs_commit &= self.reset is None
+
+        if self.assignor is not None:
+            _check_choice("assignor", self.assignor, ("cooperative-sticky", "range", "roundrobin"))
+        if str(settings.get("group.protocol")).strip().lower() == "consumer":
+            if self.assignor is not None:
+                raise ConfigError("With group.protocol=consumer, set group.remote.assignor.")
+            self.cooperative = True
+        else:
+            strategy = settings.setdefault(_STRATEGY, self.assignor or "cooperative-sticky")
+            if self.assignor not in (None, strategy):
+                raise ConfigError(f"{_STRATEGY} differs from the assignor argument. Drop it.")
+            self.cooperative = "cooperative" in str(strategy)
+
+        self.max_poll_interval = int(settings.get("max.poll.interval.ms", 300_000)) / 1000
+        if self.max_poll_interval < 45:  # librdkafka refuses a session that is longer.
+            settings.setdefault("session.timeout.ms", int(self.max_poll_interval * 1000))
+        if "session.timeout.ms" in settings:
+            beat = max(1, min(3000, int(settings["session.timeout.ms"]) // 3))
+            settings.setdefault("heartbeat.interval.ms", beat)
+        own = {"auto.offset.reset": "error", "enable.partition.eof": True}
+        self.consumer: dict[str, Any] = _DEFAULTS | settings | own
+
+
+def _is_kind(test: Callable[[object], bool], function: object) -> bool:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return callable(function) and (test(function) or test(type(function).__call__))
+
+
+def _check_count(name: str, value: object) -> None:
+    if type(value) is not int or value < 1:
+        raise ConfigError(f"{name} is a whole number of at least 1, and not {value!r}.")
+
+
+def _check_seconds(name: str, value: Any, zero: bool = False) -> None:
+    if type(value) not in (int, float) or not 0 <= value < math.inf or not (value or zero):
+        least = "0 or more" if zero else "more than 0"
+        raise ConfigError(f"{name} is a number of seconds, {least}, and not {value!r}.")
+
+
+def _check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise ConfigError(f"{name} is one of {', '.join(map(repr, choices))}, and not {value!r}.")
+
+
+def _check_topic(name: object) -> None:
+    if not isinstance(name, str) or not re.fullmatch(r"(?!\.\.?$)[A-Za-z0-9._-]{1,249}", name):
+        raise ConfigError(
+            f"{name!r} is not a topic's name: up to 249 ASCII letters, digits, '.', '_' and '-'."
+        )

@@ -1,0 +1,344 @@
+"""The one thread that uses the consumer: it reads, pauses, commits and follows rebalances.
+
+It never waits for a handler except in a revocation, and then for a bounded time. Whenever a
+partition begins to flow it is sought to the schedule's own position, so nothing depends on what
+librdkafka dropped or remembered across a pause or a rebalance.
+"""
+
+import contextlib
+import functools
+import random
+import time
+from collections.abc import Callable, Collection
+from typing import Any
+
+from confluent_kafka import OFFSET_END, Consumer, KafkaError, KafkaException, TopicPartition
+
+from floodmark.client.errors import ConfigError, WorkerFailed
+from floodmark.client.worker.dispatch import Dispatcher
+from floodmark.client.worker.errands import Errands
+from floodmark.client.worker.health import Problems, describe, librdkafka_log, log
+from floodmark.client.worker.options import Hook, Options
+from floodmark.client.worker.runners import Coroutines, Threads
+from floodmark.client.worker.schedule import Assignment, Partition, Task
+
+_POLL_S = 0.05
+#: A pause throws away prefetched records, so a full buffer gets this long to drain first.
+_PATIENCE_S = 0.1
+_RESUME_LEVEL = 0.7
+_SEEK_PATIENCE_S = 5
+_ADVANCE_WAIT_S = 2
+_PREPARE_WAIT_S = 0.5
+#: After the first three librdkafka skips a batch. No retry cures the others.
+_FATAL = {
+    KafkaError._BAD_MSG,
+    KafkaError._BAD_COMPRESSION,
+    KafkaError._NOT_IMPLEMENTED,
+    KafkaError.TOPIC_AUTHORIZATION_FAILED,
+    KafkaError.GROUP_AUTHORIZATION_FAILED,
+    KafkaError.INCONSISTENT_GROUP_PROTOCOL,
+    KafkaError.INVALID_SESSION_TIMEOUT,
+    KafkaError.INVALID_GROUP_ID,
+    KafkaError.FENCED_INSTANCE_ID,
+    KafkaError._FATAL,
+}
+
+
+class Poller:
+    def __init__(
+        self,
+        options: Options,
+        dispatcher: Dispatcher,
+        runners: Threads | Coroutines,
+        errands: Errands,
+        problems: Problems,
+    ) -> None:
+        self.polled_at = time.monotonic()
+        self.has_joined = False
+        self.drained_at: float | None = None
+        self.end_offsets: dict[Partition, int] = {}
+        self.counts = {"assignments": 0, "commit_failures": 0}
+        self._options = options
+        self._dispatcher = dispatcher
+        self._schedule = dispatcher.schedule
+        self._owned = dispatcher.schedule.assignments
+        self._runners = runners
+        self._errands = errands
+        self._problems = problems
+        self._rebalanced = False
+        self._must_rejoin = False
+        self._seek_failing_since: float | None = None
+        self._next_commit = 0.0
+        self._is_committing = False
+        try:
+            self._consumer = Consumer(
+                {"logger": librdkafka_log} | options.consumer | {"on_commit": self._committed}
+            )
+        except KafkaException as error:
+            raise ConfigError(error.args[0].str()) from None
+
+    def run(self) -> None:
+        try:
+            self._subscribe()
+            while self._dispatcher.stop_time is None:
+                self._step()
+        except BaseException as error:
+            self._dispatcher.stop(error)
+        try:
+            self._give_up(list(self._owned.values()), lost=False)
+        finally:
+            self._consumer.close()
+
+    def _subscribe(self) -> None:
+        self._consumer.subscribe(
+            self._options.topics,
+            on_assign=self._assigned,
+            on_revoke=functools.partial(self._revoked, lost=False),
+            on_lost=functools.partial(self._revoked, lost=True),
+        )
+
+    def _step(self) -> None:
+        self.polled_at = time.monotonic()
+        if self._must_rejoin:
+            self._must_rejoin = False
+            self._consumer.unsubscribe()
+            self._subscribe()
+        self._begin_prepared()
+        self._regulate()
+        if self.polled_at >= self._next_commit:
+            self._next_commit = self.polled_at + self._options.commit_interval
+            self._commit()
+        wait = min(_POLL_S, self._options.commit_interval, self._dispatcher.tick())
+        if not all(each.flowing for each in self._owned.values()):
+            wait = min(wait, 0.01)
+        # `consume` waits for a whole batch, so it is only asked for what is there.
+        records = self._consumer.consume(self._schedule.batch_size(), 0)
+        if not records and not self._rebalanced:
+            records = self._consumer.consume(1, max(wait, 0.001))
+        if self._rebalanced:  # The records may be from either side of it.
+            self._rebalanced = False
+            self._stop_flow([each for each in self._owned.values() if each.flowing])
+        self._accept(records)
+
+    def _accept(self, records: list[Any]) -> None:
+        owned, order = self._owned, self._options.order
+        by_key, one_lane = order == "key", b"" if order == "partition" else None
+        tasks: list[Task] = []
+        for record in records:
+            assignment = owned.get((record.topic(), record.partition()))
+            if (error := record.error()) is not None:
+                self._add(tasks)
+                tasks = []
+                self._notice(error, assignment, record.offset())
+            elif assignment is not None and assignment.flowing:
+                key = record.key()
+                size = len(record) + len(key) if key else len(record)
+                try:
+                    headers = record.headers()
+                except (SystemError, ValueError):  # A name is not UTF-8. A runner deals with that.
+                    headers = None
+                if headers:
+                    for name, value in headers:
+                        size += len(name) + len(value or b"") + 100
+                lane = key if by_key else one_lane
+                tasks.append(Task(assignment, record.offset(), lane, size, record))
+        self._add(tasks)
+
+    def _add(self, tasks: list[Task]) -> None:
+        if tasks:
+            with self._dispatcher.lock:
+                self._schedule.add(tasks)
+            self._dispatcher.wake()
+
+    def _notice(self, error: KafkaError, assignment: Assignment | None, offset: int) -> None:
+        code = error.code()
+        where = f" in {assignment}" if assignment else ""
+        if code == KafkaError._PARTITION_EOF:
+            if assignment is not None and assignment.flowing:  # It may lie past trailing markers.
+                with self._dispatcher.lock:
+                    self._schedule.reach(assignment, offset)
+        elif code == KafkaError._LOG_TRUNCATION and self._options.reset is None:
+            raise WorkerFailed(f"The cluster lost messages that were read{where}: {error.str()}")
+        elif code in (KafkaError._AUTO_OFFSET_RESET, KafkaError._LOG_TRUNCATION):
+            # The partition fetches no more. A new assignment compares the offset with the log.
+            log.warning("Joining again, for an offset out of range%s: %s", where, error.str())
+            self._must_rejoin = True
+        elif code in _FATAL or error.fatal():
+            raise WorkerFailed(f"Cannot go on reading{where}: {error.str()}")
+        elif code != KafkaError.UNKNOWN_TOPIC_OR_PART:  # That one is reported while it lasts.
+            self._problems.report("consumer", f"Reading failed{where}: {error.str()}", lasts=3)
+
+    def _begin_prepared(self) -> None:
+        while self._errands.prepared:
+            assignment, start = self._errands.prepared.popleft()
+            assignment.position = start
+        for fenced in [each for each in self._owned.values() if each.fenced]:
+            # The other claim may be a zombie's. If it is not, a rebalance is on its way here.
+            log.warning("Another worker has claimed %s in the inbox. Claiming it again.", fenced)
+            self._stop_flow([fenced])
+            with self._dispatcher.lock:
+                successor = self._schedule.open(*fenced.name)
+            self._runners.interrupt()
+            self._errands.prepare([successor], delay=random.uniform(0.5, 1.5))
+
+    def _regulate(self) -> None:
+        """Pauses the partitions that have too much in the buffer, and resumes the others."""
+        deadline = time.monotonic() + _PATIENCE_S
+        while crowded := [each for each in self._schedule.crowded() if each.flowing]:
+            if time.monotonic() > deadline:
+                self._stop_flow(crowded)
+            else:
+                time.sleep(0.002)
+                self._dispatcher.tick()
+        if idle := [each for each in self._owned.values() if not each.flowing]:
+            full = self._schedule.crowded(_RESUME_LEVEL)
+            self._start_flow([each for each in idle if each.position >= 0 and each not in full])
+
+    def _stop_flow(self, assignments: list[Assignment]) -> None:
+        self._consumer.pause([TopicPartition(*each.name) for each in assignments])
+        for assignment in assignments:
+            assignment.flowing = False
+
+    def _start_flow(self, assignments: list[Assignment]) -> None:
+        for assignment in assignments:
+            at = TopicPartition(*assignment.name, assignment.position)
+            try:
+                self._consumer.seek(at)
+                self._consumer.resume([at])
+            except KafkaException:  # Its fetcher has not started yet, or has failed.
+                self._seek_failing_since = self._seek_failing_since or time.monotonic()
+                if time.monotonic() > self._seek_failing_since + _SEEK_PATIENCE_S:
+                    self._seek_failing_since, self._must_rejoin = None, True
+            else:
+                self._seek_failing_since = None
+                assignment.flowing = True
+        # A connection with nothing to fetch sleeps for a second, unless a request wakes it.
+        if ends := [TopicPartition(*each.name, OFFSET_END) for each in assignments if each.flowing]:
+            timeout = 1 + int(self._options.consumer["fetch.wait.max.ms"]) / 1000
+            with contextlib.suppress(KafkaException):
+                self._consumer.offsets_for_times(ends, timeout)
+
+    def _points(self, assignments: Collection[Assignment]) -> dict[Assignment, int]:
+        with self._dispatcher.lock:
+            begun = [each for each in assignments if each.position >= 0 and not each.fenced]
+            return {each: each.commit_point for each in begun}
+
+    def _commit(self) -> None:
+        points = self._points(self._owned.values())
+        self._errands.advance(points)
+        if not self._is_committing:
+            self._send_commit(points, wait=False)
+        ends = {}
+        for name in self._owned:
+            marks = self._consumer.get_watermark_offsets(TopicPartition(*name), cached=True)
+            ends[name] = marks[1] if marks else -1
+        self.end_offsets = ends
+
+    def _send_commit(self, points: dict[Assignment, int], wait: bool) -> None:
+        offsets = [
+            TopicPartition(*each.name, point)
+            for each, point in points.items()
+            if point != each.committed
+        ]
+        if not offsets:
+            self._problems.clear("commit")
+            return
+        try:
+            if wait:
+                self._consumer.commit(offsets=offsets, asynchronous=False)
+            else:
+                self._consumer.commit(offsets=offsets, asynchronous=True)
+                self._is_committing = True
+        except KafkaException as error:
+            self.counts["commit_failures"] += 1
+            log.warning("A commit failed, so some work may be redone: %s", error.args[0].str())
+
+    def _committed(self, error: KafkaError | None, offsets: list[TopicPartition]) -> None:
+        self._is_committing = False
+        failure = error or next((each.error for each in offsets if each.error), None)
+        if failure is None:
+            self._problems.clear("commit")
+            for offset in offsets:
+                if assignment := self._owned.get((offset.topic, offset.partition)):
+                    assignment.committed = offset.offset
+        else:
+            self.counts["commit_failures"] += 1
+            if failure.code() != KafkaError.REBALANCE_IN_PROGRESS:
+                self._problems.report("commit", f"Cannot commit: {failure.str()}. Trying again.")
+        if (callback := self._options.consumer.get("on_commit")) is not None:
+            callback(error, offsets)
+
+    def _assigned(self, consumer: Consumer, partitions: list[TopicPartition]) -> None:
+        self._rebalanced = self.has_joined = True
+        with self._dispatcher.lock:
+            assignments = [self._schedule.open(each.topic, each.partition) for each in partitions]
+        if assignments:
+            self.counts["assignments"] += 1
+            log.info("Assigned %s", ", ".join(map(str, assignments)))
+            if self._call("on_assign", self._options.on_assign, assignments):
+                self._errands.prepare(assignments).join(_PREPARE_WAIT_S)
+        # A fetch may slip out before the pause, so the offset had best be in range. It is never a
+        # logical one, which librdkafka looks up late and could prefer to the seek that follows.
+        starts = dict(self._errands.prepared.copy())
+        places = [
+            TopicPartition(*each.name, starts.get(each, max(each.committed, 0)))
+            for each in assignments
+        ]
+        (consumer.incremental_assign if self._options.cooperative else consumer.assign)(places)
+        consumer.pause(places)
+
+    def _revoked(self, consumer: Consumer, partitions: list[TopicPartition], lost: bool) -> None:
+        self._rebalanced = True
+        names = [(each.topic, each.partition) for each in partitions]
+        self._give_up([self._owned[name] for name in names if name in self._owned], lost)
+
+    def _give_up(self, assignments: list[Assignment], lost: bool) -> None:
+        if not lost:
+            self._drain(set(assignments))
+        points = self._points(assignments)
+        with self._dispatcher.lock:
+            self._schedule.close(assignments)
+            left = [task for task in self._schedule.running if task.assignment in points]
+        if left:
+            log.warning("Leaving %d running handlers behind, such as for %s.", len(left), left[0])
+            self._runners.interrupt()
+        if assignments:
+            log.info("%s %s", "Lost" if lost else "Giving up", ", ".join(map(str, assignments)))
+        # The hook may be what makes the handlers' work last, so no commit follows its failure.
+        may_commit = self._call("on_revoke", self._options.on_revoke, assignments) and not lost
+        if self._dispatcher.stop_time is not None and not self._owned:
+            self.drained_at = self.drained_at or time.monotonic()
+        if may_commit:
+            self._errands.advance(points, wait=_ADVANCE_WAIT_S)
+            self._send_commit(points, wait=True)
+
+    def _drain(self, assignments: set[Assignment]) -> None:
+        """Fills gaps for half of the time, and leaves the rest to handlers that are running."""
+        began = self._dispatcher.stop_time or time.monotonic()
+        # The group waits for this member no longer than the poll interval.
+        allowed = self._options.drain_timeout
+        if self._dispatcher.stop_time is None:
+            allowed = min(allowed, self._options.max_poll_interval / 2)
+        steps: list[tuple[Callable[[set[Assignment]], None], float]] = [
+            (self._schedule.wind_down, began + allowed / 2),
+            (self._schedule.halt, began + allowed),
+        ]
+        for step, deadline in steps:
+            with self._dispatcher.lock:
+                step(assignments)
+            while time.monotonic() < deadline:
+                self.polled_at = time.monotonic()
+                self._dispatcher.tick()
+                with self._dispatcher.lock:
+                    if not self._schedule.is_busy(assignments):
+                        break
+                time.sleep(0.005)
+
+    def _call(self, name: str, hook: Hook | None, assignments: list[Assignment]) -> bool:
+        if hook is not None and assignments:
+            try:
+                self._runners.call(lambda: hook(sorted(each.name for each in assignments)))
+            except BaseException as error:
+                self._dispatcher.fail(f"{name} raised {describe(error)}", error)
+                return False
+        return True

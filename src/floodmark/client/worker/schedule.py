@@ -1,0 +1,252 @@
+"""What may run, what may be committed, and when to stop reading. No I/O, clock or lock.
+
+A commit point never passes an unfinished task, and the tasks of a lane run one at a time, in the
+order of their offsets. Only unfinished tasks are remembered, so work that finishes behind a stuck
+task takes no memory.
+"""
+
+import heapq
+import itertools
+import math
+from collections import deque
+from collections.abc import Collection, Iterable
+from typing import Any
+
+Partition = tuple[str, int]
+#: A lane is present while one of its tasks is ready, running or deferred. The rest queue here.
+Lanes = dict[bytes, "deque[Task] | None"]
+
+BATCH_MAX = 1000
+
+
+class Assignment:
+    """One spell of owning a partition. Work belongs to it, and not to the partition."""
+
+    def __init__(self, topic: str, partition: int, lanes: Lanes) -> None:
+        self.topic = topic
+        self.partition = partition
+        self.lanes = lanes
+        #: The next offset to read; negative until the start is known.
+        self.position = -1
+        #: A set in the order of offsets.
+        self.unfinished: dict[int, None] = {}
+        self.bytes = 0
+        self.highest_started = -1
+        #: No task above this offset may start.
+        self.ceiling = math.inf
+        # The rest is kept for the shells.
+        self.flowing = False
+        self.committed = -1
+        self.claim: Any = None
+        self.fenced = False
+        #: The places of each key's unhandled dead letters, sorted.
+        self.parked: dict[bytes, list[int]] = {}
+        self.parked_count = 0
+
+    @property
+    def name(self) -> Partition:
+        return self.topic, self.partition
+
+    @property
+    def halted(self) -> bool:
+        return self.ceiling == -math.inf
+
+    @property
+    def commit_point(self) -> int:
+        return next(iter(self.unfinished), self.position)
+
+    def __str__(self) -> str:
+        return f"{self.topic}[{self.partition}]"
+
+
+class Task:
+    """A record to handle. One with no lane is in no order."""
+
+    __slots__ = ("assignment", "attempts", "lane", "offset", "outages", "record", "size")
+
+    def __init__(
+        self, assignment: Assignment, offset: int, lane: bytes | None, size: int, record: Any
+    ) -> None:
+        self.assignment = assignment
+        self.offset = offset
+        self.lane = lane
+        self.size = size
+        self.record = record
+        self.attempts = 0
+        self.outages = 0
+
+    def __str__(self) -> str:
+        return f"{self.assignment} at offset {self.offset}"
+
+
+class Schedule:
+    def __init__(self, max_messages: int, max_bytes: int) -> None:
+        self.max_messages = max_messages
+        self.max_bytes = max_bytes
+        self.assignments: dict[Partition, Assignment] = {}
+        self.ready: deque[Task] = deque()
+        #: When each began.
+        self.running: dict[Task, float] = {}
+        #: How many more tasks may start; None for any number.
+        self.permits: int | None = None
+        self._deferred: list[tuple[float, int, Task]] = []
+        self._ties = itertools.count()
+        # Lanes outlive an assignment, so that its last handlers hold up their keys in the next.
+        self._lanes: dict[Partition, Lanes] = {}
+        self._typical_size = max_bytes
+
+    def open(self, topic: str, partition: int) -> Assignment:
+        if former := self.assignments.get((topic, partition)):
+            self.close([former])
+        assignment = Assignment(topic, partition, self._lanes.setdefault((topic, partition), {}))
+        self.assignments[topic, partition] = assignment
+        return assignment
+
+    def add(self, tasks: Iterable[Task]) -> None:
+        """Takes tasks in the order in which they were read, and ignores one that is read again."""
+        ready = self.ready
+        count = size = 0
+        for task in tasks:
+            assignment = task.assignment
+            offset = task.offset
+            if offset < assignment.position or assignment.ceiling != math.inf:
+                continue
+            assignment.position = offset + 1
+            assignment.unfinished[offset] = None
+            assignment.bytes += task.size
+            count += 1
+            size += task.size
+            lane = task.lane
+            lanes = assignment.lanes
+            if lane is None:
+                ready.append(task)
+            elif lane not in lanes:
+                lanes[lane] = None
+                ready.append(task)
+            elif (queue := lanes[lane]) is None:
+                lanes[lane] = deque((task,))
+            else:
+                queue.append(task)
+        if count:
+            self._typical_size = size // count + 1
+
+    def reach(self, assignment: Assignment, offset: int) -> None:
+        """Notes that no record is left to read below `offset`."""
+        if assignment.ceiling == math.inf:
+            assignment.position = max(assignment.position, offset)
+
+    def take(self, now: float) -> Task | None:
+        if not self.ready:
+            return None
+        if self.permits is not None:
+            if not self.permits:
+                return None
+            self.permits -= 1
+        task = self.ready.popleft()
+        self.running[task] = now
+        if task.offset > task.assignment.highest_started:
+            task.assignment.highest_started = task.offset
+        return task
+
+    def finish(self, task: Task) -> float:
+        """Returns when it began."""
+        assignment = task.assignment
+        del assignment.unfinished[task.offset]
+        assignment.bytes -= task.size
+        if task.lane is not None:
+            self._leave_lane(assignment.lanes, task.lane)
+        return self.running.pop(task)
+
+    def defer(self, task: Task, until: float) -> None:
+        """Takes a running task back. It keeps its lane, and takes no runner while it waits."""
+        del self.running[task]
+        if not task.assignment.halted:
+            heapq.heappush(self._deferred, (until, next(self._ties), task))
+        elif task.lane is not None:
+            self._leave_lane(task.assignment.lanes, task.lane)
+
+    def tick(self, now: float) -> float:
+        """Makes ready the deferred tasks that are due, and returns when the next one is."""
+        while self._deferred and self._deferred[0][0] <= now:
+            self.ready.append(heapq.heappop(self._deferred)[2])
+        return self._deferred[0][0] if self._deferred else math.inf
+
+    def startable(self) -> int:
+        return len(self.ready) if self.permits is None else min(self.permits, len(self.ready))
+
+    def wind_down(self, assignments: Collection[Assignment]) -> None:
+        """Lets only the gaps below started tasks be filled, so that no finished work is redone."""
+        for assignment in assignments:
+            assignment.ceiling = min(assignment.ceiling, assignment.highest_started)
+        self._withdraw(assignments)
+
+    def halt(self, assignments: Collection[Assignment]) -> None:
+        """Lets nothing more start."""
+        for assignment in assignments:
+            assignment.ceiling = -math.inf
+        self._withdraw(assignments)
+
+    def close(self, assignments: Collection[Assignment]) -> None:
+        self.halt(assignments)
+        for assignment in assignments:
+            if self.assignments.get(assignment.name) is assignment:
+                del self.assignments[assignment.name]
+
+    def is_busy(self, assignments: Collection[Assignment]) -> bool:
+        tasks = itertools.chain(self.running, self.ready if self.permits is None else ())
+        return any(task.assignment in assignments for task in tasks)
+
+    def buffered(self) -> tuple[int, int]:
+        """The messages and the bytes that are unfinished."""
+        held = self.assignments.values()
+        return sum(len(each.unfinished) for each in held), sum(each.bytes for each in held)
+
+    def batch_size(self) -> int:
+        """How many records to read next. At least one, since reading is also what polls."""
+        count, size = self.buffered()
+        by_count = min(self.max_messages - count, self.max_messages // 16)
+        by_size = min(self.max_bytes - size, self.max_bytes // 16) // self._typical_size
+        return max(1, min(BATCH_MAX, by_count, by_size))
+
+    def crowded(self, level: float = 1.0) -> set[Assignment]:
+        """The assignments that must read no more, were the bounds `level` times what they are.
+
+        Half of the buffer is split evenly, and the other half goes to whoever comes first. So a
+        busy partition can use most of it, and a stuck one cannot take the others' shares.
+        """
+        held = self.assignments.values()
+        crowded = set()
+        for bound, amounts in (
+            (self.max_messages, [len(each.unfinished) for each in held]),
+            (self.max_bytes, [each.bytes for each in held]),
+        ):
+            pool = bound * level / 2
+            if sum(amounts) >= pool:
+                share = pool / len(held)
+                if sum(amount - share for amount in amounts if amount > share) >= pool:
+                    pairs = zip(held, amounts, strict=True)
+                    crowded |= {each for each, amount in pairs if amount >= share}
+        return crowded
+
+    def _leave_lane(self, lanes: Lanes, lane: bytes) -> None:
+        if queue := lanes[lane]:
+            self.ready.append(queue.popleft())
+        else:
+            del lanes[lane]
+
+    def _withdraw(self, assignments: Collection[Assignment]) -> None:
+        """Forgets waiting tasks above a ceiling. They stay unfinished, for the next owner."""
+
+        def stays(task: Task) -> bool:
+            return task.offset <= task.assignment.ceiling
+
+        for assignment in assignments:
+            for lane, queue in assignment.lanes.items():
+                if queue:
+                    assignment.lanes[lane] = deque(filter(stays, queue))
+        heads = [*self.ready, *(entry[2] for entry in self._deferred)]
+        self.ready = deque(filter(stays, self.ready))
+        self._deferred = sorted(entry for entry in self._deferred if stays(entry[2]))
+        for task in heads:
+            if task.lane is not None and not stays(task):
+                self._leave_lane(task.assignment.lanes, task.lane)

@@ -1,0 +1,114 @@
+"""One run of a worker: its parts are started in order, and it ends within a deadline."""
+
+import threading
+import time
+
+from floodmark.client.errors import ClientError
+from floodmark.client.inbox.interface import Inbox
+from floodmark.client.worker.cluster import Cluster
+from floodmark.client.worker.dispatch import Dispatcher
+from floodmark.client.worker.errands import Errands
+from floodmark.client.worker.health import Health, Problems, State, log
+from floodmark.client.worker.letters import LetterWriter
+from floodmark.client.worker.options import Options
+from floodmark.client.worker.polling import Poller
+from floodmark.client.worker.runners import Coroutines, Threads
+
+#: The time for the last commit and for leaving the group, after the handlers have had theirs.
+CLOSE_S = 5.0
+
+
+class Session:
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.problems = Problems()
+        self.dispatcher = Dispatcher(options, self.problems)
+        self.cluster: Cluster | None = None
+        self.poller: Poller | None = None
+        self._claimed = threading.Lock()
+        self._errands: Errands | None = None
+        self._done = threading.Event()
+        self._ended = False
+
+    def claim(self) -> None:
+        if not self._claimed.acquire(blocking=False):
+            raise ClientError("A worker runs once. Make a new one to run again.")
+
+    def start(self, runners: Threads | Coroutines) -> None:
+        # A daemon, because closing a consumer takes no timeout and may wait for a dead broker.
+        threading.Thread(
+            target=self._run, args=[runners], name="floodmark-poll", daemon=True
+        ).start()
+
+    def is_over(self) -> bool:
+        if self._done.is_set():
+            return True
+        if (stop_time := self.dispatcher.stop_time) is None:
+            return False
+        drained_at = self.poller and self.poller.drained_at
+        if time.monotonic() < (drained_at or stop_time + self.options.drain_timeout) + CLOSE_S:
+            return False
+        log.warning("Stopped without an answer from the cluster, so some work may be redone.")
+        return True
+
+    def end(self) -> None:
+        self._ended = True
+        self.dispatcher.stop()
+        with self.dispatcher.lock:
+            self.dispatcher.schedule.halt(self.dispatcher.schedule.assignments.values())
+        if self._errands is not None:
+            self._errands.close()
+        if self.dispatcher.letters is not None:
+            self.dispatcher.letters.close()
+
+    @property
+    def open_inbox(self) -> Inbox | None:
+        return self.options.inbox if self._errands and self._errands.inbox_is_open else None
+
+    def raise_failure(self) -> None:
+        if self.dispatcher.failure is not None:
+            raise self.dispatcher.failure
+
+    def health(self) -> Health:
+        now = time.monotonic()
+        with self.dispatcher.lock:
+            partitions = tuple(sorted(self.dispatcher.schedule.assignments))
+            oldest = next(iter(self.dispatcher.schedule.running.items()), None)
+        state = self._state()
+        problems = [] if self._ended else self.problems.current()
+        limit = self.options.stuck_after or self.options.max_poll_interval
+        if oldest is not None and now - oldest[1] > limit:
+            problems.append(f"The handler of {oldest[0]} has run for {now - oldest[1]:.0f} s.")
+        if state == "running" and self.poller and now - self.poller.polled_at > limit:
+            problems.append(f"No poll for {now - self.poller.polled_at:.0f} s. Is a hook hung?")
+        if self.dispatcher.failure is not None:
+            problems.append(str(self.dispatcher.failure))
+        return Health(state, tuple(problems), partitions)
+
+    def _state(self) -> State:
+        if self._ended:
+            return "stopped"
+        if not self._claimed.locked():
+            return "new"
+        if self.dispatcher.stop_time is not None:
+            return "stopping"
+        return "running" if self.poller and self.poller.has_joined else "starting"
+
+    def _run(self, runners: Threads | Coroutines) -> None:
+        options, dispatcher, problems = self.options, self.dispatcher, self.problems
+        try:
+            self.cluster = Cluster(options, problems)
+            deadline = time.monotonic() + options.connect_timeout
+            while dispatcher.stop_time is None and not self.cluster.connect(deadline):
+                pass
+            self.cluster.disconnect()
+            if dispatcher.stop_time is None:
+                if options.dead_letters is not None:
+                    dispatcher.letters = LetterWriter(options, problems, dispatcher.refused)
+                self._errands = Errands(options, dispatcher, self.cluster, problems)
+                self.poller = Poller(options, dispatcher, runners, self._errands, problems)
+                self.poller.run()
+        except BaseException as error:
+            dispatcher.stop(error)
+        finally:
+            self._done.set()
