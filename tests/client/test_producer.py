@@ -138,7 +138,7 @@ def test_an_unreachable_cluster_and_a_missing_topic_are_reported(bootstrap, topi
 
 @pytest.mark.parametrize("stop_after_failure", [False, True])
 def test_a_message_without_an_answer_has_an_unknown_outcome(broker, topic, stop_after_failure):
-    config = {"message.timeout.ms": 60_000 if not stop_after_failure else 1500}
+    config = {"message.timeout.ms": 60_000 if not stop_after_failure else 3000}
     producer = Producer(broker.bootstrap, stop_after_failure=stop_after_failure, config=config)
     producer.send(topic, b"first").result()
     broker.pause()
@@ -159,7 +159,7 @@ def send_around_a_refusal(bootstrap, topic, before, **options):
         with producer._queue.changed:  # All are queued before any answer is served.
             sent = [b"before"] * before + [TOO_LARGE] + [b"after"] * 20
             receipts = [producer.send(topic, value) for value in sent]
-        return [receipt.exception() for receipt in receipts]
+        return [receipt.exception(30) for receipt in receipts]
 
 
 @pytest.mark.parametrize("before", [0, 3])

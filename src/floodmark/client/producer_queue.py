@@ -326,6 +326,10 @@ class SendQueue:
                     self.fatal = self.fatal or words(cause)
                 else:
                     log.exception("A callback in the producer's config raised.")
+            if self.fatal is not None and self._pending:
+                # A batch that was in flight during librdkafka's own purge goes back to its queue,
+                # from which nothing is sent any more.
+                self.handle.purge(in_queue=True, in_flight=False, blocking=False)
             if self._stop_after_failure:
                 self._expire()
             self._advance()
