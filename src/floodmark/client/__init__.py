@@ -18,8 +18,10 @@ from floodmark.client.errors import (
 from floodmark.client.inbox.redis import RedisInbox
 from floodmark.client.inbox.sql import SqlInbox
 from floodmark.client.message import Message
+from floodmark.client.outbox import Outbox
 from floodmark.client.producer import Producer
 from floodmark.client.receipt import Receipt
+from floodmark.client.worker import Health, Retry, Worker
 
 __all__ = [
     "ClientError",
@@ -27,14 +29,18 @@ __all__ = [
     "ConfigError",
     "DeliveryFailed",
     "DoNotRetry",
+    "Health",
     "Message",
     "MissingExtra",
+    "Outbox",
     "OutcomeUnknown",
     "Producer",
     "ProducerFailed",
     "Receipt",
     "RedisInbox",
+    "Retry",
     "SqlInbox",
     "TransactionAborted",
+    "Worker",
     "WorkerFailed",
 ]
