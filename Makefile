@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: run test lint kafka test-kafka conformance simulate payments example bench bench-throttle bench-compaction bench-outbox messages clean
+.PHONY: run test lint kafka test-kafka conformance simulate payments example bench bench-throttle bench-compaction bench-worker bench-outbox messages clean
 
 run: $(READY)  ## Start a broker. Pass flags with ARGS="...".
 	$(BIN)/floodmark serve $(ARGS)
@@ -45,6 +45,9 @@ bench-outbox: $(READY)  ## Measure the outbox's relay on each database.
 
 bench-compaction: $(READY)  ## Measure how compaction scales, and the offsets topic under it.
 	$(BIN)/python -m benchmarks.compaction
+
+bench-worker: $(READY)  ## Measure the Worker beside a plain poll loop, and its memory.
+	$(BIN)/python -m benchmarks.worker $(ARGS)
 
 messages: $(READY)  ## Generate the protocol's message classes.
 	$(BIN)/python -m tools.generate_messages
