@@ -1,0 +1,182 @@
+import json
+import signal
+import struct
+
+import pytest
+from confluent_kafka import Consumer, Producer, TopicPartition
+from confluent_kafka.admin import AdminClient, NewTopic
+
+from floodmark.client import Message
+from harness import wait_until
+
+
+def spring(topic, offset, partition=0, error="Timeout", group="billing"):
+    return [
+        ("kafka_dlt-original-topic", topic.encode()),
+        ("kafka_dlt-original-partition", struct.pack(">i", partition)),
+        ("kafka_dlt-original-offset", struct.pack(">q", offset)),
+        ("kafka_dlt-original-consumer-group", group.encode()),
+        ("kafka_dlt-exception-fqcn", b"shop.PaymentError"),
+        ("kafka_dlt-exception-message", error.encode()),
+    ]
+
+
+def connect(topic, offset, partition=0):
+    fields = {"topic": topic, "partition": partition, "offset": offset, "exception.message": "sink"}
+    return [(f"__connect.errors.{name}", str(value).encode()) for name, value in fields.items()]
+
+
+class Shop:
+    """A topic of two partitions, and its dead letters."""
+
+    def __init__(self, bootstrap, name):
+        self.settings = {"bootstrap.servers": bootstrap}
+        self.orders, self.dlq = name, f"{name}.dlq"
+        self.admin, self.producer = AdminClient(self.settings), Producer(self.settings)
+        self.consumer = Consumer(self.settings | {"group.id": name, "fetch.wait.max.ms": 10})
+        self.create(NewTopic(self.orders, 2), NewTopic(self.dlq, 1))
+
+    def create(self, *topics):
+        for topic, created in zip(
+            topics, self.admin.create_topics([*topics]).values(), strict=True
+        ):
+            created.result()
+            wait_until(lambda name=topic.topic: name in self.admin.list_topics(timeout=10).topics)
+
+    def bury(self, *letters):
+        for key, value, headers in letters:
+            self.producer.produce(self.dlq, value, key, headers=headers)
+        assert self.producer.flush(30) == 0
+
+    def end(self, partition=0, topic=None):
+        place = TopicPartition(topic or self.orders, partition)
+        return self.consumer.get_watermark_offsets(place, 30)[1]
+
+    def replays(self, partition=0, topic=None):
+        self.consumer.assign([TopicPartition(topic or self.orders, partition, 0)])
+        end = self.end(partition, topic)
+        return self.consumer.consume(end, 30) if end else []
+
+    def values(self, topic=None):
+        return [record.value() for record in self.replays(topic=topic)]
+
+
+@pytest.fixture
+def shop(bootstrap, topic_name):
+    yield (shop := Shop(bootstrap, topic_name))
+    shop.consumer.close()
+
+
+def listed(cli, *arguments):
+    return [
+        json.loads(line) for line in cli.output("dlq", "list", *arguments, "--json").splitlines()
+    ]
+
+
+def test_list_reads_both_formats_and_shows_hostile_text_as_text(cli, shop):
+    shop.bury(
+        (b"\x1b[2J\xff", b"a", spring(shop.orders, 7, 1, "no\nfunds\x1b]0;x\x07 Straße")),
+        (b"k", None, connect("clicks", 9)),
+        (b"k", b"c", spring(shop.orders, 8, group="audit")),
+        (None, b"d", [*spring(shop.orders, 9)[:2], ("kafka_dlt-original-offset", b"9")]),
+    )
+    table = cli.output("dlq", "list", shop.dlq).decode()
+    assert len(table.splitlines()) == 5
+    assert "\x1b" not in table
+    for text in (r"\x1b[2J\xff", r"no\nfunds\x1b", f"{shop.orders}:1:7", "clicks:0:9"):
+        assert text in table
+    assert "the header kafka_dlt-original-offset is malformed" in table
+    (letter,) = listed(cli, shop.dlq, "--error", "STRASSE", "--group", "billing")
+    assert (letter["value"], letter["origin"]["offset"], letter["problem"]) == ("a", 7, None)
+    assert letter["error"]["exception"] == "shop.PaymentError"
+    assert [found["offset"] for found in listed(cli, shop.dlq, "--key", "k", "--from", 2)] == [2]
+
+
+def test_a_replay_goes_to_its_origin_and_keeps_its_id(cli, shop):
+    shop.bury(
+        (b"k", b"\xffa", [("trace", b"1"), ("empty", None), *spring(shop.orders, 7, 1)]),
+        (b"k", None, connect(shop.orders, 9, 1)),
+    )
+    plan = cli.json("dlq", "replay", shop.dlq, "--dry-run")
+    assert (plan["destinations"], shop.end(1)) == ({shop.orders: 2}, 0)
+    assert cli.json("dlq", "replay", shop.dlq) == plan | {"dry_run": False}
+    first, second = shop.replays(1)
+    assert [(r.key(), r.value()) for r in (first, second)] == [(b"k", b"\xffa"), (b"k", None)]
+    assert first.headers()[:2] == [("trace", b"1"), ("empty", None)]
+    assert not any("exception" in name for name, _ in first.headers())
+    ids = [Message(headers=record.headers()).id for record in (first, second)]
+    assert ids == [f"{shop.orders}:1:7", f"{shop.orders}:1:9"]
+
+
+def test_a_filtered_replay_makes_no_other_skip_a_letter(cli, shop):
+    shop.bury(*((b"%d" % (n % 2), b"%d" % n, spring(shop.orders, n)) for n in range(4)))
+    cli.output("dlq", "replay", shop.dlq, "--key", "1", "--max-records", 1)
+    cli.output("dlq", "replay", shop.dlq, "--key", "1")
+    cli.output("dlq", "replay", shop.dlq, "--key", "0")
+    cli.output("dlq", "replay", shop.dlq, "--key", "0", "--again", "--until", 2)
+    assert shop.values() == [b"1", b"3", b"0", b"2", b"0"]
+
+
+def test_letters_that_arrive_during_a_replay_wait_for_the_next(cli, shop):
+    # Each replay lands in the dead-letter topic at once, as if it had failed again.
+    shop.bury(*((None, b"", spring(shop.dlq, n)) for n in range(1200)))
+    assert cli.json("dlq", "replay", shop.dlq)["replayed"] == 1200
+    assert shop.end(topic=shop.dlq) == 2400
+
+
+def test_malformed_letters_are_named_and_can_be_sent_by_hand(cli, shop):
+    shop.bury(
+        (None, b"bare", []),
+        (None, b"short", spring(shop.orders, 1)[:2]),
+        (None, b"text", connect(shop.orders, "many")),
+        (None, b"name", spring("no such\x1b name", 3)),
+        (None, b"sound", spring(shop.orders, 5)),
+    )
+    done = cli.run("dlq", "replay", shop.dlq, "--json")
+    assert (done.returncode, json.loads(done.stdout)["skipped"]) == (0, 4)
+    problems = [
+        "no header says where it came from",
+        "the header kafka_dlt-original-offset is missing",
+        "the header __connect.errors.offset is malformed",
+        "its headers give an origin that is no topic's name",
+    ]
+    assert done.stderr.decode().splitlines() == [
+        f"Offset {offset} of partition 0 is left out: {problem}."
+        for offset, problem in enumerate(problems)
+    ]
+    assert shop.values() == [b"sound"]
+    assert [letter["problem"] for letter in listed(cli, shop.dlq, "--malformed")] == problems
+    assert cli.json("dlq", "replay", shop.dlq, "--malformed", "--to", shop.orders)["replayed"] == 4
+
+
+def test_a_letter_that_cannot_be_delivered_is_neither_skipped_nor_overtaken(cli, shop):
+    small, large = f"{shop.orders}.small", b"x" * 5000
+    values = [b"first", large, b"last"]
+    shop.bury(*((b"k", value, spring(small, n)) for n, value in enumerate(values)))
+    assert "There is no such topic" in cli.error("dlq", "replay", shop.dlq)
+    shop.create(NewTopic(small, 1, config={"max.message.bytes": "2000"}))
+    assert "Offset 1 of partition 0 cannot go" in cli.error("dlq", "replay", shop.dlq)
+    assert shop.values(small) == [b"first"]
+    cli.output("dlq", "replay", shop.dlq, "-X", "compression.type=gzip")
+    assert shop.values(small) == values
+
+
+def test_a_replay_that_is_interrupted_or_killed_goes_on_without_a_gap(cli, shop):
+    # The notes on the malformed letters fill the pipe, which holds a replay in the middle.
+    shop.bury(*((None, b"%d" % n, spring(shop.orders, n) if n % 2 else []) for n in range(8000)))
+    for number, code in ((signal.SIGINT, 1), (signal.SIGKILL, -signal.SIGKILL)):
+        before = shop.end()
+        replay = cli.start("dlq", "replay", shop.dlq)
+        wait_until(lambda before=before: shop.end() > before + 250)
+        replay.send_signal(number)
+        replay.communicate(timeout=30)
+        assert replay.returncode == code
+    assert cli.json("dlq", "replay", shop.dlq)["resumed"]
+    values = [int(value) for value in shop.values()]
+    assert sorted(set(values)) == list(range(1, 8000, 2))
+    assert len(values) <= 4000 + 500
+
+
+def test_settings_that_could_lose_a_letter_are_refused(cli, shop):
+    assert "acks=0 is refused" in cli.error("dlq", "replay", shop.dlq, "-X", "acks=0", code=2)
+    assert "itself" in cli.error("dlq", "replay", shop.dlq, "-X", "enable.auto.commit=1", code=2)
