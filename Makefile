@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: run test lint kafka test-kafka conformance simulate payments example bench bench-throttle bench-compaction bench-worker bench-outbox messages clean
+.PHONY: run test lint kafka test-kafka conformance simulate payments example bench bench-throttle bench-compaction bench-worker bench-outbox bench-inbox messages clean
 
 run: $(READY)  ## Start a broker. Pass flags with ARGS="...".
 	$(BIN)/floodmark serve $(ARGS)
@@ -42,6 +42,9 @@ bench-throttle: $(READY)  ## Measure how closely a throttled move keeps to its l
 
 bench-outbox: $(READY)  ## Measure the outbox's relay on each database.
 	$(BIN)/python -m benchmarks.outbox
+
+bench-inbox: $(READY)  ## Measure payments through SqlInbox into PostgreSQL.
+	$(BIN)/python -m benchmarks.inbox $(ARGS)
 
 bench-compaction: $(READY)  ## Measure how compaction scales, and the offsets topic under it.
 	$(BIN)/python -m benchmarks.compaction
