@@ -13,6 +13,7 @@ COMMANDS = (
     "produce",
     "consume",
     "groups",
+    "dlq",
     "brokers",
     "partitions",
     "metadata",
