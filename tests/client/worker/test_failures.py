@@ -162,12 +162,12 @@ class Ledger:
         self.applied.append(message.value)
 
 
-def test_a_refund_is_parked_behind_its_charge_across_restarts(rig, as_handler):
+def test_a_refund_is_parked_behind_its_charge_across_restarts(rig):
     rig.create().send([(b"order", b"charge"), (b"order", b"refund"), (b"other", b"free")])
     ledger = Ledger(b"charge")
 
     def start():
-        return rig.start(as_handler(ledger), dead_letters=rig.dlq, park=True)
+        return rig.start(ledger, dead_letters=rig.dlq, park=True)
 
     running = start()
     rig.wait_for_commit()
@@ -192,10 +192,10 @@ def test_a_refund_is_parked_behind_its_charge_across_restarts(rig, as_handler):
     assert ledger.applied == [b"free", b"charge", b"refund", b"close", b"reopen"]
 
 
-def test_nothing_overtakes_a_parked_message_during_a_replay(rig):
+def test_nothing_overtakes_a_parked_message_during_a_replay(rig, as_handler):
     rig.create().send([(b"k", b"1"), (b"k", b"2")])
     ledger = Ledger(b"1")
-    rig.start(ledger, dead_letters=rig.dlq, park=True)
+    rig.start(as_handler(ledger), dead_letters=rig.dlq, park=True)
     rig.wait_for_commit()
     ledger.refused.clear()
     first, second = rig.letters()

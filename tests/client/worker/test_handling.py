@@ -144,7 +144,7 @@ def test_a_new_group_starts_where_it_is_told(rig):
 
 
 def test_late_topics_and_new_partitions_are_read_from_their_start(rig, caplog):
-    running = rig.start(print, start_at="end", config={"topic.metadata.refresh.interval.ms": 300})
+    running = rig.start(id, start_at="end", config={"topic.metadata.refresh.interval.ms": 300})
     running.wait_for_problem(f"No such topic: {rig.topic}")
     assert "No such topic" in caplog.text
     rig.create().send_numbers(range(4))
@@ -152,7 +152,7 @@ def test_late_topics_and_new_partitions_are_read_from_their_start(rig, caplog):
     rig.admin.create_partitions([NewPartitions(rig.topic, 2)])[rig.topic].result()
     rig.partitions = 2
     clients.end_offsets(rig.bootstrap, rig.topic, 2)
-    rig.send_numbers(range(4))
+    clients.produce(rig.bootstrap, rig.topic, [{"partition": n % 2} for n in range(4)])
     rig.wait_for_commit(6, 2)
     assert running.metric("messages_total") == 8
     wait_until(running.worker.health)
@@ -219,5 +219,5 @@ def test_a_stop_fills_gaps_so_that_nothing_is_redone(rig):
     running.worker.stop()
     rig.gate.set()
     running.stop()
-    assert len(seen) >= 4
-    assert rig.committed() == [len(seen)]
+    assert seen == [3, 0, 1, 2]
+    assert rig.committed() == [4]

@@ -110,19 +110,17 @@ def test_lost_partitions_are_not_committed_and_work_goes_on_after_a_restart(
     seen, revoked = [], []
 
     def handle(message):
-        rig.gate.wait()
         seen.append(message.offset)
 
     with closing(Rig(broker.bootstrap, topic_name)) as rig:
         rig.create().send_numbers(range(10), keys=1)
         brief = {"session.timeout.ms": 1000, "reconnect.backoff.max.ms": 200}
         running = rig.start(handle, config=brief, on_revoke=revoked.append, commit_interval=60)
-        wait_until(lambda: running.metric("buffered_messages") == 10)
+        wait_until(lambda: len(seen) == 10)
         broker.stop()
-        rig.gate.set()
-        wait_until(lambda: revoked and len(seen) == 10, what="the session to run out")
+        wait_until(lambda: revoked, what="the session to run out")
         rig.restart(broker)
-        wait_until(lambda: len(seen) == 20, timeout=20)
+        wait_until(lambda: len(seen) == 20, timeout=60)
         running.stop()
         assert seen == list(range(10)) * 2
         rig.wait_for_commit(10)

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from floodmark.client.worker.schedule import Assignment, Schedule, Task
+from floodmark.client.worker.schedule import Assignment, Schedule
 
 MAX_MESSAGES, MAX_BYTES, SIZE_MAX = 32, 2000, 100
 
@@ -40,7 +40,7 @@ class Story:
         first = assignment.position - self.random.choice([0, 0, 1])  # A seek may repeat one.
         log = self.logs[assignment.partition]
         offsets = [n for n in log if n >= first][: self.schedule.batch_size()]
-        self.schedule.add(Task(assignment, n, *log[n], None) for n in offsets)
+        self.schedule.add(assignment, [(n, *log[n], None) for n in offsets])
         if not offsets:
             self.schedule.reach(assignment, 160)
 

@@ -62,7 +62,7 @@ def test_sigterm_lets_a_busy_handler_finish_and_commits_it(rig, tmp_path):
     assert process.stdout.readline() == "0\n"
     process.terminate()
     assert process.wait(30) == 0
-    assert rig.committed() == [1 + len(process.stdout.readlines())]
+    assert rig.committed() == [1]
 
 
 def test_sigterm_ends_a_worker_whose_broker_is_down_and_handler_hung(

@@ -37,6 +37,8 @@ class Dispatcher:
         self.letters: LetterWriter | None = None
         #: Called, with the lock free, when tasks may have become ready.
         self.wake: Callable[[], None] = lambda: None
+        #: Set when a runner has found nothing to do.
+        self.hungry = threading.Event()
         self.failure: BaseException | None = None
         #: When the worker was asked to stop. Setting it takes no lock, so a signal handler can.
         self.stop_time: float | None = None
@@ -47,6 +49,7 @@ class Dispatcher:
         self._problems = problems
         self._letters_in_a_row = 0
         self._next_probe = 0.0
+        self._is_winding_down = False
 
     def stop(self, failure: BaseException | None = None) -> None:
         if failure is not None and not isinstance(failure, ClientError):
@@ -64,17 +67,26 @@ class Dispatcher:
     def next(self, done: Task | None, take: bool = True) -> Task | None:
         """Notes that a handler returned, if one did, and takes a task."""
         now = time.monotonic()
-        reopened = False
-        with self.lock:
+        schedule, reopened = self.schedule, False
+        self.lock.acquire()  # Measurably quicker than `with`, once for each message.
+        try:
             if done is not None:
-                duration = now - self.schedule.finish(done)
+                duration = now - schedule.finish(done)
                 self.seconds += duration
-                self.durations[bisect.bisect_left(DURATION_BOUNDS_S, duration)] += 1
+                is_quick = duration <= DURATION_BOUNDS_S[0]
+                self.durations[0 if is_quick else bisect.bisect(DURATION_BOUNDS_S, duration)] += 1
                 if self._letters_in_a_row:
-                    reopened = self.schedule.permits is not None
+                    reopened = schedule.permits is not None
                     self._letters_in_a_row = 0
-                    self.schedule.permits = None
-            task = self.schedule.take(now) if take else None
+                    schedule.permits = None
+            if self.stop_time is not None and not self._is_winding_down:
+                self._is_winding_down = True  # At once, and not when the polling thread notices.
+                schedule.wind_down(schedule.assignments.values())
+            task = schedule.take(now) if take else None
+        finally:
+            self.lock.release()
+        if task is None and not self.hungry.is_set():
+            self.hungry.set()
         if reopened:
             self._problems.clear("breaker")
             self.wake()

@@ -55,7 +55,7 @@ _PASSING = (
 def headers_of(record: Any) -> Headers:
     try:
         return record.headers() or []
-    except (SystemError, ValueError):  # A name is not UTF-8, and confluent-kafka then gives none.
+    except ValueError:  # A name is not UTF-8, and confluent-kafka then gives none.
         return []
 
 

@@ -10,9 +10,16 @@ import functools
 import random
 import time
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import Any, NoReturn
 
-from confluent_kafka import OFFSET_END, Consumer, KafkaError, KafkaException, TopicPartition
+from confluent_kafka import (
+    OFFSET_END,
+    Consumer,
+    KafkaError,
+    KafkaException,
+    Message,
+    TopicPartition,
+)
 
 from floodmark.client.errors import ConfigError, WorkerFailed
 from floodmark.client.worker.dispatch import Dispatcher
@@ -20,11 +27,13 @@ from floodmark.client.worker.errands import Errands
 from floodmark.client.worker.health import Problems, describe, librdkafka_log, log
 from floodmark.client.worker.options import Hook, Options
 from floodmark.client.worker.runners import Coroutines, Threads
-from floodmark.client.worker.schedule import Assignment, Partition, Task
+from floodmark.client.worker.schedule import Arrival, Assignment, Partition
 
 _POLL_S = 0.05
 #: A pause throws away prefetched records, so a full buffer gets this long to drain first.
 _PATIENCE_S = 0.1
+_READ_AHEAD_S = 0.005
+_HEADER_OVERHEAD_BYTES = 100
 _RESUME_LEVEL = 0.7
 _SEEK_PATIENCE_S = 5
 _ADVANCE_WAIT_S = 2
@@ -42,6 +51,21 @@ _FATAL = {
     KafkaError.FENCED_INSTANCE_ID,
     KafkaError._FATAL,
 }
+
+# For a name that is not UTF-8, confluent-kafka returns a broken list and sets an error. A call from
+# C turns that into a SystemError. A plain call, once the interpreter has specialised it, does not.
+_read_headers: Callable[[Message], Any] = functools.partial(Message.headers)
+
+
+class _WithUnreadableHeaders:
+    """A record with a header name that is not UTF-8. Asking confluent-kafka twice would crash."""
+
+    def __init__(self, record: Any) -> None:
+        self.key, self.value = record.key, record.value
+        self.offset, self.timestamp = record.offset, record.timestamp
+
+    def headers(self) -> NoReturn:
+        raise ValueError("a header's name is not UTF-8")
 
 
 class Poller:
@@ -111,6 +135,10 @@ class Poller:
         wait = min(_POLL_S, self._options.commit_interval, self._dispatcher.tick())
         if not all(each.flowing for each in self._owned.values()):
             wait = min(wait, 0.01)
+        # Reading ahead of quick handlers only gives the garbage collector more to walk through.
+        self._dispatcher.hungry.clear()
+        if self._schedule.startable() >= self._options.concurrency:
+            self._dispatcher.hungry.wait(_READ_AHEAD_S)
         # `consume` waits for a whole batch, so it is only asked for what is there.
         records = self._consumer.consume(self._schedule.batch_size(), 0)
         if not records and not self._rebalanced:
@@ -121,33 +149,35 @@ class Poller:
         self._accept(records)
 
     def _accept(self, records: list[Any]) -> None:
-        owned, order = self._owned, self._options.order
+        order = self._options.order
         by_key, one_lane = order == "key", b"" if order == "partition" else None
-        tasks: list[Task] = []
+        topic = partition = assignment = None
+        arrivals: list[Arrival] = []
         for record in records:
-            assignment = owned.get((record.topic(), record.partition()))
-            if (error := record.error()) is not None:
-                self._add(tasks)
-                tasks = []
-                self._notice(error, assignment, record.offset())
-            elif assignment is not None and assignment.flowing:
-                key = record.key()
-                size = len(record) + len(key) if key else len(record)
-                try:
-                    headers = record.headers()
-                except (SystemError, ValueError):  # A name is not UTF-8. A runner deals with that.
-                    headers = None
-                if headers:
-                    for name, value in headers:
-                        size += len(name) + len(value or b"") + 100
-                lane = key if by_key else one_lane
-                tasks.append(Task(assignment, record.offset(), lane, size, record))
-        self._add(tasks)
+            error = record.error()
+            if error is not None or record.partition() != partition or record.topic() != topic:
+                self._add(assignment, arrivals)
+                topic, partition, arrivals = record.topic(), record.partition(), []
+                assignment = self._owned.get((topic, partition))
+                if error is not None:
+                    self._notice(error, assignment, record.offset())
+                    continue
+            key = record.key()
+            size = len(record) + len(key) if key else len(record)
+            try:
+                headers = _read_headers(record)
+            except (SystemError, ValueError):
+                record, headers = _WithUnreadableHeaders(record), None
+            if headers:
+                for name, value in headers:
+                    size += len(name) + len(value or b"") + _HEADER_OVERHEAD_BYTES
+            arrivals.append((record.offset(), key if by_key else one_lane, size, record))
+        self._add(assignment, arrivals)
 
-    def _add(self, tasks: list[Task]) -> None:
-        if tasks:
+    def _add(self, assignment: Assignment | None, arrivals: list[Arrival]) -> None:
+        if arrivals and assignment is not None and assignment.flowing:
             with self._dispatcher.lock:
-                self._schedule.add(tasks)
+                self._schedule.add(assignment, arrivals)
             self._dispatcher.wake()
 
     def _notice(self, error: KafkaError, assignment: Assignment | None, offset: int) -> None:

@@ -19,6 +19,7 @@ from floodmark.client.worker.schedule import Task
 
 #: How many handlers may run without a turn for the loop's other tasks.
 _TURN = 200
+_new = object.__new__
 
 
 def _message(task: Task, decode: Callable[[bytes], Any] | None) -> Message:
@@ -31,9 +32,10 @@ def _message(task: Task, decode: Callable[[bytes], Any] | None) -> Message:
             value = decode(value)
     except Exception as error:
         raise Undecodable from error
-    message = Message.__new__(Message)  # Twice as fast as a call with keywords.
-    message.topic = task.assignment.topic
-    message.partition = task.assignment.partition
+    assignment = task.assignment
+    message = _new(Message)  # Twice as fast as a call with keywords.
+    message.topic = assignment.topic
+    message.partition = assignment.partition
     message.offset = task.offset
     message.key = record.key()
     message.value = value

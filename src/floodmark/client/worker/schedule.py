@@ -13,10 +13,13 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 Partition = tuple[str, int]
+#: A record's offset, lane and size, and the record.
+Arrival = tuple[int, bytes | None, int, Any]
 #: A lane is present while one of its tasks is ready, running or deferred. The rest queue here.
 Lanes = dict[bytes, "deque[Task] | None"]
 
-BATCH_MAX = 1000
+#: Few enough that a batch seldom sets off the garbage collector.
+BATCH_MAX = 200
 
 
 class Assignment:
@@ -60,20 +63,17 @@ class Assignment:
 
 
 class Task:
-    """A record to handle. One with no lane is in no order."""
+    """A record to handle. One with no lane is in no order. A constructor would be slow."""
 
     __slots__ = ("assignment", "attempts", "lane", "offset", "outages", "record", "size")
 
-    def __init__(
-        self, assignment: Assignment, offset: int, lane: bytes | None, size: int, record: Any
-    ) -> None:
-        self.assignment = assignment
-        self.offset = offset
-        self.lane = lane
-        self.size = size
-        self.record = record
-        self.attempts = 0
-        self.outages = 0
+    assignment: Assignment
+    offset: int
+    lane: bytes | None
+    size: int
+    record: Any
+    attempts: int
+    outages: int
 
     def __str__(self) -> str:
         return f"{self.assignment} at offset {self.offset}"
@@ -102,22 +102,25 @@ class Schedule:
         self.assignments[topic, partition] = assignment
         return assignment
 
-    def add(self, tasks: Iterable[Task]) -> None:
-        """Takes tasks in the order in which they were read, and ignores one that is read again."""
-        ready = self.ready
-        count = size = 0
-        for task in tasks:
-            assignment = task.assignment
-            offset = task.offset
-            if offset < assignment.position or assignment.ceiling != math.inf:
+    def add(self, assignment: Assignment, arrivals: Iterable[Arrival]) -> None:
+        """Takes records in the order in which they were read, and ignores one read again."""
+        if assignment.ceiling != math.inf:
+            return
+        ready, lanes, unfinished = self.ready, assignment.lanes, assignment.unfinished
+        position, former_count, total = assignment.position, len(unfinished), 0
+        for offset, lane, size, record in arrivals:
+            if offset < position:
                 continue
-            assignment.position = offset + 1
-            assignment.unfinished[offset] = None
-            assignment.bytes += task.size
-            count += 1
-            size += task.size
-            lane = task.lane
-            lanes = assignment.lanes
+            position = offset + 1
+            unfinished[offset] = None
+            total += size
+            task = Task()
+            task.assignment = assignment
+            task.offset = offset
+            task.lane = lane
+            task.size = size
+            task.record = record
+            task.attempts = task.outages = 0
             if lane is None:
                 ready.append(task)
             elif lane not in lanes:
@@ -127,8 +130,10 @@ class Schedule:
                 lanes[lane] = deque((task,))
             else:
                 queue.append(task)
-        if count:
-            self._typical_size = size // count + 1
+        assignment.position = position
+        assignment.bytes += total
+        if count := len(unfinished) - former_count:
+            self._typical_size = total // count + 1
 
     def reach(self, assignment: Assignment, offset: int) -> None:
         """Notes that no record is left to read below `offset`."""
@@ -153,8 +158,11 @@ class Schedule:
         assignment = task.assignment
         del assignment.unfinished[task.offset]
         assignment.bytes -= task.size
-        if task.lane is not None:
-            self._leave_lane(assignment.lanes, task.lane)
+        if (lane := task.lane) is not None:  # `_leave_lane`, without the cost of a call.
+            if queue := assignment.lanes[lane]:
+                self.ready.append(queue.popleft())
+            else:
+                del assignment.lanes[lane]
         return self.running.pop(task)
 
     def defer(self, task: Task, until: float) -> None:
