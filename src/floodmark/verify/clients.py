@@ -1,0 +1,97 @@
+"""A run's names and librdkafka clients. The user's settings go over the run's defaults."""
+
+import secrets
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from confluent_kafka import Consumer, KafkaException, Producer
+from confluent_kafka.admin import AdminClient
+
+from floodmark.client.producer_outcomes import words
+from floodmark.verify.payloads import Payloads
+from floodmark.verify.plan import BadPlan, Plan
+
+T = TypeVar("T")
+
+SOCKET_TIMEOUT_MS = 10_000
+# Quick to notice a change, so that an outage is the cluster's and not the client's.
+_COMMON = {
+    "client.id": "floodmark-verify",
+    "allow.auto.create.topics": False,
+    "reconnect.backoff.max.ms": 500,
+    "retry.backoff.max.ms": 500,
+    "topic.metadata.refresh.interval.ms": 2000,
+    "socket.connection.setup.timeout.ms": 5000,
+}
+_PRODUCER = {"acks": "all", "message.timeout.ms": 30_000, "socket.timeout.ms": SOCKET_TIMEOUT_MS}
+# librdkafka fits the other time-outs to this one.
+_TRANSACTIONAL = {"transaction.timeout.ms": 20_000}
+_CONSUMER = {
+    "enable.auto.commit": False,
+    "auto.offset.reset": "earliest",
+    "isolation.level": "read_committed",
+    "check.crcs": True,
+    "socket.timeout.ms": SOCKET_TIMEOUT_MS,
+    "session.timeout.ms": 10_000,
+    "fetch.wait.max.ms": 100,
+    "fetch.queue.backoff.ms": 20,
+    "queued.max.messages.kbytes": 16 * 1024,
+}
+_END_WRITER = {"acks": "all", "enable.idempotence": False, "message.timeout.ms": 5000}
+_RESERVED = {
+    "group.id": "the run has a group of its own, which --prefix names",
+    "transactional.id": "--transactions gives each producer its own, which --prefix names",
+    "enable.auto.commit": "the run must know each commit that it makes",
+    "delivery.report.only.error": "the run must hear of each acknowledgement",
+}
+
+
+class Clients:
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.name = f"{plan.prefix}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}"
+        """Of the topic, and of the group."""
+        self.payloads = Payloads(self.name, plan.message_bytes)
+        self.settings = plan.client_settings
+        for name, reason in _RESERVED.items():
+            if name in self.settings:
+                raise BadPlan(f"Cannot use -X {name}: {reason}.")
+        self.idempotence_dropped = False
+
+    def admin(self) -> AdminClient:
+        return self._make(AdminClient, {})
+
+    def producer(self, number: int) -> Producer:
+        if self.plan.transactions:
+            own = {"transactional.id": f"{self.name}-{number}"}
+            return self._make(Producer, _TRANSACTIONAL, own)
+        try:
+            return self._make(Producer, {**_PRODUCER, "enable.idempotence": True})
+        except BadPlan:
+            # As in Java's client, the default gives way to a setting such as acks=1.
+            producer = self._make(Producer, _PRODUCER)
+            self.idempotence_dropped = True
+            return producer
+
+    def end_writer(self) -> Producer:
+        return self._make(Producer, {}, {**_END_WRITER, "linger.ms": 0})
+
+    def consumer(self, own: Mapping[str, Any]) -> Consumer:
+        return self._make(Consumer, _CONSUMER, {"group.id": self.name, **own})
+
+    def _make(
+        self,
+        kind: Callable[[dict[str, Any]], T],
+        defaults: Mapping[str, Any],
+        own: Mapping[str, Any] | None = None,
+    ) -> T:
+        config = {"bootstrap.servers": self.plan.bootstrap, **_COMMON}
+        if "debug" not in self.settings:
+            config["log_level"] = 0
+        try:
+            return kind({**config, **defaults, **self.settings, **(own or {})})
+        except KafkaException as error:
+            raise BadPlan(f"Cannot use the -X settings: {words(error.args[0])}") from None
+        except (TypeError, ValueError, AttributeError) as error:
+            raise BadPlan(f"Cannot use the -X settings: {error}.") from None

@@ -1,0 +1,137 @@
+"""What the clients of a run did and saw, in flat arrays: about 40 bytes for each message.
+
+A message is named by its partition, its producer, and its sequence number among that producer's
+messages for that partition. Nothing here judges; see `checker`.
+"""
+
+from array import array
+from collections.abc import Iterator
+from enum import IntEnum
+
+MAX_PRODUCERS = 64
+MAX_MESSAGES = 10_000_000
+# Leaves room for duplicates, and for what a consumer reads again after a rebalance.
+MAX_READS = 2 * MAX_MESSAGES
+
+NO_OFFSET = -1
+NO_TRANSACTION = -1
+FOREIGN = -1
+"""The identity of a record that is none of the run's messages."""
+
+
+class Outcome(IntEnum):
+    UNKNOWN = 0
+    ACKNOWLEDGED = 1
+    FAILED = 2
+    """Certainly not written."""
+    ABORTED = 3
+    """Of a transaction whose commit was never asked for."""
+
+
+class CommitEvent(IntEnum):
+    UNKNOWN = 0
+    """A commit that may take effect at any later time."""
+    ACKNOWLEDGED = 1
+    FETCHED = 2
+    """The group's position, as the cluster gave it after all earlier events."""
+
+
+def identity(producer: int, sequence: int) -> int:
+    """One number for a message, unique in its partition."""
+    return sequence * MAX_PRODUCERS + producer
+
+
+def producer_and_sequence(message: int) -> tuple[int, int]:
+    return message % MAX_PRODUCERS, message // MAX_PRODUCERS
+
+
+class Sends:
+    """One producer's messages for one partition, by sequence number."""
+
+    def __init__(self) -> None:
+        self.outcomes = bytearray()
+        self.offsets = array("q")
+        self.times_s = array("f")
+        self.transactions = array("i")
+
+    def __len__(self) -> int:
+        return len(self.outcomes)
+
+    def add(self, at_s: float, transaction: int = NO_TRANSACTION) -> int:
+        """Returns the sequence number. The outcome is unknown until it is settled."""
+        self.offsets.append(NO_OFFSET)
+        self.times_s.append(at_s)
+        self.transactions.append(transaction)
+        self.outcomes.append(Outcome.UNKNOWN)
+        return len(self) - 1
+
+    def settle(self, sequence: int, outcome: Outcome, offset: int = NO_OFFSET) -> None:
+        self.outcomes[sequence] = outcome
+        self.offsets[sequence] = offset
+
+
+class Reads:
+    """What one consumer got from one partition, in order."""
+
+    def __init__(self) -> None:
+        self._offsets = array("q")
+        self._messages = array("i")
+
+    def __len__(self) -> int:
+        return len(self._offsets)
+
+    def __iter__(self) -> Iterator[tuple[int, int]]:
+        return zip(self._offsets, self._messages, strict=True)
+
+    def add(self, offset: int, message: int) -> None:
+        self._offsets.append(offset)
+        self._messages.append(message)
+
+    def clear(self) -> None:
+        del self._offsets[:], self._messages[:]
+
+
+class Commits:
+    """The live group's dealings with its position in one partition, in order."""
+
+    def __init__(self) -> None:
+        self._events = bytearray()
+        self._offsets = array("q")
+        self._times_s = array("f")
+
+    def __iter__(self) -> Iterator[tuple[int, int, float]]:
+        return zip(self._events, self._offsets, self._times_s, strict=True)
+
+    def add(self, event: CommitEvent, offset: int, at_s: float) -> None:
+        self._events.append(event)
+        self._offsets.append(offset)
+        self._times_s.append(at_s)
+
+
+class PartitionHistory:
+    def __init__(self, producers: int) -> None:
+        self.sends = [Sends() for _ in range(producers)]
+        self.live = Reads()
+        self.final = Reads()
+        self.commits = Commits()
+        self.read_to_end = False
+        """The final read passed everything that was written during the load."""
+
+
+class History:
+    def __init__(self, partitions: int, producers: int) -> None:
+        if producers > MAX_PRODUCERS:
+            raise ValueError(f"A history holds up to {MAX_PRODUCERS} producers.")
+        self.partitions = [PartitionHistory(producers) for _ in range(partitions)]
+        self.transactions = bytearray()
+        """Each one's outcome, which is also that of its messages."""
+
+    def begin_transaction(self) -> int:
+        self.transactions.append(Outcome.ABORTED)
+        return len(self.transactions) - 1
+
+    def outcome(self, sends: Sends, sequence: int) -> int:
+        transaction = sends.transactions[sequence]
+        if transaction == NO_TRANSACTION:
+            return sends.outcomes[sequence]
+        return self.transactions[transaction]

@@ -1,0 +1,32 @@
+"""What a run is to do, and why one may not start."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+
+class CannotStart(Exception):
+    """The cluster did not get ready for the run. No message was sent."""
+
+
+class BadPlan(CannotStart):
+    """The client settings cannot be used."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    bootstrap: str
+    rate: int = 1000
+    """Messages a second, of all producers together."""
+    message_bytes: int = 100
+    producers: int = 3
+    transactions: bool = False
+    partitions: int = 3
+    replicas: int | None = None
+    """None leaves it to the cluster."""
+    topic_settings: Mapping[str, str] = field(default_factory=dict)
+    client_settings: Mapping[str, str] = field(default_factory=dict)
+    """librdkafka's, for the producers and the consumers."""
+    prefix: str = "floodmark-verify"
+    """Starts the names of the topic, the group and the transactional ids."""
+    timeout_s: float = 60
+    """How long the last sends may take, and how long the final read may make no progress."""

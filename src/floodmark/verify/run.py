@@ -1,0 +1,146 @@
+"""A run from start to verdict. Every wait has a deadline, so a verdict always comes."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from datetime import datetime
+from typing import Self
+
+from floodmark.verify import topic
+from floodmark.verify.checker import check
+from floodmark.verify.clients import Clients
+from floodmark.verify.consuming import LiveConsumer
+from floodmark.verify.final_read import FinalRead
+from floodmark.verify.history import CommitEvent, Outcome
+from floodmark.verify.plan import Plan
+from floodmark.verify.producing import Sender, TransactionalSender
+from floodmark.verify.recorder import Closed, Progress, Recorder
+from floodmark.verify.result import Result, without_secrets
+
+_JOIN_GROUP_S = 10
+_GRACE_S = 3
+
+
+class Run:
+    def __init__(self, plan: Plan) -> None:
+        """Raises BadPlan for client settings that cannot be used. Nothing is created yet."""
+        self._plan = plan
+        self._clients = Clients(plan)
+        self._recorder = Recorder(plan.partitions, plan.producers)
+        self.topic = self.group = self._clients.name
+        kind = TransactionalSender if plan.transactions else Sender
+        self._senders = [kind(n, self._clients, self._recorder) for n in range(plan.producers)]
+        self._admin = self._clients.admin()
+        self._consumer = LiveConsumer(self._clients, self._recorder)
+        self._sending: list[threading.Thread] = []
+        self._doubts: list[str] = []
+        self._ended = False
+
+    def __enter__(self) -> Self:
+        """Starts the load, or raises CannotStart."""
+        self._plan = replace(self._plan, replicas=topic.create(self._admin, self.topic, self._plan))
+        try:
+            for sender in self._senders:
+                sender.prepare()
+        except BaseException:
+            topic.remove(self._admin, self.topic)
+            raise
+        self._consuming = self._spawn("consumer", self._consumer.run)
+        self._consumer.assigned.wait(min(_JOIN_GROUP_S, self._plan.timeout_s))
+        self._started = datetime.now().astimezone()
+        self._recorder.start_clock()
+        self._sending = [self._spawn("producer", sender.run) for sender in self._senders]
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._end_load(0)
+
+    @property
+    def loading(self) -> bool:
+        """False once the load was ended, or has filled the history."""
+        return any(thread.is_alive() for thread in self._sending)
+
+    def progress(self) -> Progress:
+        return self._recorder.progress()
+
+    def mark(self, text: str, *, repair: bool = False) -> None:
+        """Notes for the report that a fault begins now, or is repaired."""
+        self._recorder.mark(text, repair)
+
+    def end_load(self) -> None:
+        """Sends no more, and waits up to the plan's time-out for the answers that are due."""
+        self._end_load(self._plan.timeout_s)
+
+    def finish(self, on_progress: Callable[[int], None] = lambda records: None) -> Result:
+        """Reads the topic and judges the run. After a pass the topic and the group are removed."""
+        self.end_load()
+        final_read = FinalRead(self._clients, self._recorder)
+        trouble = final_read.run(on_progress)
+        findings = check(self._recorder.history)
+        result = Result(
+            replace(
+                self._plan,
+                client_settings=without_secrets(self._plan.client_settings),
+                topic_settings=without_secrets(self._plan.topic_settings),
+            ),
+            self.topic,
+            self._started,
+            findings,
+            self._recorder.timeline,
+            dict(self._recorder.errors.most_common()),
+            list(self._doubts),
+            self._notes(),
+            topic_kept=True,
+        )
+        if not findings.outcomes[Outcome.ACKNOWLEDGED]:
+            result.doubts.append("No message was acknowledged.")
+        if trouble:
+            result.doubts.append(f"The final read did not finish. {trouble}")
+        elif not final_read.positions_checked:
+            result.notes.append("The group's last commit could not be fetched, and is unchecked.")
+        if result.verdict == "pass":
+            obstacle = topic.remove(self._admin, self.topic)
+            result.topic_kept = obstacle is not None
+            if obstacle:
+                result.notes.append(f"The topic could not be deleted: {obstacle}")
+        return result
+
+    def _notes(self) -> list[str]:
+        notes = []
+        if self._clients.idempotence_dropped:
+            notes.append("Idempotence was off, since the client settings rule it out.")
+        if self._recorder.full:
+            notes.append("The load ended early, because the history was full.")
+        commits = (each.commits for each in self._recorder.history.partitions)
+        if not any(event == CommitEvent.ACKNOWLEDGED for each in commits for event, _, _ in each):
+            notes.append("The live consumer committed nothing, so commits are unchecked.")
+        return notes
+
+    def _end_load(self, patience_s: float) -> None:
+        if self._ended:
+            return
+        self._ended = True
+        give_up_at = time.monotonic() + patience_s
+        for sender in self._senders:
+            sender.stop(give_up_at)
+        for thread in self._sending:
+            thread.join(max(0, give_up_at + _GRACE_S - time.monotonic()))
+        # Before the closing records, so that all it has read lies within the final read.
+        self._consumer.stop()
+        self._consuming.join(_GRACE_S)
+        self._recorder.close()
+
+    def _spawn(self, name: str, work: Callable[[], None]) -> threading.Thread:
+        def guarded() -> None:
+            try:
+                with contextlib.suppress(Closed):
+                    work()
+            except Exception as error:
+                self._doubts.append(f"A {name} of the run broke down: {error!r}")
+
+        # A daemon, since librdkafka may never return while a coordinator is away.
+        thread = threading.Thread(target=guarded, name=f"verify-{name}", daemon=True)
+        thread.start()
+        return thread
