@@ -1,0 +1,41 @@
+"""A small `make payments`, and proof that its audit sees each kind of fault."""
+
+import pytest
+import sqlalchemy as sa
+
+from floodmark.client import Message
+from soak.payments import bank
+from soak.payments.audit import audit
+from soak.payments.bank import Payment
+from soak.payments.run import run
+
+pytestmark = pytest.mark.floodmark_only
+
+FIRST, SECOND, OTHER = Payment(0, 1, 500), Payment(0, 2, -200), Payment(1, 1, 70)
+
+
+def test_payments_apply_once_and_in_order_while_everything_is_killed(tmp_path):
+    # This seed kills all four at once, so there is only one recovery to wait for.
+    outcome = run(tmp_path, seed=753, count=1000, kills=1)
+    assert outcome.kills == {"relay": 1, "worker": 1, "broker": 1, "database": 1}
+    assert outcome.passed, f"{outcome}\nThe processes' output is in {tmp_path}."
+
+
+@pytest.mark.parametrize(
+    ("applied", "faults"),
+    [
+        ([FIRST, OTHER, SECOND], {}),
+        ([FIRST, OTHER], {"lost": 1, "wrong balances": 1}),
+        ([FIRST, SECOND, OTHER, OTHER], {"applied again": 1, "wrong balances": 1}),
+        ([SECOND, FIRST, OTHER], {"out of order": 1}),
+        ([Payment(0, 0, 1), FIRST, SECOND, OTHER], {"never accepted": 1, "wrong balances": 1}),
+    ],
+)
+def test_the_audit_names_each_fault(postgres, applied, faults):
+    engine = sa.create_engine(postgres.create_database(), poolclass=sa.NullPool)
+    bank.create_tables(engine, accounts=2)
+    with engine.begin() as connection:
+        for payment in applied:
+            bank.apply(Message(value=payment._asdict()), connection)
+    found = audit(engine, [FIRST, SECOND, OTHER])
+    assert {name: count for name, count in found.items() if count} == faults
