@@ -18,6 +18,9 @@ COMMANDS = (
     "partitions",
     "metadata",
     "log",
+    "outbox",
+    "verify",
+    "work",
 )
 
 

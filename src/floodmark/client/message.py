@@ -1,6 +1,9 @@
 """A message as a handler sees it. Its id stays the same across resends and replays."""
 
 from dataclasses import dataclass, field
+from typing import Any
+
+from floodmark.client.dead_letters import read_origin
 
 ID_HEADER = "floodmark-id"
 
@@ -13,7 +16,8 @@ class Message:
     partition: int = 0
     offset: int = 0
     key: bytes | None = None
-    value: bytes | None = None
+    value: Any = None
+    """Bytes, or what a worker's `decode` made of them. None is a tombstone."""
     headers: Headers = field(default_factory=list)
     timestamp: int = 0
     """Milliseconds since the epoch."""
@@ -21,13 +25,7 @@ class Message:
     @property
     def id(self) -> str:
         """The id header, else the place where the message was first written."""
-        headers = dict(self.headers)
-        if given := headers.get(ID_HEADER):
+        if given := dict(self.headers).get(ID_HEADER):
             return given.decode(errors="backslashreplace")
-        topic = headers.get("kafka_dlt-original-topic")
-        partition = headers.get("kafka_dlt-original-partition")
-        offset = headers.get("kafka_dlt-original-offset")
-        if topic and partition and offset and (len(partition), len(offset)) == (4, 8):
-            name = topic.decode(errors="backslashreplace")
-            return f"{name}:{int.from_bytes(partition)}:{int.from_bytes(offset)}"
-        return f"{self.topic}:{self.partition}:{self.offset}"
+        origin = read_origin(self.headers) or self
+        return f"{origin.topic}:{origin.partition}:{origin.offset}"
