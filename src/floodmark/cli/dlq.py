@@ -17,7 +17,7 @@ from floodmark.cli.failures import Failure
 from floodmark.cli.interruption import Interruption
 from floodmark.cli.options import Name, cluster_command
 from floodmark.cli.positions import Position, PositionType
-from floodmark.cli.record_output import _fields as record_fields
+from floodmark.cli.record_output import record_fields
 from floodmark.cli.terminal import counted, note, print_outcome, print_table, progress
 from floodmark.client import dead_letters
 

@@ -13,6 +13,7 @@ from floodmark.cli.interruption import Interruption
 from floodmark.cli.positions import Position
 from floodmark.client import dead_letters
 from floodmark.client.dead_letters import Cause, Headers, Origin
+from floodmark.client.record_headers import UNREADABLE, read_headers
 
 _TOPIC_NAME = re.compile(r"(?!\.\.?$)[a-zA-Z0-9._-]{1,249}")
 _FIXED_SETTINGS = {
@@ -113,8 +114,8 @@ class LetterReader:
 def _open(record: Message, partition: int, offset: int) -> Letter:
     headers: Headers | None
     try:
-        headers = list(record.headers() or [])  # type: ignore[arg-type]
-    except (UnicodeDecodeError, SystemError):  # The second is how the C client wraps the first.
+        headers = list(read_headers(record) or [])
+    except UNREADABLE:
         headers = None
     origin = dead_letters.read_origin(headers)
     problem = None

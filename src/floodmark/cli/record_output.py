@@ -11,6 +11,7 @@ from confluent_kafka import TIMESTAMP_NOT_AVAILABLE, Message
 
 from floodmark.cli.failures import Failure
 from floodmark.cli.terminal import visible
+from floodmark.client.record_headers import UNREADABLE, read_headers
 
 _BUFFER_BYTES = 64 * 1024
 
@@ -30,7 +31,7 @@ class RecordOutput:
 
     def add(self, message: Message) -> None:
         if self._as_json:
-            line = json.dumps(_fields(message)).encode()
+            line = json.dumps(record_fields(message)).encode()
         else:
             line = message.value() or b""
             if self._key_separator is not None:
@@ -60,11 +61,11 @@ class RecordOutput:
         return any(events & (select.POLLERR | select.POLLHUP) for _, events in watch.poll(0))
 
 
-def _fields(message: Message) -> dict[str, object]:
+def record_fields(message: Message) -> dict[str, object]:
     kind, timestamp = message.timestamp()
     try:
-        headers = message.headers() or []
-    except (UnicodeDecodeError, SystemError):  # The second is how the C client wraps the first.
+        headers = read_headers(message) or []
+    except UNREADABLE:
         raise Failure(
             f"A header's name at offset {message.offset()} of partition {message.partition()} "
             "is not UTF-8. Read that record without --json."

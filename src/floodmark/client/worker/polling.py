@@ -17,11 +17,11 @@ from confluent_kafka import (
     Consumer,
     KafkaError,
     KafkaException,
-    Message,
     TopicPartition,
 )
 
 from floodmark.client.errors import ConfigError, WorkerFailed
+from floodmark.client.record_headers import UNREADABLE, read_headers
 from floodmark.client.worker.dispatch import Dispatcher
 from floodmark.client.worker.errands import Errands
 from floodmark.client.worker.health import Problems, describe, librdkafka_log, log
@@ -51,10 +51,6 @@ _FATAL = {
     KafkaError.FENCED_INSTANCE_ID,
     KafkaError._FATAL,
 }
-
-# For a name that is not UTF-8, confluent-kafka returns a broken list and sets an error. A call from
-# C turns that into a SystemError. A plain call, once the interpreter has specialised it, does not.
-_read_headers: Callable[[Message], Any] = functools.partial(Message.headers)
 
 
 class _WithUnreadableHeaders:
@@ -165,8 +161,8 @@ class Poller:
             key = record.key()
             size = len(record) + len(key) if key else len(record)
             try:
-                headers = _read_headers(record)
-            except (SystemError, ValueError):
+                headers = read_headers(record)
+            except UNREADABLE:
                 record, headers = _WithUnreadableHeaders(record), None
             if headers:
                 for name, value in headers:
