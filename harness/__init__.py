@@ -1,6 +1,8 @@
 """Real brokers and outside programs as child processes, for tests and benchmarks.
 
-This package is for development only and is not part of the wheel.
+Processes, ports and waiting are those of `floodmark.testing`. This package adds the real `serve`
+command, Apache Kafka, the metadata stores and the databases. It is for development only, and
+is not part of the wheel.
 """
 
 from harness.broker_process import BrokerProcess, Settings

@@ -7,7 +7,6 @@ import gc
 import importlib
 import logging
 import os
-import resource
 import signal
 
 import click
@@ -15,7 +14,6 @@ import click
 from floodmark.controller.membership import MembershipError
 from floodmark.metadata.settings import Endpoint, StaticSettings
 from floodmark.metadata.stores.interface import StoreUnavailable
-from floodmark.metadata.stores.location import locate
 from floodmark.metadata.view import ForeignStore
 from floodmark.runtime import system
 from floodmark.runtime.disk import SyncError, is_out_of_space
@@ -23,7 +21,6 @@ from floodmark.runtime.environment import Environment
 from floodmark.runtime.network import Listener
 from floodmark.server.broker import Broker, BrokerOptions
 from floodmark.storage.errors import DirectoryError
-from floodmark.storage.storage import StorageOptions
 
 logger = logging.getLogger("floodmark")
 
@@ -31,7 +28,6 @@ logger = logging.getLogger("floodmark")
 _YOUNG_OBJECTS_MAX = 20_000
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _STOP_TIMEOUT_S = 60
-_OPEN_FILES_WANTED = 65_536
 
 
 def run_broker(static: StaticSettings) -> None:
@@ -39,7 +35,7 @@ def run_broker(static: StaticSettings) -> None:
     logger.setLevel(logging.INFO)
     for notice in static.notices:
         logger.warning("%s", notice)
-    _raise_file_limit()
+    system.raise_file_limit()
     try:
         system.run(_serve(static))
     except (DirectoryError, MembershipError) as error:
@@ -65,16 +61,7 @@ async def _serve(static: StaticSettings) -> None:
     data_dir = os.path.abspath(os.path.expanduser(settings.log_dirs))
     if os.path.lexists(data_dir) and not os.path.isdir(data_dir):
         raise DirectoryError(f"{data_dir} is not a directory. Choose another with --data-dir.")
-    location = locate(settings.metadata_store, data_dir, settings)
-    storage = StorageOptions(
-        data_dir,
-        settings.node_id,
-        settings.journal_bytes,
-        settings.log_flush_offset_checkpoint_interval_ms,
-    )
-    options = BrokerOptions(
-        static, storage, lambda: location.open(environment), location.replication_factor
-    )
+    options = BrokerOptions.of(environment, static, data_dir)
     # Bind first, so that a port in use is reported before any data is touched.
     listener = _listen(environment, settings.listener, "--listen")
     http = settings.http_endpoint
@@ -131,14 +118,6 @@ def _stop_on_signals(broker: Broker) -> None:
 
     for number in _STOP_SIGNALS:
         loop.add_signal_handler(number, stop)
-
-
-def _raise_file_limit() -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _OPEN_FILES_WANTED if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES_WANTED)
-    if 0 <= soft < wanted:
-        with contextlib.suppress(OSError, ValueError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def _describe(error: OSError) -> str:

@@ -1,8 +1,10 @@
 """The real environment: this machine's clock, threads and event loop."""
 
 import asyncio
+import contextlib
 import queue
 import random
+import resource
 import threading
 import time
 from collections.abc import Callable, Coroutine
@@ -13,6 +15,8 @@ from floodmark.runtime.network import OsNetwork
 from floodmark.runtime.os_disk import OsDisk
 
 T = TypeVar("T")
+
+_OPEN_FILES_WANTED = 65_536
 
 
 class SystemClock:
@@ -82,6 +86,14 @@ class ThreadWorkers:
 
 def system_environment() -> Environment:
     return Environment(SystemClock(), OsDisk(), OsNetwork(), random.SystemRandom(), ThreadWorkers)
+
+
+def raise_file_limit() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES_WANTED if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES_WANTED)
+    if 0 <= soft < wanted:
+        with contextlib.suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def run(main: Coroutine[Any, Any, T]) -> T:

@@ -18,6 +18,7 @@ from floodmark.coordinators.transactions.coordinator import TransactionCoordinat
 from floodmark.coordinators.transactions.verification import Verifier
 from floodmark.metadata.settings import BrokerSettings, Endpoint, StaticSettings
 from floodmark.metadata.stores.interface import Store
+from floodmark.metadata.stores.location import locate
 from floodmark.metadata.view import ClusterView
 from floodmark.replication.cleaning import keep_compacting
 from floodmark.replication.fetch_sessions import FetchSessions
@@ -48,6 +49,19 @@ class BrokerOptions(NamedTuple):
     open_store: Callable[[], Store]
     #: For topics that name none, unless `default.replication.factor` is set.
     replication_factor: int = 1
+
+    @classmethod
+    def of(cls, environment: Environment, static: StaticSettings, data_dir: str) -> "BrokerOptions":
+        """What the settings ask for. `data_dir` is absolute."""
+        settings = static.broker()
+        location = locate(settings.metadata_store, data_dir, settings)
+        storage = StorageOptions(
+            data_dir,
+            settings.node_id,
+            settings.journal_bytes,
+            settings.log_flush_offset_checkpoint_interval_ms,
+        )
+        return cls(static, storage, lambda: location.open(environment), location.replication_factor)
 
 
 class Broker:

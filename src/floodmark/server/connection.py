@@ -48,7 +48,7 @@ class Connection(asyncio.Protocol):
         self._splitter = framing.FrameSplitter(broker.view.settings.socket_request_max_bytes)
         self._transport: asyncio.Transport | None = None
         self._host = ""
-        self._number = next(_numbers)
+        self.number = next(_numbers)
         self._backlog: collections.deque[memoryview] = collections.deque()
         self._backlog_bytes = 0
         self._unanswered: collections.deque[_Unanswered] = collections.deque()
@@ -59,6 +59,10 @@ class Connection(asyncio.Protocol):
         self._is_writable = True
         self._is_ending = False
         self._is_yielding = False
+
+    @property
+    def is_open(self) -> bool:
+        return self._transport is not None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -181,7 +185,7 @@ class Connection(asyncio.Protocol):
         if api is None or version not in api.versions:
             reply, version = registry.refuse(api_key, version), 0
         else:
-            call = Call(self._broker, version, client_id, self._host, self._number)
+            call = Call(self._broker, version, client_id, self._host, self.number)
             reply = api.handle(call, framing.read_request(api.request, header, frame))
             if reply is None:
                 return

@@ -1,0 +1,181 @@
+"""Carries out faults inside a broker's process, by standing between it and its handlers."""
+
+import asyncio
+import dataclasses
+import functools
+import logging
+import re
+import socket
+import weakref
+from collections.abc import Coroutine
+from pathlib import Path
+from typing import Any
+
+from floodmark.protocol.errors import ErrorCode, KafkaError
+from floodmark.protocol.messages.fetch import FetchRequest, FetchResponse
+from floodmark.protocol.messages.produce import ProduceRequest, ProduceResponse
+from floodmark.protocol.schema import Request
+from floodmark.replication.fetcher import Fetcher
+from floodmark.rpc.peer import Peer
+from floodmark.runtime.network import OsNetwork
+from floodmark.server import registry
+from floodmark.server.api import Api, Call, CloseConnection, Reply
+from floodmark.server.broker import Broker
+from floodmark.testing.control import OWN_CLIENT_ID, Channel, Fault
+from floodmark.testing.refusals import api_name, refusal
+
+logger = logging.getLogger("floodmark.testing")
+
+_BROKER_ID = re.compile(r"floodmark-[0-9]+")
+
+
+def _is_called_by_fetcher() -> bool:
+    """Transaction coordinators connect to the same addresses, under the same client id."""
+    task = asyncio.current_task()
+    return getattr(task and task.get_coro(), "cr_code", None) is Fetcher.run.__code__
+
+
+class StallingNetwork(OsNetwork):
+    """While it is stalled, the broker's fetchers have no connection. Everything else does."""
+
+    def __init__(self) -> None:
+        self._flowing = asyncio.Event()
+        self._flowing.set()
+        self._fetchers: weakref.WeakSet[Peer] = weakref.WeakSet()
+
+    def stall(self, is_stalled: bool) -> None:
+        if not is_stalled:
+            self._flowing.set()
+            return
+        self._flowing.clear()
+        for peer in list(self._fetchers):
+            peer.close("the test has stalled replication")
+
+    async def connect(self, host: str, port: int, protocol: asyncio.Protocol) -> None:
+        if not (isinstance(protocol, Peer) and _is_called_by_fetcher()):
+            await super().connect(host, port, protocol)
+            return
+        await self._flowing.wait()
+        await super().connect(host, port, protocol)
+        self._fetchers.add(protocol)
+        await self._flowing.wait()  # A stall may have begun meanwhile.
+
+
+class Saboteur:
+    def __init__(
+        self, broker: Broker, network: StallingNetwork, channel: Channel, tokens: Path
+    ) -> None:
+        self._broker = broker
+        self._network = network
+        self._channel = channel
+        self._tokens = tokens
+        self._faults: list[Fault] = []
+
+    def install(self) -> None:
+        for key, api in registry.APIS.items():
+            handle = functools.partial(self._handle, api)
+            registry.APIS[key] = dataclasses.replace(api, handle=handle)
+        asyncio.get_running_loop().add_reader(self._channel.socket, self._obey)
+
+    def expect(self, faults: list[list[Any]]) -> None:
+        self._faults = [Fault(*fault) for fault in faults]
+
+    def stall(self, is_stalled: bool) -> None:
+        logger.info("Fault: replication %s", "stalls" if is_stalled else "resumes")
+        self._network.stall(is_stalled)
+
+    def rebalance(self, group_id: str) -> ErrorCode:
+        try:
+            group = self._broker.groups.machine(group_id).group(group_id)
+        except KafkaError as error:
+            return error.code
+        if not group.roster:
+            return ErrorCode.GROUP_ID_NOT_FOUND
+        logger.info("Fault: group %r rebalances", group_id)
+        group.members_changed()
+        return ErrorCode.NONE
+
+    def _obey(self) -> None:
+        try:
+            while True:
+                for number, name, argument in self._channel.receive(socket.MSG_DONTWAIT):
+                    result = getattr(self, name)(argument)
+                    if number is not None:
+                        self._channel.send(number, result)
+        except BlockingIOError:
+            pass
+        except ConnectionError:
+            asyncio.get_running_loop().remove_reader(self._channel.socket)
+            self._broker.stop()
+
+    def _handle(self, api: Api, call: Call, request: Request) -> Reply:
+        self._obey()  # So that a fault is known to any request that was sent after it.
+        faults = [fault for fault in self._faults if fault.api_key == request.API_KEY]
+        if not faults or call.client_id == OWN_CLIENT_ID or _BROKER_ID.fullmatch(call.client_id):
+            return api.handle(call, request)
+        for fault in faults:
+            if not fault.error_code:
+                continue
+            if isinstance(request, FetchRequest) and request.session_epoch > 0:
+                if self._is_pending(fault):
+                    # It may name no partition to refuse. The client follows with a full fetch.
+                    return FetchResponse(error_code=ErrorCode.FETCH_SESSION_ID_NOT_FOUND)
+                continue
+            error = ErrorCode(fault.error_code)
+            response = refusal(request, call.version, error, self._broker.view.image)
+            if response is not None and self._claim(fault):
+                logger.info("Fault: %s is refused with %s", api_name(type(request)), error.name)
+                if isinstance(request, ProduceRequest) and request.acks == 0:
+                    raise CloseConnection
+                return response
+        reply = api.handle(call, request)
+        return self._watch(call, reply) if isinstance(request, ProduceRequest) else reply
+
+    def _watch(self, call: Call, reply: Reply) -> Reply:
+        """See a produce's response before its connection does."""
+        if isinstance(reply, ProduceResponse):
+            self._drop_if_wanted(call, reply)
+        elif isinstance(reply, asyncio.Future):
+            seen = asyncio.get_running_loop().create_future()
+
+            def pass_on(done: asyncio.Future[ProduceResponse]) -> None:
+                self._drop_if_wanted(call, done.result())
+                seen.set_result(done.result())
+
+            reply.add_done_callback(pass_on)
+            return seen
+        elif isinstance(reply, Coroutine):
+            return self._watch_later(call, reply)
+        return reply
+
+    async def _watch_later(self, call: Call, handling: Coroutine[Any, Any, Reply]) -> Reply:
+        return self._watch(call, await handling)
+
+    def _drop_if_wanted(self, call: Call, response: ProduceResponse) -> None:
+        by_id = self._broker.view.image.topics_by_id
+        acknowledged = [
+            by_id[topic.topic_id].name if topic.topic_id in by_id else topic.name
+            for topic in response.responses
+            if any(not partition.error_code for partition in topic.partition_responses)
+        ]
+        connection = next(
+            (c for c in self._broker.connections if c.number == call.connection), None
+        )
+        if connection is None or not connection.is_open:
+            return  # This reply is lost already, and must not use up another fault.
+        for fault in list(self._faults):
+            if fault.topic in acknowledged and self._claim(fault):
+                logger.info("Fault: an acknowledgement for %s is lost", fault.topic)
+                connection.abort()
+                return
+
+    def _is_pending(self, fault: Fault) -> bool:
+        return (self._tokens / fault.token).exists()
+
+    def _claim(self, fault: Fault) -> bool:
+        self._faults.remove(fault)
+        try:
+            (self._tokens / fault.token).unlink()
+        except FileNotFoundError:
+            return False
+        return True
