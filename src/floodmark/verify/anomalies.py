@@ -27,6 +27,10 @@ class Kind(StrEnum):
     def label(self) -> str:
         return self.replace("_", " ")
 
+    @property
+    def of_transactions(self) -> bool:
+        return self in (Kind.ABORTED_READ, Kind.PARTIAL_TRANSACTIONS)
+
 
 MEANINGS = {
     Kind.LOST: "Acknowledged, but absent from the final read.",

@@ -35,6 +35,8 @@ class Result:
     topic_kept: bool = False
     seed: int | None = None
     """Of the faults, if they were drawn at random."""
+    broker_settings: Mapping[str, str] = field(default_factory=dict)
+    """Of the cluster that was started for those faults."""
 
     @property
     def verdict(self) -> Verdict:

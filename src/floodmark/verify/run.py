@@ -26,7 +26,7 @@ _GRACE_S = 3
 class Run:
     def __init__(self, plan: Plan) -> None:
         """Raises BadPlan for client settings that cannot be used. Nothing is created yet."""
-        self._plan = plan
+        self.plan = plan
         self._clients = Clients(plan)
         self._recorder = Recorder(plan.partitions, plan.producers)
         self.topic = self.group = self._clients.name
@@ -40,7 +40,7 @@ class Run:
 
     def __enter__(self) -> Self:
         """Starts the load, or raises CannotStart."""
-        self._plan = replace(self._plan, replicas=topic.create(self._admin, self.topic, self._plan))
+        self.plan = replace(self.plan, replicas=topic.create(self._admin, self.topic, self.plan))
         try:
             for sender in self._senders:
                 sender.prepare()
@@ -48,7 +48,7 @@ class Run:
             topic.remove(self._admin, self.topic)
             raise
         self._consuming = self._spawn("consumer", self._consumer.run)
-        self._consumer.assigned.wait(min(_JOIN_GROUP_S, self._plan.timeout_s))
+        self._consumer.assigned.wait(min(_JOIN_GROUP_S, self.plan.timeout_s))
         self._started = datetime.now().astimezone()
         self._recorder.start_clock()
         self._sending = [self._spawn("producer", sender.run) for sender in self._senders]
@@ -69,9 +69,13 @@ class Run:
         """Notes for the report that a fault begins now, or is repaired."""
         self._recorder.mark(text, repair)
 
+    def doubt(self, reason: str) -> None:
+        """Keeps the run from passing, as when a fault could not be injected or repaired."""
+        self._doubts.append(reason)
+
     def end_load(self) -> None:
         """Sends no more, and waits up to the plan's time-out for the answers that are due."""
-        self._end_load(self._plan.timeout_s)
+        self._end_load(self.plan.timeout_s)
 
     def finish(self, on_progress: Callable[[int], None] = lambda records: None) -> Result:
         """Reads the topic and judges the run. After a pass the topic and the group are removed."""
@@ -81,9 +85,9 @@ class Run:
         findings = check(self._recorder.history)
         result = Result(
             replace(
-                self._plan,
-                client_settings=without_secrets(self._plan.client_settings),
-                topic_settings=without_secrets(self._plan.topic_settings),
+                self.plan,
+                client_settings=without_secrets(self.plan.client_settings),
+                topic_settings=without_secrets(self.plan.topic_settings),
             ),
             self.topic,
             self._started,
@@ -138,7 +142,7 @@ class Run:
                 with contextlib.suppress(Closed):
                     work()
             except Exception as error:
-                self._doubts.append(f"A {name} of the run broke down: {error!r}")
+                self.doubt(f"A {name} of the run broke down: {error!r}")
 
         # A daemon, since librdkafka may never return while a coordinator is away.
         thread = threading.Thread(target=guarded, name=f"verify-{name}", daemon=True)
