@@ -1,7 +1,7 @@
 """Floodmark: a Kafka-compatible broker that syncs before it acknowledges.
 
 The public surface is the command line, the settings, the Kafka protocol, the HTTP routes, and the
-names exported by `floodmark.client`. Every other module of this package is internal.
+names exported by `floodmark.client` and `floodmark.testing`. Every other module is internal.
 """
 
 __version__ = "0.1.0"

@@ -53,7 +53,8 @@ _ERRORS_OF_THE_WHOLE: dict[type, tuple[ErrorCode, ...]] = {
 
 
 def api_name(request: type[Request]) -> str:
-    return request.__name__.removesuffix("Request")
+    # Some requests are served as a subclass with a name of its own.
+    return request.RESPONSE.__name__.removesuffix("Response")
 
 
 def refusal(request: Request, version: int, error: ErrorCode, image: Image) -> Response | None:
