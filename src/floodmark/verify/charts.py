@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from floodmark.verify.summary import milliseconds
 from floodmark.verify.timeline import Timeline
 
 WIDTH = 1000
@@ -103,7 +104,7 @@ class Charts:
         decades = [10.0**power for power in range(low, high + 1)]
         return Chart(
             "Time from send to acknowledgement",
-            [Tick(y(ms), f"{ms:g} ms" if ms < 1000 else f"{ms / 1000:g} s") for ms in decades],
+            [Tick(y(ms), milliseconds(ms)) for ms in decades],
             [
                 Line("second", "99th percentile", self._path(tails, y)),
                 Line("first", "median", self._path(medians, y)),

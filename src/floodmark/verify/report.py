@@ -16,7 +16,12 @@ def render(result: Result) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(count="{:,}".format, clock=charts.clock, span=summary.span)
+    environment.filters.update(
+        count="{:,}".format,
+        clock=charts.clock,
+        span=summary.span,
+        milliseconds=summary.milliseconds,
+    )
     anomalies = result.findings.anomalies
     page = environment.get_template("report.html.j2").render(
         result=result,

@@ -23,6 +23,10 @@ def headline(result: Result) -> str:
     return f"Every acknowledged message ({acknowledged:,}) was read back, once and in order."
 
 
+def milliseconds(ms: float) -> str:
+    return f"{ms:g} ms" if ms < 1000 else f"{ms / 1000:g} s"
+
+
 def span(ends: tuple[int, int] | None) -> str:
     if ends is None:
         return ""
@@ -39,7 +43,8 @@ def lines(result: Result) -> list[str]:
     if result.plan.transactions:
         rows["Transactions"] = ", ".join(f"{n:,} {how}" for how, n in facts["transactions"].items())
     if facts["acknowledged"]:
-        rows["Latency"] = ", ".join(f"{at} {ms:,g} ms" for at, ms in facts["latency_ms"].items())
+        latencies = facts["latency_ms"].items()
+        rows["Latency"] = ", ".join(f"{at} {milliseconds(ms)}" for at, ms in latencies)
     outages = len(facts["outages"])
     rows["Outages"] = (
         f"{outages}, the longest {result.longest_outage_s:.1f} s" if outages else "none"

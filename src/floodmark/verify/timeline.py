@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 OUTAGE_S = 1.0
 """A partition is out when it has sends to answer, and acknowledges none for this long."""
 
-_MAX_BUCKETS = 400
+_MAX_BUCKETS = 240
 _LATENCY_STEP = 1.05
 _SHORTEST_LATENCY_S = 1e-5
 
