@@ -214,6 +214,8 @@ class Connection(asyncio.Protocol):
                 unanswered.popleft()
                 self._unanswered_bytes -= size
                 if not isinstance(reply, Response):
+                    if reply.cancelled() or reply.exception():
+                        self._give_up_replies()
                     if reply.cancelled():
                         raise CloseConnection
                     reply = cast(Response, reply.result())
@@ -223,6 +225,13 @@ class Connection(asyncio.Protocol):
                 self._blocking = None  # Nothing is begun after it, so its reply was the last.
             if parts and self._transport and not self._transport.is_closing():
                 self._transport.writelines(_gathered(parts))
+
+    def _give_up_replies(self) -> None:
+        """A client would take the next reply for the one that is missing."""
+        if self._blocking:
+            self._blocking[1].cancel()
+        self._unanswered.clear()
+        self._unanswered_bytes = 0
 
     def _unblock(self, handler: asyncio.Task[Any]) -> None:
         """Let the next request begin, if this one has had its effects but has no reply yet."""
