@@ -3,10 +3,12 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from confluent_kafka import OFFSET_END, TopicPartition
 
 from floodmark.testing import Cluster
 from floodmark.verify import Plan, Run
 from harness import wait_until
+from harness.clients import admin_client
 
 pytestmark = pytest.mark.floodmark_only
 
@@ -79,6 +81,18 @@ def test_a_leader_that_dies_ahead_of_its_followers_loses_only_when_relaxed(clust
     assert losing["lost"] > 0
     assert [fault["text"] for fault in losing["faults"]] == ["kill the leader"]
     assert safe["verdict"] == "pass", safe
+
+
+def test_what_was_deleted_on_purpose_is_not_called_lost(cluster):
+    admin = admin_client(cluster.bootstrap_servers)
+    with run_on(cluster, partitions=1) as run:
+        wait_for_more(run)
+        (deletion,) = admin.delete_records([TopicPartition(run.topic, 0, OFFSET_END)]).values()
+        deletion.result(60)
+        (result,) = finish(run)
+
+    assert (result["verdict"], result["lost"]) == ("inconclusive", 0)
+    assert "retention" in result["doubts"][0]
 
 
 def test_a_cluster_that_stays_down_is_inconclusive_and_its_last_sends_unknown(start_broker):

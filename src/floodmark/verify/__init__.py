@@ -7,6 +7,7 @@ It speaks only the Kafka protocol. Code that injects faults of its own uses it l
         run.mark("kill broker 2")    # A fault begins. From any thread.
         ...                          # See run.topic, run.group and run.progress() meanwhile.
         run.mark("restart broker 2", repair=True)
+        run.doubt("It stayed down.") # If so. The run then cannot pass.
         result = run.finish()        # Ends the load, reads the topic to its end, and checks.
     result.verdict                   # "pass", "fail" or "inconclusive"
     result.as_json()                 # "acknowledged", "lost", "longest_outage_s", ...

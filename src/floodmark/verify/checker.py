@@ -54,6 +54,8 @@ def check(history: History) -> Findings:
     for partition in range(len(history.partitions)):
         _PartitionCheck(history, partition, findings, transactions).run()
     transactions.find_partial(findings.anomalies)
+    for ranges in findings.anomalies.ranges.values():
+        ranges.sort(key=lambda anomaly: anomaly.times_s or (0, 0))
     return findings
 
 

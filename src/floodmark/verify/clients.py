@@ -38,7 +38,14 @@ _CONSUMER = {
     "fetch.queue.backoff.ms": 20,
     "queued.max.messages.kbytes": 16 * 1024,
 }
-_END_WRITER = {"acks": "all", "enable.idempotence": False, "message.timeout.ms": 5000}
+# Without idempotence, no loss in the cluster is fatal to it. Its duplicates do no harm.
+_END_WRITER = {
+    "acks": "all",
+    "enable.idempotence": False,
+    "enable.gapless.guarantee": False,
+    "message.timeout.ms": 5000,
+    "linger.ms": 0,
+}
 _RESERVED = {
     "group.id": "the run has a group of its own, which --prefix names",
     "transactional.id": "--transactions gives each producer its own, which --prefix names",
@@ -75,7 +82,7 @@ class Clients:
             return producer
 
     def end_writer(self) -> Producer:
-        return self._make(Producer, {}, {**_END_WRITER, "linger.ms": 0})
+        return self._make(Producer, {}, _END_WRITER)
 
     def consumer(self, own: Mapping[str, Any]) -> Consumer:
         return self._make(Consumer, _CONSUMER, {"group.id": self.name, **own})

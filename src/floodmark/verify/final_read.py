@@ -6,6 +6,7 @@ reaches it has passed all that went before.
 """
 
 import contextlib
+import threading
 import time
 from collections.abc import Callable
 
@@ -47,7 +48,10 @@ class FinalRead:
         finally:
             self._writer.purge(in_queue=True, in_flight=True, blocking=False)
             self._writer.poll(0)
-            self._consumer.close()
+            # A close takes no time-out, and must not hold up the verdict.
+            closing = threading.Thread(target=self._consumer.close, daemon=True)
+            closing.start()
+            closing.join(_FETCH_TIMEOUT_S)
 
     def _read(self, on_progress: Callable[[int], None]) -> str | None:
         name, timeout_s = self._clients.name, self._clients.plan.timeout_s

@@ -65,7 +65,8 @@ def lines(result: Result) -> list[str]:
                 text.append(f"  and {more:,} more; see --report or --json")
     text += ["", *result.notes, *result.doubts]
     if result.topic_kept:
-        text.append(f"The topic was kept. Remove it: floodmark topics delete {result.topic}")
+        command = f"floodmark topics delete {result.topic} -b {result.plan.bootstrap}"
+        text.append(f"The topic was kept. To remove it: {command}")
     return [*text, f"{result.verdict.upper()}. {headline(result)}"]
 
 
