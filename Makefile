@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: run test lint kafka test-kafka conformance simulate payments example bench bench-throttle bench-compaction bench-worker bench-outbox bench-inbox messages clean
+.PHONY: run test lint kafka test-kafka conformance audit-proofs simulate soak loss-table payments example bench bench-throttle bench-compaction bench-worker bench-outbox bench-inbox messages clean
 
 run: $(READY)  ## Start a broker. Pass flags with ARGS="...".
 	$(BIN)/floodmark serve $(ARGS)
@@ -25,8 +25,17 @@ conformance: $(READY) kafka  ## Compare Floodmark's answers with Apache Kafka's,
 	$(BIN)/pytest conformance $(ARGS)
 	$(MAKE) test-kafka ARGS=
 
+audit-proofs: $(READY)  ## Make the harm of each audit rule happen, also where it takes a cluster.
+	$(BIN)/pytest tests/audit/test_proofs.py tests/audit/cluster_proofs.py $(ARGS)
+
 simulate: $(READY)  ## Run a cluster under faults on virtual time: ARGS="--seeds 10000".
 	$(BIN)/python -m simulation $(ARGS)
+
+soak: $(READY)  ## Run `verify` for 20 minutes under partitions and power cuts. Needs root and etcd.
+	$(BIN)/python -m soak.cluster $(ARGS)
+
+loss-table: $(READY) kafka  ## Count what Floodmark and Apache Kafka lose to the same faults. Needs root.
+	$(BIN)/python -m soak.loss_table
 
 payments: $(READY)  ## Apply 100,000 payments while everything is killed. Needs etcd and PostgreSQL.
 	$(BIN)/python -m soak.payments $(ARGS)
