@@ -19,6 +19,7 @@ COMMANDS = (
     "metadata",
     "log",
     "outbox",
+    "audit",
     "verify",
     "work",
 )

@@ -1,0 +1,163 @@
+"""Each client library's defaults, and what it makes of the settings that it is given."""
+
+import re
+from collections.abc import Mapping
+
+from floodmark.audit.model import UNLIMITED, Client, Library, Settings, Value
+
+LIBRARIES = ("java", "spring", "librdkafka", "kafka-python", "aiokafka")
+IN_FLIGHT = "max.in.flight.requests.per.connection"
+
+#: The settings that Spring Boot has a property for. Any other goes under `properties`.
+SPRING_PROPERTIES = frozenset(
+    {
+        "acks",
+        "retries",
+        "transaction.id.prefix",
+        "enable.auto.commit",
+        "auto.offset.reset",
+        "isolation.level",
+        "max.poll.records",
+        "max.poll.interval",
+        "heartbeat.interval",
+    }
+)
+# The first Spring Boot that brings each Java client, wherever a default changes.
+_JAVA_BY_SPRING_BOOT = (
+    ((4,), (4, 1)),
+    ((2, 6, 5), (3, 0, 1)),
+    ((2, 6), (3, 0, 0)),
+    ((2, 2), (2, 3)),
+    ((0,), (2, 0)),
+)
+
+
+def parse_library(text: str) -> Library | None:
+    match = re.fullmatch(r"([\w-]+)(?:@v?(\d{1,3}(?:\.\d{1,3}){0,3})(?:\.x)?)?", text.lower())
+    if match is None:
+        return None
+    name = "librdkafka" if match[1] == "confluent-kafka" else match[1]
+    version = tuple(map(int, match[2].split("."))) if match[2] else ()
+    return Library(name, version) if name in LIBRARIES else None
+
+
+def has_setting(library: Library, name: str) -> bool:
+    if name == "enable.auto.offset.store":
+        return library.name == "librdkafka"
+    if name == "max.poll.records":
+        return library.name != "librdkafka"
+    if name == "partitioner.ignore.keys":
+        return library.name in ("java", "spring")
+    if library.name == "kafka-python" and library.is_before(2, 2):
+        return name not in ("enable.idempotence", "transactional.id", "isolation.level")
+    return not (library.name == "aiokafka" and name in ("retries", IN_FLIGHT))
+
+
+def spell(library: Library, role: str, name: str, value: str) -> str:
+    """An assignment as this library's users write it."""
+    if library.name == "spring":
+        key = name.replace(".", "-") if name in SPRING_PROPERTIES else f"properties.{name}"
+        return f"spring.kafka.{role}.{key}={value}"
+    if library.name in ("kafka-python", "aiokafka"):
+        literal = {"true": "True", "false": "False"}.get(value, repr(value))
+        upgrade = "" if has_setting(library, name) else ", after an upgrade to 2.2 or later"
+        return f"{name.replace('.', '_')}={value if value.isdigit() else literal}{upgrade}"
+    return f"{name}={value}"
+
+
+def producer(label: str, library: Library, written: Settings) -> Client:
+    core = _core(library)
+    settings = _over_defaults(library, _producer_defaults(core), written)
+    conflicts = [value for value in written.values() if _rules_out_idempotence(value)]
+    if "transactional.id" in written:
+        if written.text("enable.idempotence") == "false" and core.name != "aiokafka":
+            conflicts.append(written["enable.idempotence"])
+        origin = f"implied by the transactional id in {written['transactional.id'].origin}"
+        settings["enable.idempotence"] = Value("enable.idempotence", "true", origin)
+    idempotence = settings["enable.idempotence"]
+    implied = {"acks": "all", "retries": UNLIMITED, IN_FLIGHT: "5"}
+    if idempotence.text == "false":
+        conflicts = []
+    elif not idempotence.is_known:
+        conflicts = []
+        for name in implied.keys() - written.keys():
+            del settings[name]
+    elif not idempotence.is_default:
+        origin = f"implied by idempotence in {idempotence.origin}"
+        for name in implied.keys() - written.keys():
+            settings[name] = Value(name, implied[name], origin, is_default=True)
+    elif conflicts:
+        # Java 4 still gives way to acks and retries, but no longer to requests in flight.
+        refuses = core.name == "java" and not core.is_before(4)
+        if not refuses or any(value.name != IN_FLIGHT for value in conflicts):
+            cause, conflicts = conflicts[0], []
+            origin = f"dropped by {library} for {cause.name}={cause.text} in {cause.origin}"
+            settings["enable.idempotence"] = Value("enable.idempotence", "false", origin)
+    return Client(label, library, settings, conflicts)
+
+
+def consumer(label: str, library: Library, written: Settings) -> Client:
+    core = _core(library)
+    short_sessions = {
+        "java": core.is_before(3),
+        "librdkafka": core.is_before(1, 7),
+        "kafka-python": core.is_before(3),
+        "aiokafka": True,
+    }
+    commits_itself = library.name == "spring" and not library.is_before(2, 2)
+    defaults = {
+        "enable.auto.commit": "false" if commits_itself else "true",
+        "auto.offset.reset": "latest",
+        "isolation.level": "read_uncommitted",
+        "max.poll.interval.ms": "300000",
+        "session.timeout.ms": "10000" if short_sessions[core.name] else "45000",
+        "heartbeat.interval.ms": "3000",
+    }
+    if core.name == "librdkafka":
+        defaults |= {"enable.auto.offset.store": "true", "isolation.level": "read_committed"}
+    elif core.name != "aiokafka":
+        defaults["max.poll.records"] = "500"
+    return Client(label, library, _over_defaults(library, defaults, written))
+
+
+def _core(library: Library) -> Library:
+    """The client that does the work. Spring's version is Spring Boot's."""
+    if library.core or library.name != "spring":
+        return library.core or library
+    versions = (java for boot, java in _JAVA_BY_SPRING_BOOT if not library.is_before(*boot))
+    return Library("java", next(versions))
+
+
+def _producer_defaults(core: Library) -> dict[str, str]:
+    acks, retries, idempotent, in_flight, partitioner = "all", UNLIMITED, True, "5", "murmur2"
+    if core.name == "librdkafka":
+        idempotent, in_flight, partitioner = False, "1000000", "crc32"
+    elif core.name == "aiokafka":
+        # It has no such setting, and sends one batch of a partition at a time.
+        acks, idempotent, in_flight = "1", False, "1"
+    elif core.is_before(3):
+        acks, idempotent = "1", False
+        if core.is_before(2, 1 if core.name == "java" else 2):
+            retries = "0"
+    elif core.name == "java" and (*core.version, 0, 0)[:3] in ((3, 0, 0), (3, 1, 0)):
+        idempotent = False  # KAFKA-13598: the new default did not take effect.
+    return {
+        "acks": acks,
+        "retries": retries,
+        "enable.idempotence": str(idempotent).lower(),
+        IN_FLIGHT: in_flight,
+        "partitioner": partitioner,
+    }
+
+
+def _over_defaults(library: Library, defaults: Mapping[str, str], written: Settings) -> Settings:
+    origin = f"default of {library}"
+    return Settings({n: Value(n, text, origin, True) for n, text in defaults.items()} | written)
+
+
+def _rules_out_idempotence(value: Value) -> bool:
+    if not value.is_known:
+        return False
+    if value.name == IN_FLIGHT:
+        return value.text == UNLIMITED or int(value.text) > 5
+    return (value.name, value.text) in (("acks", "0"), ("acks", "1"), ("retries", "0"))

@@ -1,0 +1,116 @@
+"""Opens a file, tells its format, and reads the two formats that have a setting on each line."""
+
+import io
+import json
+import re
+import unicodedata
+from pathlib import Path
+
+import javaproperties
+from dotenv.parser import parse_stream
+
+from floodmark.audit.files import trees
+from floodmark.audit.files.document import Document, Leaf, Syntax
+from floodmark.audit.model import Unreadable
+
+BYTES_MAX = 1 << 20
+_INVISIBLE = re.compile("[\ufeff\u200b\u200e\u200f\u2060\x1a]")
+_SUFFIXES = {
+    **dict.fromkeys(("properties", "ini"), "properties"),
+    **dict.fromkeys(("yaml", "yml"), "yaml"),
+    **dict.fromkeys(("json", "jsonc"), "json"),
+    **dict.fromkeys(("env", "envrc", "sh"), "env"),
+    "toml": "toml",
+}
+
+
+def read_documents(file: str) -> list[Document]:
+    text = read_text(file)
+    match _format_of(file, text):
+        case "yaml":
+            return [Document(file, Syntax.TREE, leaves) for leaves in trees.read_yaml(file, text)]
+        case "json":
+            return [Document(file, Syntax.TREE, trees.read_json(file, text))]
+        case "toml":
+            return [Document(file, Syntax.TREE, trees.read_toml(file, text))]
+        case "env":
+            return [Document(file, Syntax.DOTENV, read_dotenv(file, text))]
+        case _:
+            return _read_properties(file, text)
+
+
+def read_text(file: str) -> str:
+    try:
+        with open(file, "rb") as stream:
+            content = stream.read(BYTES_MAX + 1)
+    except OSError as error:
+        raise Unreadable(file, f"{error.strerror}.") from None
+    if len(content) > BYTES_MAX:
+        raise Unreadable(file, "it is larger than 1 MiB; keep only the part about Kafka.")
+    # Names and values are ASCII, so a comment in another code page may be garbled.
+    text = content.decode(json.detect_encoding(content), errors="replace")
+    text = re.sub(r"\r\r?\n|\r", "\n", _INVISIBLE.sub("", unicodedata.normalize("NFKC", text)))
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise Unreadable(f"{file}, line {line}", "it is not text; save it as UTF-8.")
+    return text
+
+
+def _format_of(file: str, text: str) -> str:
+    # From the right, which also finds the format of `.env.prod` and `app.yaml.example`.
+    for suffix in reversed(Path(file).name.lower().split(".")[1:]):
+        if suffix in _SUFFIXES:
+            return _SUFFIXES[suffix]
+    if text.lstrip().startswith("{"):
+        return "json"
+    if re.search(r"(?m)^[\w.-]+: *(#.*)?\n(?:#.*\n|\n){0,20} +[\w\"'#-]", text):
+        return "yaml"
+    if re.search(r"(?m)^(export +\w+|[A-Z0-9]+_[A-Z0-9_]+)=", text):
+        return "env"
+    return "properties"
+
+
+def read_dotenv(file: str, text: str) -> list[Leaf]:
+    def joined(match: re.Match[str]) -> str:
+        return re.sub(r"\\\n[ \t]*", "", match[0]) + "\n" * match[0].count("\n")
+
+    # Compose and shells take continuation lines and `KEY: value`, which the library does not.
+    text = re.sub(r"(?m)^(?![ \t]*#)(?:.*\\\n)+.*", joined, text)
+    text = re.sub(r"(?m)^([ \t]*(?:export[ \t]+)?[\w.-]+)[ \t]*:", r"\1=", text)
+    leaves = []
+    for binding in parse_stream(io.StringIO(text)):
+        source = binding.original.string
+        line = binding.original.line + source.count("\n", 0, len(source) - len(source.lstrip()))
+        if binding.error:
+            raise Unreadable(f"{file}, line {line}", "write KEY=VALUE, and close any quote.")
+        if binding.key:
+            inherited = f"${{{binding.key}}}"
+            value = inherited if binding.value is None else binding.value
+            leaves.append(Leaf((binding.key,), value, file, line))
+    return leaves
+
+
+def _read_properties(file: str, text: str) -> list[Document]:
+    """Also Spring's `#---` between documents, and the `[section]` of an INI file."""
+    documents = [Document(file, Syntax.PROPERTIES)]
+    section: tuple[str, ...] = ()
+    line = 1
+    try:
+        for element in javaproperties.parse(text):
+            source = element.source.strip()
+            if source in ("#---", "!---"):
+                documents.append(Document(file, Syntax.PROPERTIES))
+            elif heading := re.fullmatch(r"\[([^\]=]+)\]\s*(?:[#;].*)?", source):
+                section = (heading[1],)
+            elif source.startswith(("<<<<<<<", ">>>>>>>")):
+                raise Unreadable(f"{file}, line {line}", "resolve the merge conflict.")
+            elif isinstance(element, javaproperties.KeyValue) and source[0] not in ";/":
+                key, value = element.key, element.value
+                if key == "export":
+                    key, _, value = value.partition("=")
+                documents[-1].leaves.append(Leaf((*section, key), value, file, line))
+            line += element.source.count("\n")
+    except javaproperties.InvalidUEscapeError:
+        problem = "\\u needs four hexadecimal digits; write a backslash twice."
+        raise Unreadable(f"{file}, line {line}", problem) from None
+    return documents

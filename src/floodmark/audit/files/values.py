@@ -1,0 +1,146 @@
+"""Finds the setting that a key names, and the value that its text stands for."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+from floodmark.audit.files.document import Document, Leaf, Syntax
+from floodmark.audit.model import Settings, Unreadable, Value
+from floodmark.audit.vocabulary import TERMS, squashed
+
+_CANONICAL = {alias: name for name, term in TERMS.items() for alias in (name, *term.aliases)}
+_WORDS_MAX = 6
+_STEPS_MAX = 50
+_INNERMOST = re.compile(r"\$\{([^${}]*)\}|\$([A-Za-z_]\w*)")
+_QUOTES = "\"'`“”‘’„«»"
+
+
+class Named(NamedTuple):
+    leaf: Leaf
+    prefix: tuple[str, ...]
+    """The words before the setting's name."""
+    spelling: str
+
+    @property
+    def name(self) -> str:
+        return _CANONICAL.get(self.spelling, self.spelling)
+
+
+def named_leaves(leaves: Iterable[Leaf], names: Iterable[str]) -> Iterator[Named]:
+    """The leaves whose keys end in one of the names or its aliases. The longest name counts."""
+    spellings = {
+        squashed(spelling): spelling
+        for name in names
+        for spelling in (name, *(TERMS[name].aliases if name in TERMS else ()))
+    }
+    for leaf in leaves:
+        words = leaf.words
+        in_list = len(leaf.path) > 1 and leaf.path[-1].isdigit()
+        words = words[:-1] if in_list else words
+        for start in range(max(0, len(words) - _WORDS_MAX), len(words)):
+            if spelling := spellings.get("".join(words[start:])):
+                yield Named(leaf, words[:start], spelling)
+                break
+
+
+@dataclass
+class Reading:
+    """Gives values to the settings of one document."""
+
+    document: Document
+    variables: Mapping[str, str]
+    notes: list[str]
+    is_spring: bool = False
+    _unknown: str = field(default="", init=False)
+
+    def settings(self, entries: Iterable[Named]) -> Settings:
+        """The values of entries that have equal rank, which must not contradict each other."""
+        settings, leaves = Settings(), dict[str, Leaf]()
+        for entry in entries:
+            if entry.name not in TERMS or (value := self._value(entry)) is None:
+                continue
+            earlier = settings.get(entry.name)
+            if earlier and earlier.text != value.text:
+                same_key = leaves[entry.name].words == entry.leaf.words
+                if not same_key or self.document.syntax in (Syntax.TREE, Syntax.SERVICE):
+                    problem = f"{entry.name} has another value in {earlier.origin}; keep one."
+                    raise Unreadable(value.origin, problem)
+                self.notes.append(f"{value.origin}: {entry.name} is set again; this one counts.")
+            settings[entry.name], leaves[entry.name] = value, entry.leaf
+        return settings
+
+    def _value(self, entry: Named) -> Value | None:
+        leaf, name = entry.leaf, entry.name
+        if leaf.text is None:
+            return None
+        text = self.expand(leaf)
+        if text is None:
+            shown = "set" if name == "transactional.id" else f"${{{self._unknown}}}"
+            return Value(name, shown, leaf.place)
+        if name == "auto.offset.reset" and text.lower().startswith("by_duration:"):
+            text = "by_duration"
+        if not text and (name in ("transactional.id", "broker.rack") or self._is_environment):
+            return None
+        try:
+            return Value(name, TERMS[name].parse(text), leaf.place)
+        except ValueError as error:
+            raise Unreadable(leaf.place, f"{name} must be {error}.") from None
+
+    def expand(self, leaf: Leaf) -> str | None:
+        """A leaf's bare text with its variables filled in, or None if one has no value."""
+        text, missing = _bare(leaf.text or ""), ""
+        for _ in range(_STEPS_MAX):
+            match = _INNERMOST.search(text) if len(text) < 10_000 else None
+            if match is None:
+                if "\0" in text or re.search(r"\$\{|\{\{|#\{", text):
+                    self._unknown = missing or "template"
+                    return None
+                return _bare(text)
+            name, default = self._split(match[1] or match[2] or "", leaf)
+            found = self._lookup(name, leaf)
+            if found is None and default is not None:
+                found = default
+                if "\0" not in default:
+                    self.notes.append(f"{leaf.place}: took the default of ${{{name}}}.")
+            if found is None:
+                found, missing = "\0", name or "template"
+            text = text[: match.start()] + found + text[match.end() :]
+        raise Unreadable(leaf.place, "its variables refer to each other without end.")
+
+    @property
+    def _is_environment(self) -> bool:
+        return self.document.syntax in (Syntax.DOTENV, Syntax.SERVICE)
+
+    def _split(self, expression: str, leaf: Leaf) -> tuple[str, str | None]:
+        """A variable's name and its default, as a shell or Spring would see them."""
+        if provided := re.fullmatch(r"(env|file|directory|vault):(?:.*:)?([\w.-]+)", expression):
+            return provided[2], None  # One of Kafka's config providers.
+        pattern = r"(\w*)(.*)" if self._is_environment else r"([\w.-]*)(.*)"
+        name, rest = re.findall(pattern, expression.strip(), re.DOTALL)[0]
+        if re.fullmatch(r":-\d+", rest) and not self._is_environment:
+            if self.is_spring:
+                return name, rest[1:]
+            if rest == ":-1" and leaf.words[-1].endswith("acks") and name not in self.variables:
+                problem = f"a shell reads this default as 1, Spring as -1; give --var {name}=VALUE."
+                raise Unreadable(leaf.place, problem)
+        default = re.fullmatch(r"(?::?[-=]|:(?![?+]))(.*)", rest, re.DOTALL)
+        return name, default[1] if default else None
+
+    def _lookup(self, name: str, leaf: Leaf) -> str | None:
+        if name in self.variables:
+            return self.variables[name]
+        other = self._defined.get(squashed(name))
+        return other.text if other and other.words != leaf.words else None
+
+    @cached_property
+    def _defined(self) -> dict[str, Leaf]:
+        if self.document.syntax is Syntax.SERVICE:
+            return {}  # Compose fills in variables from its own environment, not the service's.
+        return {"".join(leaf.words): leaf for leaf in self.document.leaves}
+
+
+def _bare(text: str) -> str:
+    """Without the quotes and the comment that people add in any format."""
+    return re.split(r"\s(?:#|;|//)", text.strip(), maxsplit=1)[0].strip(f" \t\n,;{_QUOTES}")

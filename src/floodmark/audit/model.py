@@ -1,0 +1,163 @@
+"""What an audit looks at, and what it finds."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, StrEnum, auto
+
+UNLIMITED = "unlimited"
+
+
+class Unreadable(Exception):
+    """Input that cannot be used. It names a place and never quotes it: that may hold a secret."""
+
+    def __init__(self, place: str, problem: str) -> None:
+        super().__init__(f"Cannot read {place}: {problem}")
+
+
+class Risk(StrEnum):
+    LOSS = "loss"
+    DUPLICATE = "duplicate"
+    REORDER = "reorder"
+    STALL = "stall"
+
+
+class Severity(StrEnum):
+    ERROR = "error"
+    WARNING = "warning"
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    rule: str
+    risk: Risk
+    severity: Severity
+    setting: str
+    value: str
+    origin: str
+    why: str
+    fix: str
+
+
+@dataclass(frozen=True, slots=True)
+class Value:
+    """A setting's effective value, in one spelling that is safe to print."""
+
+    name: str
+    text: str
+    origin: str
+    is_default: bool = False
+
+    @property
+    def is_known(self) -> bool:
+        return not self.text.startswith("$")
+
+
+class Settings(dict[str, Value]):
+    """Both methods give None for a value that is absent or left to a variable."""
+
+    def text(self, name: str) -> str | None:
+        value = self.get(name)
+        return value.text if value and value.is_known else None
+
+    def number(self, name: str) -> int | None:
+        text = self.text(name)
+        if text is None:
+            return None
+        return 2**63 - 1 if text == UNLIMITED else int(text)
+
+
+@dataclass(frozen=True, slots=True)
+class Library:
+    """A client library. An empty version stands for the newest."""
+
+    name: str
+    version: tuple[int, ...] = ()
+    core: "Library | None" = None
+    """The Java client under Spring, if the user named it."""
+
+    def __str__(self) -> str:
+        own = f"{self.name} {'.'.join(map(str, self.version))}".rstrip()
+        return f"{own} on {self.core}" if self.core else own
+
+    def is_before(self, *version: int) -> bool:
+        return bool(self.version) and (*self.version, 0, 0)[: len(version)] < version
+
+
+@dataclass(frozen=True, slots=True)
+class Client:
+    label: str
+    library: Library
+    settings: Settings
+    conflicts: Sequence[Value] = ()
+    """Settings that the library refuses beside idempotence."""
+
+
+class Purpose(Enum):
+    RECORDS = auto()
+    NEW_TOPICS = auto()
+    OFFSETS = auto()
+    TRANSACTIONS = auto()
+
+
+@dataclass(frozen=True, slots=True)
+class Partition:
+    index: int
+    leader: int | None
+    replicas: Sequence[int]
+    isr: Sequence[int]
+
+
+@dataclass(frozen=True, slots=True)
+class Topic:
+    """A topic, or what a broker would give a new one. Only Floodmark's have `durability`.
+
+    Settings go by their topic-level names, and the replica count by `replication.factor`.
+    """
+
+    label: str
+    purpose: Purpose
+    settings: Settings
+    partitions: Sequence[Partition] = ()
+    is_hypothetical: bool = False
+    """Whether it may well never exist, so that its faults are only warnings."""
+
+
+@dataclass(frozen=True, slots=True)
+class Broker:
+    """The machine that it runs on, where that is known, is the setting `host`."""
+
+    label: str
+    settings: Settings
+
+
+@dataclass(frozen=True, slots=True)
+class Backlog:
+    """A partition in which a group has not read what retention deletes next, or has deleted."""
+
+    group: str
+    topic: str
+    partition: int
+    limit: Value
+    deleted: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Cluster:
+    brokers: Mapping[int, Broker]
+    topics: Sequence[Topic]
+    size: int | None = None
+    """The number of brokers, where all of them are in sight."""
+    backlogs: Sequence[Backlog] = ()
+
+
+@dataclass(slots=True)
+class Setup:
+    producers: list[Client] = field(default_factory=list)
+    consumers: list[Client] = field(default_factory=list)
+    clusters: list[Cluster] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    """What was assumed, and what was passed over."""
+
+    @property
+    def topics(self) -> list[Topic]:
+        return [topic for cluster in self.clusters for topic in cluster.topics]

@@ -1,0 +1,45 @@
+"""How a rule is declared."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from floodmark.audit.model import Finding, Risk, Setup, Severity, Value
+
+
+class Fault(NamedTuple):
+    subject: str
+    value: Value
+    why: str
+    fix: str
+    is_error: bool = False
+    """Whether an ordinary failure is enough, whatever the application's code does."""
+    risk: Risk | None = None
+
+
+Check = Callable[[Setup], Iterator[Fault]]
+
+
+@dataclass(frozen=True, slots=True)
+class Rule:
+    name: str
+    risk: Risk | None
+    """None if each fault names its own."""
+    check: Check
+
+    @property
+    def summary(self) -> str:
+        return " ".join((self.check.__doc__ or "").split())
+
+    def finding(self, fault: Fault) -> Finding:
+        risk, value = self.risk or fault.risk, fault.value
+        assert risk is not None
+        severity = Severity.ERROR if fault.is_error else Severity.WARNING
+        return Finding(
+            self.name, risk, severity, value.name, value.text, value.origin, fault.why, fault.fix
+        )
+
+
+def rule(risk: Risk | None) -> Callable[[Check], Rule]:
+    """The function's name is the rule's, and its docstring is the rule's row in the docs."""
+    return lambda check: Rule(check.__name__.replace("_", "-"), risk, check)

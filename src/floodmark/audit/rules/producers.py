@@ -1,0 +1,124 @@
+"""The rules about producers."""
+
+from collections.abc import Iterator
+
+from floodmark.audit.clients import IN_FLIGHT, spell
+from floodmark.audit.model import Client, Purpose, Risk, Setup
+from floodmark.audit.rules.declaration import Fault, rule
+
+
+def _set(producer: Client, name: str, value: str) -> str:
+    return f"Set {spell(producer.library, 'producer', name, value)}"
+
+
+def _resends_blindly(producer: Client) -> bool:
+    settings = producer.settings
+    return (
+        settings.text("enable.idempotence") == "false"
+        and settings.text("retries") != "0"
+        and settings.text("acks") != "0"
+    )
+
+
+def _make_idempotent(producer: Client) -> str:
+    settings = producer.settings
+    needs = [] if settings.text("acks") == "all" else ["acks=all"]
+    if (settings.number(IN_FLIGHT) or 0) > 5 and not settings[IN_FLIGHT].is_default:
+        needs.append("at most 5 requests in flight")
+    fix = _set(producer, "enable.idempotence", "true")
+    return f"{fix}, with {' and '.join(needs)}." if needs else f"{fix}."
+
+
+@rule(Risk.LOSS)
+def acks_zero(setup: Setup) -> Iterator[Fault]:
+    """`acks=0`. An error."""
+    for producer in setup.producers:
+        if producer.settings.text("acks") == "0":
+            why = "The producer waits for no reply, so a message that is refused counts as sent."
+            fix = f"{_set(producer, 'acks', 'all')}."
+            yield Fault(producer.label, producer.settings["acks"], why, fix, is_error=True)
+
+
+@rule(Risk.LOSS)
+def acks_one(setup: Setup) -> Iterator[Fault]:
+    """`acks=1`. An error, unless every topic is on Floodmark with `durability=strict`, which
+    serves it as `acks=all`."""
+    topics = [t for t in setup.topics if t.purpose in (Purpose.RECORDS, Purpose.NEW_TOPICS)]
+    if topics and all(topic.settings.text("durability") == "strict" for topic in topics):
+        return
+    why = "The leader acknowledges alone, so what its followers have not copied dies with it."
+    if not topics:
+        why += " Only Floodmark with durability=strict is safe from this."
+    for producer in setup.producers:
+        if producer.settings.text("acks") == "1":
+            fix = f"{_set(producer, 'acks', 'all')}."
+            yield Fault(producer.label, producer.settings["acks"], why, fix, is_error=True)
+
+
+@rule(Risk.LOSS)
+def no_retries(setup: Setup) -> Iterator[Fault]:
+    """`retries=0`. A warning, since the code may send again."""
+    why = (
+        "A send fails on any passing fault, such as an election. Whether the message is then lost "
+        "depends on your code, which must check every result."
+    )
+    for producer in setup.producers:
+        if producer.settings.text("retries") == "0":
+            fix = f"{_set(producer, 'retries', '2147483647')}, and turn on idempotence."
+            yield Fault(producer.label, producer.settings["retries"], why, fix)
+
+
+@rule(Risk.DUPLICATE)
+def no_idempotence(setup: Setup) -> Iterator[Fault]:
+    """Retries without idempotence, also where the client drops it silently. An error."""
+    why = "When an acknowledgement is lost, the producer's retry writes the message a second time."
+    for producer in filter(_resends_blindly, setup.producers):
+        value = producer.settings["enable.idempotence"]
+        yield Fault(producer.label, value, why, _make_idempotent(producer), is_error=True)
+
+
+@rule(Risk.REORDER)
+def requests_in_flight(setup: Setup) -> Iterator[Fault]:
+    """Retries without idempotence, and more than one request in flight. An error."""
+    why = "Without idempotence, a batch that fails is retried behind later ones that succeeded."
+    for producer in filter(_resends_blindly, setup.producers):
+        if (producer.settings.number(IN_FLIGHT) or 0) > 1:
+            value = producer.settings[IN_FLIGHT]
+            yield Fault(producer.label, value, why, _make_idempotent(producer), is_error=True)
+
+
+@rule(Risk.STALL)
+def idempotence_conflict(setup: Setup) -> Iterator[Fault]:
+    """Idempotence or transactions beside a setting that rules them out. An error."""
+    why = "Idempotence and transactions cannot work with this, so the producer refuses to start."
+    for producer in setup.producers:
+        for value in producer.conflicts:
+            yield Fault(producer.label, value, why, "Remove this setting.", is_error=True)
+
+
+@rule(Risk.REORDER)
+def mixed_key_hashes(setup: Setup) -> Iterator[Fault]:
+    """Producers that hash keys differently. A warning, since they may share no topic."""
+    by_hash = {producer.settings.text("partitioner"): producer for producer in setup.producers}
+    for producer in setup.producers:
+        own = producer.settings.text("partitioner")
+        others = [name for name in ("murmur2", "crc32", "fnv1a") if name in by_hash and name != own]
+        if own in ("crc32", "fnv1a") and others:
+            why = (
+                f"{by_hash[others[0]].label} hashes keys with {others[0]}. If your code has both "
+                "write to one topic, a key goes to two partitions and loses its order."
+            )
+            fix = (
+                "Set partitioner=murmur2_random. This moves keys, so let consumers catch up first."
+            )
+            yield Fault(producer.label, producer.settings["partitioner"], why, fix)
+
+
+@rule(Risk.REORDER)
+def keys_ignored(setup: Setup) -> Iterator[Fault]:
+    """A random or round-robin partitioner, or `partitioner.ignore.keys`. A warning."""
+    why = "A key's messages are spread over partitions, which matters if your code needs its order."
+    for producer in setup.producers:
+        for name, text in (("partitioner", "keyless"), ("partitioner.ignore.keys", "true")):
+            if producer.settings.text(name) == text:
+                yield Fault(producer.label, producer.settings[name], why, "Remove this setting.")

@@ -1,0 +1,183 @@
+"""The settings that the audit reads, and their values.
+
+A value leaves here as a number, one of a fixed set of words, or a rack's name. No other text of a
+file is ever shown, which is what keeps secrets out of the output.
+"""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from floodmark.audit.model import UNLIMITED, Risk
+
+Parser = Callable[[str], str]
+_UNITS_MS = {"": 1, "ms": 1, "s": 1000, "m": 60_000, "h": 3_600_000}
+
+
+def squashed(name: str) -> str:
+    return re.sub(r"[\W_]+", "", name.lower())
+
+
+def _choice(**spellings: str) -> Parser:
+    table = {
+        word.replace("_", ""): value
+        for value, words in spellings.items()
+        for word in (value, *words.split())
+    }
+
+    def parse(text: str) -> str:
+        word = re.sub(r"(?<=[a-z])[-_]|(?<=\d)\.0$", "", text.lower())
+        if word not in table:
+            raise ValueError(f"one of {', '.join(spellings)}")
+        return table[word]
+
+    return parse
+
+
+def _count(text: str) -> str:
+    if text.lower() in ("inf", ".inf", "infinity", "integer.max_value"):
+        return UNLIMITED
+    if not re.fullmatch(r"\+?\d(_?\d){0,18}(\.0+)?", text):
+        raise ValueError("a whole number from 0, in digits only")
+    number = int(text.partition(".")[0])
+    return UNLIMITED if number >= 2**31 - 1 else str(number)
+
+
+def _duration(text: str) -> str:
+    match = re.fullmatch(r"(?:pt)?([\d_.+]+?) ?(ms|s|m|h|)", text.lower())
+    count = _count(match[1] if match else text)
+    return count if count == UNLIMITED or not match else str(int(count) * _UNITS_MS[match[2]])
+
+
+def _partitioner(text: str) -> str:
+    name = text.lower().rpartition(".")[2]
+    if name in ("defaultpartitioner", "murmur2", "murmur2_random", "murmur2random"):
+        return "murmur2"
+    if name in ("consistent", "consistent_random", "consistentrandom"):
+        return "crc32"
+    if name in ("fnv1a", "fnv1a_random"):
+        return "fnv1a"
+    if name in ("random", "roundrobinpartitioner", "uniformstickypartitioner"):
+        return "keyless"
+    return "custom"
+
+
+def _store(url: str) -> str:
+    return "shared" if url.lower().startswith(("etcd", "zookeeper")) else "embedded"
+
+
+def _presence(text: str) -> str:
+    return "set"
+
+
+_flag = _choice(true="yes on y 1", false="no off n 0")
+
+
+@dataclass(frozen=True, slots=True)
+class Term:
+    parse: Parser
+    risk: Risk | None = None
+    """What is at stake when the value is not known."""
+    is_decisive: bool = False
+    """Whether one of its values is an error."""
+    aliases: tuple[str, ...] = ()
+
+
+PRODUCER = {
+    "acks": Term(
+        _choice(**{"0": "none", "1": "leader", "all": "-1"}),
+        Risk.LOSS,
+        True,
+        ("request.required.acks", "required.acks"),
+    ),
+    "retries": Term(_count, Risk.LOSS, aliases=("message.send.max.retries",)),
+    "enable.idempotence": Term(_flag, Risk.DUPLICATE, True),
+    "max.in.flight.requests.per.connection": Term(_count, Risk.REORDER, aliases=("max.in.flight",)),
+    "transactional.id": Term(_presence, aliases=("transaction.id.prefix",)),
+    "partitioner": Term(_partitioner, Risk.REORDER, aliases=("partitioner.class",)),
+    "partitioner.ignore.keys": Term(_flag, Risk.REORDER),
+}
+CONSUMER = {
+    "enable.auto.commit": Term(_flag, Risk.LOSS, True),
+    "enable.auto.offset.store": Term(_flag, Risk.LOSS, True),
+    "auto.offset.reset": Term(
+        _choice(earliest="smallest beginning", latest="largest end", none="error", by_duration=""),
+        Risk.LOSS,
+    ),
+    "isolation.level": Term(_choice(read_committed="", read_uncommitted=""), Risk.DUPLICATE),
+    "max.poll.interval.ms": Term(_duration, Risk.DUPLICATE, aliases=("max.poll.interval",)),
+    "max.poll.records": Term(_count, Risk.DUPLICATE),
+    "session.timeout.ms": Term(_duration, Risk.STALL),
+    "heartbeat.interval.ms": Term(_duration, Risk.STALL, aliases=("heartbeat.interval",)),
+    "group.protocol": Term(_choice(classic="", consumer="")),
+}
+BROKER = {
+    "default.replication.factor": Term(_count, Risk.LOSS, True),
+    "min.insync.replicas": Term(_count, Risk.LOSS, True),
+    "unclean.leader.election.enable": Term(_flag, Risk.LOSS, True),
+    "durability": Term(_choice(strict="", relaxed=""), Risk.LOSS, True),
+    "log.flush.interval.messages": Term(_count, Risk.LOSS),
+    "offsets.topic.replication.factor": Term(_count, Risk.DUPLICATE, True),
+    "transaction.state.log.replication.factor": Term(_count, Risk.STALL),
+    "transaction.state.log.min.isr": Term(_count, Risk.STALL),
+    "auto.create.topics.enable": Term(_flag),
+    "group.min.session.timeout.ms": Term(_duration),
+    "group.max.session.timeout.ms": Term(_duration),
+    "broker.rack": Term(str),
+    "metadata.store": Term(_store),
+    "process.roles": Term(lambda text: "broker" if "broker" in text.lower() else "controller"),
+}
+TERMS = PRODUCER | CONSUMER | BROKER
+
+#: What a broker calls the settings that a topic knows by the key.
+TOPIC = {
+    "min.insync.replicas": "min.insync.replicas",
+    "unclean.leader.election.enable": "unclean.leader.election.enable",
+    "durability": "durability",
+    "flush.messages": "log.flush.interval.messages",
+}
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# No rule reads these. They show that a file is about Kafka, and for whom it was written.
+OTHER_PRODUCER = _names(
+    """linger.ms compression.type compression.codec key.serializer value.serializer buffer.memory
+    delivery.timeout.ms message.timeout.ms queue.buffering.max.ms queue.buffering.max.messages
+    batch.num.messages batch.size max.block.ms max.request.size"""
+)
+OTHER_CONSUMER = _names(
+    """group.id group.instance.id key.deserializer value.deserializer auto.commit.interval.ms
+    fetch.min.bytes fetch.max.wait.ms fetch.wait.max.ms partition.assignment.strategy
+    enable.partition.eof"""
+)
+OTHER_CLIENT = _names(
+    """bootstrap.servers metadata.broker.list client.id security.protocol sasl.mechanism
+    sasl.mechanisms sasl.username sasl.jaas.config ssl.ca.location ssl.truststore.location"""
+)
+OTHER_BROKER = _names(
+    """node.id broker.id listeners advertised.listeners zookeeper.connect controller.quorum.voters
+    log.dirs log.dir num.partitions log.retention.hours log.retention.ms log.retention.bytes
+    log.segment.bytes message.max.bytes num.io.threads num.network.threads delete.topic.enable
+    log.flush.interval.ms replica.lag.time.max.ms http.listener journal.bytes"""
+)
+
+#: Names that other software has too, and that count only where the context says Kafka.
+COMMON_WORDS = _names(
+    """retries max.in.flight isolation.level session.timeout.ms heartbeat.interval
+    heartbeat.interval.ms max.poll.interval partitioner batch.size compression.type group.id
+    client.id security.protocol"""
+)
+LIBRDKAFKA_ONLY = _names(
+    """request.required.acks message.send.max.retries max.in.flight enable.auto.offset.store
+    partitioner compression.codec message.timeout.ms queue.buffering.max.ms batch.num.messages
+    queue.buffering.max.messages fetch.wait.max.ms enable.partition.eof metadata.broker.list
+    sasl.mechanisms sasl.username ssl.ca.location"""
+)
+JAVA_ONLY = _names(
+    """key.serializer value.serializer key.deserializer value.deserializer partitioner.class
+    partitioner.ignore.keys sasl.jaas.config ssl.truststore.location"""
+)
+FLOODMARK_ONLY = _names("durability metadata.store http.listener journal.bytes")

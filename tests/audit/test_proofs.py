@@ -1,0 +1,258 @@
+"""Each rule about a client is right: its harm happens with the setting, and not with the fix.
+
+The proofs that destroy a cluster are in cluster_proofs.py.
+"""
+
+import json
+import subprocess
+import sys
+import time
+from contextlib import closing, suppress
+from pathlib import Path
+
+import kafka
+import pytest
+from confluent_kafka import KafkaException, TopicPartition
+
+from floodmark.audit.model import Risk
+from floodmark.audit.rules import RULES
+from floodmark.testing import Cluster
+from harness import wait_until
+from harness.clients import (
+    admin_client,
+    committed_offsets,
+    group_consumer,
+    produce,
+    read_all,
+    start_offsets,
+    take,
+)
+from tests.audit import cluster_proofs
+from tests.audit.proving import Sender, allow, client_rules, proves, stored
+from tests.audit.running import audit
+
+HOUR_MS = 3_600_000
+QUICK = {"fetch.wait.max.ms": 10, "log_level": 0}
+
+
+def test_every_rule_that_claims_a_harm_has_a_proof():
+    tests = [*globals().values(), *vars(cluster_proofs).values()]
+    proven = {test.proven_rule for test in tests if callable(test) and hasattr(test, "proven_rule")}
+    harms = (Risk.LOSS, Risk.DUPLICATE, Risk.REORDER)
+    assert proven == {name for name, rule in RULES.items() if rule.risk in harms}
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    settings = {"group.min.session.timeout.ms": 500, "log.retention.check.interval.ms": 100}
+    with Cluster(settings=settings) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def topic(cluster, topic_name):
+    cluster.create_topic(topic_name)
+    return topic_name
+
+
+def unread(cluster, topic):
+    """What the next member of the topic's group gets, up to a record that is written now."""
+    produce(cluster.bootstrap_servers, topic, [b"last"])
+    with closing(group_consumer(cluster.bootstrap_servers, topic, QUICK)) as consumer:
+        consumer.assign([TopicPartition(topic, 0)])
+        return list(iter(lambda: take(consumer, 1)[0].value(), b"last"))
+
+
+def producer_breaks(rule, config):
+    return rule in client_rules(producer=[("librdkafka", config)])
+
+
+@proves("acks-zero")
+def test_a_refused_message_counts_as_sent_without_acks(cluster, topic, rule, flagged):
+    config = {"acks": 0 if flagged else "all"}
+    sender = Sender(cluster, topic, config)
+    cluster.fail_next("Produce", "NOT_ENOUGH_REPLICAS")
+    sender.send(b"paid")
+    # Once a later message is there, the first has had its turn.
+    wait_until(lambda: sender.send(b"later") or b"later" in stored(cluster, topic))
+    assert (b"paid" in sender.lost(cluster)) is flagged
+    assert producer_breaks(rule, config) is flagged
+
+
+@proves("no-retries")
+def test_a_passing_fault_drops_a_message_without_retries(cluster, topic, rule, flagged):
+    config = {"retries": 0} if flagged else {"enable.idempotence": True}
+    cluster.fail_next("Produce", "NOT_ENOUGH_REPLICAS")
+    Sender(cluster, topic, config).send(b"paid")
+    assert stored(cluster, topic) == ([] if flagged else [b"paid"])
+    assert producer_breaks(rule, config) is flagged
+
+
+@proves("no-idempotence")
+def test_a_lost_acknowledgement_doubles_a_message(cluster, topic, rule, flagged):
+    config = {} if flagged else {"enable.idempotence": True}
+    cluster.drop_next_ack(topic)
+    Sender(cluster, topic, config).send(b"paid")
+    assert stored(cluster, topic) == [b"paid"] * (2 if flagged else 1)
+    assert producer_breaks(rule, config) is flagged
+
+
+@proves("requests-in-flight")
+def test_a_retry_lands_behind_later_messages(cluster, topic, rule, flagged):
+    config = {"enable.idempotence": not flagged, "batch.num.messages": 1}
+    sender = Sender(cluster, topic, config)
+    values = [b"%d" % number for number in range(5)]
+    sender.send(values[0])
+    cluster.fail_next("Produce", "NOT_ENOUGH_REPLICAS")
+    cluster.pause(1)
+    try:
+        for value in values[1:]:
+            sender.start(value)
+        sender.producer.flush(0.3)
+    finally:
+        cluster.resume(1)
+    sender.finish()
+    found = stored(cluster, topic)
+    assert sorted(found) == values
+    assert (found != values) is flagged
+    assert producer_breaks(rule, config) is flagged
+
+
+KEYS = [b"order-%d" % number for number in range(50)]
+
+
+def refunds_before_charges(cluster, topic):
+    """As a group sees them when the consumer of partition 0 is ahead of that of partition 1."""
+    messages = read_all(cluster.bootstrap_servers, topic, partitions=2)
+    first = {}
+    for message in sorted(messages, key=lambda message: message.partition()):
+        first.setdefault(message.key(), message.value())
+    assert len(first) == len(KEYS)
+    return b"refund" in first.values()
+
+
+@proves("mixed-key-hashes")
+def test_two_libraries_split_a_key(cluster, topic_name, rule, flagged):
+    cluster.create_topic(topic_name, partitions=2)
+    config = {} if flagged else {"partitioner": "murmur2_random"}
+    charges = [{"key": key, "value": b"charge"} for key in KEYS]
+    produce(cluster.bootstrap_servers, topic_name, charges, config)
+    with closing(kafka.KafkaProducer(bootstrap_servers=cluster.bootstrap_servers)) as other:
+        for receipt in [other.send(topic_name, b"refund", key) for key in KEYS]:
+            receipt.get(30)
+    assert refunds_before_charges(cluster, topic_name) is flagged
+    found = client_rules(producer=[("librdkafka", config), ("kafka-python", {})])
+    assert (rule in found) is flagged
+
+
+@proves("keys-ignored")
+def test_a_random_partitioner_splits_a_key(cluster, topic_name, rule, flagged):
+    cluster.create_topic(topic_name, partitions=2)
+    config = {"partitioner": "random"} if flagged else {}
+    records = [{"key": key, "value": value} for value in (b"charge", b"refund") for key in KEYS]
+    produce(cluster.bootstrap_servers, topic_name, records, config)
+    assert refunds_before_charges(cluster, topic_name) is flagged
+    assert producer_breaks(rule, config) is flagged
+
+
+def is_skipped_after_a_crash(cluster, topic, library, style, config, expected):
+    bootstrap = cluster.bootstrap_servers
+    produce(bootstrap, topic, [b"paid"])
+    program = Path(__file__).with_name("crashing_consumer.py")
+    command = [sys.executable, program, library, style, bootstrap, topic, json.dumps(config)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        try:
+            assert process.stdout.readline() == b"working\n"
+            allow(lambda: committed_offsets(bootstrap, topic, topic) == [1], expected)
+        finally:
+            process.kill()
+    return unread(cluster, topic) == []
+
+
+@proves("commit-before-work")
+@pytest.mark.parametrize(
+    ("library", "fix"),
+    [("librdkafka", "enable.auto.offset.store"), ("aiokafka", "enable.auto.commit")],
+)
+def test_a_crash_during_the_work_skips_the_record(cluster, topic, library, fix, rule, flagged):
+    config = {} if flagged else {fix: False}
+    assert is_skipped_after_a_crash(cluster, topic, library, "loop", config, flagged) is flagged
+    assert (rule in client_rules(consumer=[(library, config)])) is flagged
+
+
+@proves("auto-commit")
+def test_a_crash_skips_work_that_was_handed_off(cluster, topic, rule, flagged):
+    config = {"enable.auto.commit": flagged}
+    skipped = is_skipped_after_a_crash(cluster, topic, "kafka-python", "pool", config, flagged)
+    assert skipped is flagged
+    assert (rule in client_rules(consumer=[("kafka-python", config)])) is flagged
+
+
+def test_auto_commit_is_only_a_warning_since_a_plain_loop_is_safe(cluster, topic):
+    assert not is_skipped_after_a_crash(cluster, topic, "kafka-python", "loop", {}, False)
+
+
+@proves("offset-reset")
+def test_a_new_group_skips_what_is_there(cluster, topic, rule, flagged):
+    config = {"auto.offset.reset": "latest" if flagged else "earliest"}
+    sender = Sender(cluster, topic)
+    sender.send(b"paid")
+    with closing(group_consumer(cluster.bootstrap_servers, topic, QUICK | config)) as consumer:
+        consumer.subscribe([topic])
+        first = wait_until(lambda: sender.send(b"later") or consumer.poll(0.05))
+    assert first.value() == (b"later" if flagged else b"paid")
+    assert (rule in client_rules(consumer=[("librdkafka", config)])) is flagged
+
+
+@proves("read-uncommitted")
+def test_an_aborted_attempt_is_read_beside_its_retry(cluster, topic, rule, flagged):
+    config = {"isolation.level": "read_uncommitted" if flagged else "read_committed"}
+    sender = Sender(cluster, topic, {"transactional.id": topic})
+    sender.producer.init_transactions(30)
+    for end in (sender.producer.abort_transaction, sender.producer.commit_transaction):
+        sender.producer.begin_transaction()
+        sender.send(b"paid")
+        end(30)
+    found = wait_until(lambda: stored(cluster, topic, config))
+    assert found == [b"paid"] * (2 if flagged else 1)
+    assert (rule in client_rules(consumer=[("librdkafka", config)])) is flagged
+
+
+@proves("poll-interval")
+def test_slow_work_is_done_again(cluster, topic, rule, flagged):
+    config = {
+        "max.poll.interval.ms": 1000 if flagged else 300_000,
+        "session.timeout.ms": 1000 if flagged else 45_000,
+        "heartbeat.interval.ms": 100,
+        "enable.auto.commit": False,
+    }
+    produce(cluster.bootstrap_servers, topic, [b"paid"])
+    with closing(group_consumer(cluster.bootstrap_servers, topic, QUICK | config)) as consumer:
+        consumer.subscribe([topic])
+        message = wait_until(lambda: (m := consumer.poll(0.05)) and not m.error() and m)
+        work_ends = time.monotonic() + 1.5
+
+        def is_put_out():
+            admin = admin_client(cluster.bootstrap_servers)
+            return not admin.describe_consumer_groups([topic])[topic].result(30).members
+
+        wait_until(lambda: time.monotonic() > work_ends and (not flagged or is_put_out()))
+        with suppress(KafkaException):
+            consumer.commit(message, asynchronous=False)
+    assert unread(cluster, topic) == ([b"paid"] if flagged else [])
+    assert (rule in client_rules(consumer=[("librdkafka", config)])) is flagged
+
+
+@proves("lag-near-retention")
+def test_retention_overtakes_a_slow_group(cluster, topic_name, rule, flagged):
+    topic, bootstrap = topic_name, cluster.bootstrap_servers
+    cluster.create_topic(topic, settings={"retention.ms": HOUR_MS * (1 if flagged else 24)})
+    with closing(group_consumer(bootstrap, topic, QUICK)) as consumer:
+        consumer.commit(offsets=[TopicPartition(topic, 0, 0)], asynchronous=False)
+    written_ms = int(time.time() * 1000) - HOUR_MS + 1000
+    Sender(cluster, topic).send(b"paid", timestamp=written_ms)
+    assert (rule in audit("-b", bootstrap, "--topic", topic).rules()) is flagged
+    wait_until(lambda: time.time() * 1000 > written_ms + HOUR_MS)
+    allow(lambda: start_offsets(bootstrap, topic) == [1], flagged)
+    assert (rule in audit("-b", bootstrap, "--topic", topic).errors) is flagged
+    assert unread(cluster, topic) == ([] if flagged else [b"paid"])
