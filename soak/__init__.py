@@ -1,1 +1,1 @@
-"""Long runs of real processes under faults. Each has a make target, and CI runs a small one."""
+"""Long runs of real processes under faults. Each has a make target."""
