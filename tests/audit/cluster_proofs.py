@@ -1,5 +1,6 @@
-"""The proofs that each destroy a cluster of three. They are slow: `make audit-proofs` runs them."""
+"""The proofs that each take a cluster of three. They are slow: `make audit-proofs` runs them."""
 
+import time
 from contextlib import closing
 
 import pytest
@@ -8,17 +9,18 @@ from confluent_kafka.admin import AlterConfigOpType, ConfigEntry, ConfigResource
 
 from floodmark.testing import Cluster
 from harness import wait_until
-from harness.clients import admin_client, group_consumer, take
-from tests.audit.proving import Sender, allow, client_rules, proves
+from harness.clients import admin_client, group_consumer, start_offsets, take
+from tests.audit.proving import QUICK, Sender, allow, client_rules, proves, unread
 from tests.audit.running import audit
 
 TOPIC = "orders"
-SHORT_SESSIONS = {"broker.session.timeout.ms": 1500}
+HOUR_MS = 3_600_000
+HASTY = {"broker.session.timeout.ms": 1500, "log.retention.check.interval.ms": 100}
 
 
 @pytest.fixture
 def cluster():
-    with Cluster(3, SHORT_SESSIONS) as cluster:
+    with Cluster(3, HASTY) as cluster:
         yield cluster
 
 
@@ -178,7 +180,7 @@ def test_a_rack_burns_with_every_copy_in_it(cluster, rule, flagged):
 
 @proves("offsets-topic")
 def test_a_group_starts_over_when_its_coordinator_loses_its_disk(rule, flagged):
-    settings = SHORT_SESSIONS | {"offsets.topic.replication.factor": 1 if flagged else 3}
+    settings = HASTY | {"offsets.topic.replication.factor": 1 if flagged else 3}
 
     def next_record():
         with closing(group_consumer(cluster.bootstrap_servers, "billing")) as consumer:
@@ -197,3 +199,18 @@ def test_a_group_starts_over_when_its_coordinator_loses_its_disk(rule, flagged):
         lose_disks(cluster, cluster.coordinator_of("billing"))
         salvage(cluster, "__consumer_offsets")
         assert next_record() == (b"paid" if flagged else b"shipped")
+
+
+@proves("lag-near-retention")
+def test_retention_overtakes_a_slow_group(cluster, rule, flagged):
+    topic, bootstrap = TOPIC, cluster.bootstrap_servers
+    cluster.create_topic(topic, settings={"retention.ms": HOUR_MS * (1 if flagged else 24)})
+    with closing(group_consumer(bootstrap, topic, QUICK)) as consumer:
+        consumer.commit(offsets=[TopicPartition(topic, 0, 0)], asynchronous=False)
+    written_ms = int(time.time() * 1000) - HOUR_MS + 1000
+    Sender(cluster, topic).send(b"paid", timestamp=written_ms)
+    assert (rule in audit("-b", bootstrap, "--topic", topic).rules()) is flagged
+    wait_until(lambda: time.time() * 1000 > written_ms + HOUR_MS)
+    allow(lambda: start_offsets(bootstrap, topic) == [1], flagged)
+    assert (rule in audit("-b", bootstrap, "--topic", topic).errors) is flagged
+    assert unread(cluster, topic) == ([] if flagged else [b"paid"])

@@ -5,12 +5,13 @@ import json
 import tempfile
 
 import pytest
-from confluent_kafka import Producer
+from confluent_kafka import Producer, TopicPartition
 
 from harness import wait_until
-from harness.clients import TIMEOUT_S, read_all
+from harness.clients import TIMEOUT_S, group_consumer, produce, read_all, take
 from tests.audit.running import audit
 
+QUICK = {"fetch.wait.max.ms": 10, "log_level": 0}
 _GRACE_S = 0.5
 
 
@@ -49,6 +50,14 @@ def allow(condition, expected):
 
 def stored(cluster, topic, config=None):
     return [m.value() for m in read_all(cluster.bootstrap_servers, topic, config=config)]
+
+
+def unread(cluster, topic):
+    """What the next member of the topic's group gets, up to a record that is written now."""
+    produce(cluster.bootstrap_servers, topic, [b"last"])
+    with contextlib.closing(group_consumer(cluster.bootstrap_servers, topic, QUICK)) as consumer:
+        consumer.assign([TopicPartition(topic, 0)])
+        return list(iter(lambda: take(consumer, 1)[0].value(), b"last"))
 
 
 class Sender:

@@ -247,6 +247,7 @@ REFUSED = {
     "control.yml": (f"acks: 1\npassword: {SECRET}\x07", "line 2"),
     "loop.yml": ("acks: 1\na: &a [*a]", "line 2: it is nested too deeply"),
     "bomb.yml": (BOMB, "with its aliases expanded"),
+    "deep.yml": ("[" * 100 + "]" * 100, "line 1: it is nested too deeply"),
     "deep.json": ('{"a":' * 5000, "nested too deeply"),
     "twice.json": ('{"acks": 1,\n"acks": 0}', "line 2: acks has another value"),
     "broken.json": (f'{{"acks": 1,\n"password": {SECRET}}}', "line 2: it is not JSON"),

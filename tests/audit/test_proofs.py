@@ -1,6 +1,6 @@
 """Each rule about a client is right: its harm happens with the setting, and not with the fix.
 
-The proofs that destroy a cluster are in cluster_proofs.py.
+The proofs about brokers and topics are in cluster_proofs.py.
 """
 
 import json
@@ -12,7 +12,7 @@ from pathlib import Path
 
 import kafka
 import pytest
-from confluent_kafka import KafkaException, TopicPartition
+from confluent_kafka import KafkaException
 
 from floodmark.audit.model import Risk
 from floodmark.audit.rules import RULES
@@ -24,15 +24,9 @@ from harness.clients import (
     group_consumer,
     produce,
     read_all,
-    start_offsets,
-    take,
 )
 from tests.audit import cluster_proofs
-from tests.audit.proving import Sender, allow, client_rules, proves, stored
-from tests.audit.running import audit
-
-HOUR_MS = 3_600_000
-QUICK = {"fetch.wait.max.ms": 10, "log_level": 0}
+from tests.audit.proving import QUICK, Sender, allow, client_rules, proves, stored, unread
 
 
 def test_every_rule_that_claims_a_harm_has_a_proof():
@@ -44,8 +38,7 @@ def test_every_rule_that_claims_a_harm_has_a_proof():
 
 @pytest.fixture(scope="module")
 def cluster():
-    settings = {"group.min.session.timeout.ms": 500, "log.retention.check.interval.ms": 100}
-    with Cluster(settings=settings) as cluster:
+    with Cluster(settings={"group.min.session.timeout.ms": 500}) as cluster:
         yield cluster
 
 
@@ -53,14 +46,6 @@ def cluster():
 def topic(cluster, topic_name):
     cluster.create_topic(topic_name)
     return topic_name
-
-
-def unread(cluster, topic):
-    """What the next member of the topic's group gets, up to a record that is written now."""
-    produce(cluster.bootstrap_servers, topic, [b"last"])
-    with closing(group_consumer(cluster.bootstrap_servers, topic, QUICK)) as consumer:
-        consumer.assign([TopicPartition(topic, 0)])
-        return list(iter(lambda: take(consumer, 1)[0].value(), b"last"))
 
 
 def producer_breaks(rule, config):
@@ -241,18 +226,3 @@ def test_slow_work_is_done_again(cluster, topic, rule, flagged):
             consumer.commit(message, asynchronous=False)
     assert unread(cluster, topic) == ([b"paid"] if flagged else [])
     assert (rule in client_rules(consumer=[("librdkafka", config)])) is flagged
-
-
-@proves("lag-near-retention")
-def test_retention_overtakes_a_slow_group(cluster, topic_name, rule, flagged):
-    topic, bootstrap = topic_name, cluster.bootstrap_servers
-    cluster.create_topic(topic, settings={"retention.ms": HOUR_MS * (1 if flagged else 24)})
-    with closing(group_consumer(bootstrap, topic, QUICK)) as consumer:
-        consumer.commit(offsets=[TopicPartition(topic, 0, 0)], asynchronous=False)
-    written_ms = int(time.time() * 1000) - HOUR_MS + 1000
-    Sender(cluster, topic).send(b"paid", timestamp=written_ms)
-    assert (rule in audit("-b", bootstrap, "--topic", topic).rules()) is flagged
-    wait_until(lambda: time.time() * 1000 > written_ms + HOUR_MS)
-    allow(lambda: start_offsets(bootstrap, topic) == [1], flagged)
-    assert (rule in audit("-b", bootstrap, "--topic", topic).errors) is flagged
-    assert unread(cluster, topic) == ([] if flagged else [b"paid"])

@@ -77,6 +77,7 @@ def read_dotenv(file: str, text: str) -> list[Leaf]:
     # Compose and shells take continuation lines and `KEY: value`, which the library does not.
     text = re.sub(r"(?m)^(?![ \t]*#)(?:.*\\\n)+.*", joined, text)
     text = re.sub(r"(?m)^([ \t]*(?:export[ \t]+)?[\w.-]+)[ \t]*:", r"\1=", text)
+    text = re.sub(r"[^\S\n]{80,}", " ", text)  # The library's time is quadratic in such a run.
     leaves = []
     for binding in parse_stream(io.StringIO(text)):
         source = binding.original.string

@@ -17,6 +17,8 @@ from floodmark.audit.model import Unreadable
 
 KeyPath = tuple[str, ...]
 
+# These loaders build no objects and convert nothing, so `no` and `-1` stay as written.
+_LOADER = yaml.CBaseLoader if yaml.__with_libyaml__ else yaml.BaseLoader
 _NODES_MAX = 200_000
 _DEPTH_MAX = 40
 _TOO_DEEP = "it is nested too deeply, or an alias refers to itself."
@@ -29,8 +31,8 @@ def read_yaml(file: str, text: str) -> list[list[Leaf]]:
     text = re.sub(r"(?m)(?<=[:-] )@([\w.-]+)@", r"${\1}", text)
     text = re.sub(r"(?m)(?<![ \t])[ \t]++$|(?<=:)\t+", " ", text)  # Tabs that only PyYAML minds.
     try:
-        # This loader builds no objects and converts nothing, so `no` and `-1` stay as written.
-        roots = list(yaml.compose_all(text, yaml.BaseLoader))
+        _check_depth(file, text)
+        roots = list(yaml.compose_all(text, _LOADER))
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         if error.context_mark and "quoted" in (error.context or ""):
@@ -38,12 +40,23 @@ def read_yaml(file: str, text: str) -> list[list[Leaf]]:
         problem = "it is not YAML; check the indentation (no tabs), quotes and aliases."
         raise Unreadable(f"{file}, line {mark.line + 1 if mark else 1}", problem) from None
     except yaml.reader.ReaderError as error:
-        line = text.count("\n", 0, error.position) + 1
+        line = text.partition(chr(error.character))[0].count("\n") + 1
         raise Unreadable(f"{file}, line {line}", "remove the control character.") from None
-    except (RecursionError, ValueError, OverflowError):
-        raise Unreadable(file, "it is nested too deeply, or has a bad escape.") from None
+    except (ValueError, OverflowError):
+        raise Unreadable(file, "it has an escape that is no character.") from None
     walk = _YamlWalk(file)
     return [list(walk.leaves(root, (), 1)) for root in roots]
+
+
+def _check_depth(file: str, text: str) -> None:
+    """Before the tree is built, since libyaml's binding would overflow the stack."""
+    depth = 0
+    for event in yaml.parse(text, _LOADER):
+        depth += isinstance(event, yaml.CollectionStartEvent)
+        depth -= isinstance(event, yaml.CollectionEndEvent)
+        if depth > _DEPTH_MAX:
+            mark = event.start_mark
+            raise Unreadable(f"{file}, line {mark.line + 1 if mark else 1}", _TOO_DEEP)
 
 
 class _YamlWalk:
