@@ -32,6 +32,7 @@ from floodmark.replication.serving import Fetch
 from floodmark.replication.throttle import Throttle
 from floodmark.server.apis import produce
 from floodmark.server.broker import Broker
+from floodmark.server.holdups import Holdups
 from floodmark.storage import cleanable, log_recovery, recovery, retention
 from floodmark.storage.compaction import Compaction
 from floodmark.storage.cuts import Cuts
@@ -81,7 +82,10 @@ BUGS = {
     "high watermark moves below the minimum": Edit(
         Leadership.committed_offset, "if not self.has_quorum:", "if False:"
     ),
-    "writes taken below the minimum": Edit(Replica._write, "if needs_quorum and", "if False and"),
+    "writes taken below the minimum": Edit(Replica._write, "if needs_quorum:", "if False:"),
+    "batch behind a refused one is out of order": Edit(
+        Holdups.error_for, "return earlier", "return code"
+    ),
     "consumers read to the log end": Edit(
         Fetch._end_offset, "else log.high_watermark", "else log.end_offset"
     ),

@@ -2,7 +2,10 @@
 
 import asyncio
 
-from tests.simulation.driver import NO_LAG_LIMIT, A, B, C, batch, story
+from floodmark.protocol.errors import ErrorCode
+from floodmark.protocol.messages import produce
+from simulation.clients import Client
+from tests.simulation.driver import NO_LAG_LIMIT, TOPIC, A, B, C, batch, story
 
 
 def paid():
@@ -41,6 +44,28 @@ async def test_retry_of_a_truncated_batch_is_no_duplicate(play):
     await play.until_leads(A)
     assert await play.send(A, paid()) == 1
     await play.ends_with("m1", "paid")
+
+
+@story("batch behind a refused one is out of order")
+async def test_batches_behind_a_refused_one_get_its_error_and_a_real_gap_still_shows(play):
+    client = Client(play.cluster, "producer")
+
+    async def send(sequence):
+        data = [produce.PartitionProduceData(0, batch(f"m{sequence}", 7, sequence))]
+        topics = [produce.TopicProduceData(TOPIC, partition_data=data)]
+        response = await client.call(A, produce.ProduceRequest(None, -1, 500, topics), 11)
+        return ErrorCode(response.responses[0].partition_responses[0].error_code).name
+
+    assert await send(0) == "NONE"
+    play.kill(B, C)
+    await play.until_isr(A)
+    assert [await send(1), await send(2)] == ["NOT_ENOUGH_REPLICAS"] * 2
+    await play.start(B, C)
+    await play.settle()
+    answers = [await send(3) for _ in range(5)]
+    assert answers == ["NOT_ENOUGH_REPLICAS"] * 4 + ["OUT_OF_ORDER_SEQUENCE_NUMBER"]
+    assert await send(1) == "NONE"
+    await play.ends_with("m0", "m1")
 
 
 @story("not-leader error after an append", settings=NO_LAG_LIMIT)

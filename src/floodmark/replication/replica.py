@@ -23,6 +23,7 @@ from floodmark.replication.throttle import is_listed
 from floodmark.replication.transactions import Ticket
 from floodmark.runtime.environment import Clock
 from floodmark.storage.log import Log, LogPolicy
+from floodmark.storage.producers import WrittenBatch
 from floodmark.storage.reading import Span
 from floodmark.storage.storage import Storage
 
@@ -199,7 +200,7 @@ class Replica:
             producers = log.producers
             if header.base_sequence < 0:
                 producers.check_epoch(header.producer_id, header.producer_epoch)
-            elif original := producers.check(header, ever_written=log.end_offset > 0):
+            elif original := self._check_sequence(leadership, header, needs_quorum):
                 return header._replace(
                     base_offset=original.base_offset, max_timestamp=original.max_timestamp
                 )
@@ -215,6 +216,24 @@ class Replica:
         header = self._write(leadership, build_marker(marker, now_ms), now_ms, True, marker)
         return header.end_offset
 
+    def _check_sequence(
+        self, leadership: Leadership, header: BatchHeader, needs_quorum: bool
+    ) -> WrittenBatch | None:
+        try:
+            return self.log.producers.check(header, ever_written=self.log.end_offset > 0)
+        except KafkaError:
+            # A batch behind one that lacked a quorum must get the same answer. Told that it is
+            # out of order, librdkafka takes a new epoch, and its retries elsewhere are duplicated.
+            if needs_quorum:
+                self._check_quorum(leadership)
+            raise
+
+    def _check_quorum(self, leadership: Leadership) -> None:
+        if not leadership.has_quorum:
+            state = self.state
+            reason = f"{self} has {len(state.isr)} replicas in sync, and needs {state.min_isr}."
+            raise KafkaError(ErrorCode.NOT_ENOUGH_REPLICAS, reason)
+
     def _write(
         self,
         leadership: Leadership,
@@ -223,10 +242,8 @@ class Replica:
         needs_quorum: bool,
         marker: Marker | None = None,
     ) -> BatchHeader:
-        if needs_quorum and not leadership.has_quorum:
-            state = self.state
-            reason = f"{self} has {len(state.isr)} replicas in sync, and needs {state.min_isr}."
-            raise KafkaError(ErrorCode.NOT_ENOUGH_REPLICAS, reason)
+        if needs_quorum:
+            self._check_quorum(leadership)
         header = batches.place(batch, self.log.end_offset, leadership.epoch)
         self.log.append(batch, (header,), now_ms)
         if marker:

@@ -31,6 +31,7 @@ from floodmark.runtime.network import Listener
 from floodmark.runtime.tasks import TaskScope
 from floodmark.server.connection import Connection
 from floodmark.server.deadlines import Deadlines
+from floodmark.server.holdups import Holdups
 from floodmark.storage.directory import Identity
 from floodmark.storage.storage import Storage, StorageOptions, open_storage
 
@@ -91,6 +92,7 @@ class Broker:
         self.connections: dict[Connection, None] = {}
         self.fetch_sessions = FetchSessions(environment)
         self.deadlines = Deadlines(environment.clock)
+        self.holdups = Holdups()
         #: Whether it has registered, and so has owned up to any data that it may have lost.
         self.has_joined = False
         self.ready = asyncio.Event()

@@ -223,7 +223,12 @@ def _refuse(
     error: KafkaError,
     whole: ProduceResponse,
 ) -> PartitionProduceResponse:
-    code, partition = error.code, data.index
+    partition, key = data.index, topic.topic_id if call.version >= 13 else topic.name
+    if data.records and len(data.records) >= batches.HEADER_BYTES:
+        place, header = (call.connection, key, partition), batches.read_header(data.records)
+        if (code := call.broker.holdups.error_for(place, header, error.code)) != error.code:
+            error = KafkaError(code, "An earlier batch was refused. Send both again.")
+    code = error.code
     if code == ErrorCode.KAFKA_STORAGE_ERROR and call.version < 4:
         code = ErrorCode.NOT_LEADER_OR_FOLLOWER  # Such clients do not know that it is retriable.
     answer = PartitionProduceResponse(partition, code, -1, error_message=error.message)
@@ -231,7 +236,6 @@ def _refuse(
         answer.log_start_offset = _leader(call, topic, data).log.start_offset
     if isinstance(error, BadRecords):
         answer.record_errors = [BatchIndexAndErrorMessage(i, error.message) for i in error.indexes]
-    key = topic.topic_id if call.version >= 13 else topic.name
     if found := current_leader(call.broker.view.image, key, partition, error.code):
         leader, epoch = found
         answer.current_leader = LeaderIdAndEpoch(leader.node_id, epoch)
