@@ -61,6 +61,17 @@ def test_consumers_that_read_uncommitted_get_aborted_messages(short_run, topics_
     assert kept in done.stdout
 
 
+def test_offsets_that_the_client_makes_up_under_acks_0_are_no_conflict(short_run):
+    long_batches = ("--rate", 6000, "--producers", 1, "--partitions", 1, "-X", "linger.ms=400")
+
+    done = short_run("--json", "-X", "acks=0", *long_batches)
+
+    result = json.loads(done.stdout)
+    assert result["acknowledged"] > 0
+    assert result["conflicting_offsets"] == 0
+    assert "Idempotence was off" in result["notes"][0]
+
+
 def test_a_run_whose_messages_are_all_refused_is_inconclusive(short_run):
     done = short_run(
         "--json", "--rate", 20, "--message-bytes", 5000, "--set", "max.message.bytes=1000"
@@ -101,7 +112,7 @@ def test_chaos_strikes_a_cluster_of_its_own():
     done = verify("--chaos", "--seed", 32, "--duration", 3, "--rate", 200, "--json")
 
     result = json.loads(done.stdout)
-    assert (result["verdict"], result["replicas"], result["seed"]) == ("pass", 3, 32), result
+    assert (result["verdict"], result["replicas"], result["seed"]) == ("pass", 3, 32), done.stdout
     assert result["faults"][0]["text"].startswith("Cut the power of every broker")
 
 

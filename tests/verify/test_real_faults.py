@@ -53,7 +53,7 @@ def test_a_dropped_acknowledgement_duplicates_only_without_idempotence(cluster):
     assert (duplicating["verdict"], duplicating["lost"]) == ("fail", 0)
     assert duplicating["duplicated"] > 0
     assert duplicating["topic_kept"]
-    assert safe["verdict"] == "pass", safe
+    assert safe["verdict"] == "pass", str(safe)
 
 
 def test_a_leader_that_dies_ahead_of_its_followers_loses_only_when_relaxed(cluster):
@@ -80,7 +80,7 @@ def test_a_leader_that_dies_ahead_of_its_followers_loses_only_when_relaxed(clust
     assert losing["verdict"] == "fail"
     assert losing["lost"] > 0
     assert [fault["text"] for fault in losing["faults"]] == ["kill the leader"]
-    assert safe["verdict"] == "pass", safe
+    assert safe["verdict"] == "pass", str(safe)
 
 
 def test_what_was_deleted_on_purpose_is_not_called_lost(cluster):

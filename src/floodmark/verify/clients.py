@@ -24,7 +24,9 @@ _COMMON = {
     "topic.metadata.refresh.interval.ms": 2000,
     "socket.connection.setup.timeout.ms": 5000,
 }
-_PRODUCER = {"acks": "all", "message.timeout.ms": 30_000, "socket.timeout.ms": SOCKET_TIMEOUT_MS}
+# Sends never time out. When one does, librdkafka takes a new epoch and sends those behind it
+# again under new sequence numbers, which makes duplicates that no broker can recognise.
+_PRODUCER = {"acks": "all", "message.timeout.ms": 0, "socket.timeout.ms": SOCKET_TIMEOUT_MS}
 # librdkafka fits the other time-outs to this one.
 _TRANSACTIONAL = {"transaction.timeout.ms": 20_000}
 _CONSUMER = {

@@ -40,6 +40,7 @@ class Sender:
         self._due_s = number / plan.rate
         self._partitions = itertools.islice(itertools.cycle(range(plan.partitions)), number, None)
         self._max_pending = max(1, min(_MAX_PENDING, _MAX_PENDING_BYTES // plan.message_bytes))
+        self._next_made_up: dict[int, int] = {}
         self._troubled = False
         self._broken = False
         self._stopping = threading.Event()
@@ -101,13 +102,23 @@ class Sender:
 
     def _delivered(self, send: Send, error: KafkaError | None, message: Message) -> None:
         if error is None:
-            # There is no offset with acks=0, nor after some retries.
-            offset = message.offset()
-            known = NO_OFFSET if offset is None else max(offset, NO_OFFSET)
-            self._recorder.settled(send, Outcome.ACKNOWLEDGED, known)
+            self._recorder.settled(send, Outcome.ACKNOWLEDGED, self._offset(send, message))
             return
         certain = isinstance(judge(self._clients.name, error, True, ""), DeliveryFailed)
         self._unacknowledged(send, Outcome.FAILED if certain else Outcome.UNKNOWN, words(error))
+
+    def _offset(self, send: Send, message: Message) -> int:
+        """A batch gets no offset with acks=0, nor after some retries. librdkafka numbers its
+        messages all the same, up from a negative mark, and a long one counts through zero.
+        """
+        offset = message.offset()
+        if offset is None or offset < 0:
+            self._next_made_up[send.partition] = 0
+        elif self._next_made_up.pop(send.partition, None) == offset:
+            self._next_made_up[send.partition] = offset + 1
+        else:
+            return offset
+        return NO_OFFSET
 
     def _unacknowledged(self, send: Send, outcome: Outcome, cause: str) -> None:
         self._troubled = True
