@@ -155,7 +155,8 @@ OTHER_CONSUMER = _names(
 )
 OTHER_CLIENT = _names(
     """bootstrap.servers metadata.broker.list client.id security.protocol sasl.mechanism
-    sasl.mechanisms sasl.username sasl.jaas.config ssl.ca.location ssl.truststore.location"""
+    sasl.mechanisms sasl.username sasl.jaas.config ssl.ca.location ssl.truststore.location
+    sasl.password ssl.certificate.location ssl.key.location"""
 )
 OTHER_BROKER = _names(
     """node.id broker.id listeners advertised.listeners zookeeper.connect controller.quorum.voters
@@ -170,11 +171,23 @@ COMMON_WORDS = _names(
     heartbeat.interval.ms max.poll.interval partitioner batch.size compression.type group.id
     client.id security.protocol"""
 )
+#: What people write for a setting. No client takes these, though a program may pass them on.
+NEAR_MISSES = {
+    "ack": "acks",
+    "idempotence": "enable.idempotence",
+    "idempotency": "enable.idempotence",
+    "idempotent": "enable.idempotence",
+    "auto.commit": "enable.auto.commit",
+    "auto.commit.enable": "enable.auto.commit",
+    "auto.commit.enabled": "enable.auto.commit",
+    "offset.reset": "auto.offset.reset",
+}
 LIBRDKAFKA_ONLY = _names(
     """request.required.acks message.send.max.retries max.in.flight enable.auto.offset.store
     partitioner compression.codec message.timeout.ms queue.buffering.max.ms batch.num.messages
     queue.buffering.max.messages fetch.wait.max.ms enable.partition.eof metadata.broker.list
-    sasl.mechanisms sasl.username ssl.ca.location"""
+    sasl.mechanisms sasl.username sasl.password ssl.ca.location ssl.certificate.location
+    ssl.key.location"""
 )
 JAVA_ONLY = _names(
     """key.serializer value.serializer key.deserializer value.deserializer partitioner.class

@@ -52,10 +52,13 @@ class ClientFiles:
             reading = Reading(document, self.variables, self.notes, spring.is_spring(document))
             find = _spring_clients if reading.is_spring else _section_clients
             found += find(role, label, reading)
+            self._note_near_misses(role, document)
             if any(leaf.words[:3] == ("spring", "cloud", "stream") for leaf in document.leaves):
                 self.notes.append(f"{file}: the defaults of Spring Cloud Stream are not applied.")
         if not found:
             raise Unreadable(file, f"it has no setting of a Kafka {role}.")
+        if not any(one.is_certain or one.reading.is_spring for one in found):
+            self.notes.append(f"{file}: it sets nothing for a {role}, so the defaults were judged.")
         found = [one for one in found if one.is_certain] or found
         return [self._client(role, one, library) for one in found]
 
@@ -68,13 +71,40 @@ class ClientFiles:
             raise Unreadable(file, f"it has more than {_CLIENTS_MAX} documents or services.")
         has_spring_keys = any(leaf.words[:1] == ("spring",) for d in documents for leaf in d.leaves)
         if has_spring_keys and documents[0].syntax is not Syntax.SERVICE:
-            for run, active in spring.profiles(documents, self.profiles, self.notes):
+            documents += self._profile_documents(file, documents)
+            for run, active in spring.profiles(file, documents, self.profiles, self.notes):
                 if active:
                     yield run, spring.merged(active)
         elif documents and documents[0].syntax is Syntax.PROPERTIES:
             yield "", spring.merged(documents)
         else:
             yield from (("", document) for document in documents)
+
+    def _profile_documents(self, file: str, documents: Sequence[Document]) -> list[Document]:
+        """Spring reads an active profile's own file on top of the main one."""
+        beside = spring.profile_files(file)
+        added: list[Document] = []
+        for profile in spring.switched_on(documents, self.profiles):
+            for other in beside.pop(profile, ()):
+                self.notes.append(f"{other}: read on top of {file}.")
+                added += read_file(other, self.notes)
+        if len(added) > _CLIENTS_MAX:
+            raise Unreadable(file, f"its profiles have more than {_CLIENTS_MAX} documents.")
+        if beside:
+            self.notes.append(
+                f"{file}: other profiles have files of their own. "
+                f"Use --profile for {', '.join(sorted(beside))}."
+            )
+        return added
+
+    def _note_near_misses(self, role: str, document: Document) -> None:
+        for entry in named_leaves(document.leaves, _NAMES[role] | vocabulary.NEAR_MISSES.keys()):
+            meant = vocabulary.NEAR_MISSES.get(entry.spelling)
+            words = [w for w in entry.prefix if w != "enable" and not _FILLER.fullmatch(w)]
+            if meant in _NAMES[role] and (not words or _ABOUT_KAFKA.search(words[-1])):
+                self.notes.append(
+                    f"{entry.leaf.place}: this key was passed over; did you mean {meant}?"
+                )
 
     def _client(self, role: str, found: _Found, named: Library | None) -> Client:
         library = self._library(found, named)
@@ -100,14 +130,24 @@ class ClientFiles:
                 return named if named.name == "spring" else Library("spring", core=named)
             guess, reason = "spring", "it has spring.kafka keys"
         elif named:
+            if named.name == "java" and not named.is_before(5) and named.version:
+                self.notes.append(
+                    f"{named} was judged as the newest. If that is Confluent's number, give "
+                    "Apache Kafka's: Confluent's 5 and 6 are Kafka 2, with weaker defaults."
+                )
             return named
         else:
-            guess, reason = _guess([entry for layer in found.layers for entry in layer])
+            # A file's producer and consumer use one library, so either may tell it.
+            guess, reason = (
+                _guess([entry for layer in found.layers for entry in layer])
+                or _guess([e for each in _sections(found.reading.document).values() for e in each])
+                or ("java", "nothing in it tells the client; other clients have weaker defaults")
+            )
         self.notes.append(f"{file}: assumed the newest {guess}, since {reason}. See --client.")
         return Library(guess)
 
 
-def _guess(entries: Sequence[Named]) -> tuple[str, str]:
+def _guess(entries: Sequence[Named]) -> tuple[str, str] | None:
     spellings = {entry.spelling for entry in entries}
     for entry in entries:
         is_keyword = entry.leaf.path[-1] == entry.spelling.replace(".", "_")
@@ -119,7 +159,9 @@ def _guess(entries: Sequence[Named]) -> tuple[str, str]:
     ):
         if telling := spellings & names:
             return library, f"it has {min(telling)}"
-    return "java", "nothing in it tells the client"
+    if any(entry.prefix[-3:] == ("default", "topic", "config") for entry in entries):
+        return "librdkafka", "it has default.topic.config"
+    return None
 
 
 def _spring_clients(role: str, label: str, reading: Reading) -> Iterator[_Found]:

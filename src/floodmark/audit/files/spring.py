@@ -29,17 +29,34 @@ def base_file(file: str) -> str | None:
     return None
 
 
+def profile_files(file: str) -> dict[str, list[str]]:
+    """The likes of `application-prod.yml` beside an `application.yml`, from the weakest up."""
+    path = Path(file)
+    found: dict[str, list[str]] = {}
+    if path.stem == "application":
+        for suffix in (".yaml", ".yml", ".properties"):
+            for other in sorted(path.parent.glob(f"application-*{suffix}")):
+                found.setdefault(other.stem.removeprefix("application-"), []).append(str(other))
+    return found
+
+
+def switched_on(documents: Sequence[Document], chosen: Sequence[str]) -> list[str]:
+    """The profiles that the user or the main file switches on, from the weakest up."""
+    run = list(chosen or _active(documents[0]) or ["default"])
+    return [*sorted(_with_groups(documents[0], run) - set(run)), *run]
+
+
 def profiles(
-    documents: Sequence[Document], chosen: Sequence[str], notes: list[str]
+    file: str, documents: Sequence[Document], chosen: Sequence[str], notes: list[str]
 ) -> Iterator[tuple[str, list[Document]]]:
     """Each way to run the application: a name for it, and its documents from the weakest up."""
-    file = documents[-1].file
     conditions = [_condition(document) for document in documents]
     known = sorted({name for text in conditions for name in re.findall(r"[\w.-]+", text)})
     if len(known) > _PROFILES_MAX:
         raise Unreadable(file, f"it has more than {_PROFILES_MAX} profiles.")
-    if chosen and known and not set(chosen) & set(known):
-        raise Unreadable(file, f"it has no profile {chosen[0]}, only {', '.join(known)}.")
+    if chosen and known and not set(chosen) & {*known, *profile_files(file), "default"}:
+        problem = f"it has no profile {chosen[0]}, only {', '.join(known)}."
+        raise Unreadable(file, f"{problem} For none of them, give --profile default.")
     if not chosen and file != documents[0].file:
         chosen = [Path(file).stem.removeprefix("application-")]
     if not chosen:

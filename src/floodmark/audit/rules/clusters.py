@@ -90,7 +90,8 @@ def no_sync(setup: Setup) -> Iterator[Fault]:
             name, fix = "durability", "Set durability=strict."
         else:
             name = "flush.messages"
-            fix = f"Set {settings[name].name}=1, or keep replicas on separate power supplies."
+            spread = "keep 3 replicas" if is_single else "keep replicas"
+            fix = f"Set {settings[name].name}=1, or {spread} on separate power supplies."
         is_error = is_single and settings.text("auto.create.topics.enable") != "false"
         yield _fault(topic, name, why, fix, is_error)
 
