@@ -5,13 +5,14 @@ Aliases are resolved first, so that no spelling of a setting gets past its rule.
 
 import difflib
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from confluent_kafka import Consumer, KafkaException, Producer
 
 from floodmark.client.errors import ConfigError
 
+Bootstrap = str | Sequence[str]
 Config = Mapping[str, Any]
 
 _ALIASES = {
@@ -104,7 +105,7 @@ _COMMON_NAMES = [
 _LAST = "floodmark.end.of.settings"
 
 
-def producer_config(bootstrap: str, config: Config | None = None) -> dict[str, Any]:
+def producer_config(bootstrap: Bootstrap, config: Config | None = None) -> dict[str, Any]:
     given = _canonical(config)
     _enforce(_PRODUCER_RULES, given)
     settings = {**_PRODUCER_DEFAULTS, **_with_arguments(given, bootstrap)}
@@ -112,7 +113,9 @@ def producer_config(bootstrap: str, config: Config | None = None) -> dict[str, A
     return settings
 
 
-def consumer_config(bootstrap: str, group: str, config: Config | None = None) -> dict[str, Any]:
+def consumer_config(
+    bootstrap: Bootstrap, group: str, config: Config | None = None
+) -> dict[str, Any]:
     if not isinstance(group, str) or not group.strip():
         raise ConfigError("The group needs a name.")
     given = _canonical(config)
@@ -166,13 +169,22 @@ def _enforce(rules: list[_Rule], settings: Config) -> None:
             raise ConfigError(f"{name}={settings[name]} is refused: {reason}. Drop the setting.")
 
 
-def _with_arguments(settings: dict[str, Any], bootstrap: str) -> dict[str, Any]:
-    if not isinstance(bootstrap, str) or not bootstrap.strip(", \t\r\n"):
-        raise ConfigError("bootstrap is text such as 'localhost:9092', or several with commas.")
-    if settings.get("bootstrap.servers", bootstrap) != bootstrap:
+def _with_arguments(settings: dict[str, Any], bootstrap: Bootstrap) -> dict[str, Any]:
+    if not (servers := _servers(bootstrap)):
+        raise ConfigError(
+            "bootstrap is text such as 'localhost:9092', or several, with commas or in a list."
+        )
+    if _servers(settings.get("bootstrap.servers", bootstrap)) != servers:
         raise ConfigError("bootstrap.servers differs from the bootstrap argument. Drop it.")
-    servers = [server.strip() for server in bootstrap.split(",") if server.strip()]
-    return {**settings, "bootstrap.servers": ",".join(servers)}
+    return {**settings, "bootstrap.servers": servers}
+
+
+def _servers(given: object) -> str:
+    """As librdkafka takes them. Empty unless they are text, or a sequence of it."""
+    parts = [given] if isinstance(given, str) else given
+    if not isinstance(parts, Sequence) or not all(isinstance(part, str) for part in parts):
+        return ""
+    return ",".join(filter(None, map(str.strip, ",".join(parts).split(","))))
 
 
 def _check_with_librdkafka(kind: Callable[[dict[str, Any]], object], settings: Config) -> None:

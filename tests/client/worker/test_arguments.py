@@ -23,10 +23,6 @@ def worker(**options):
     ("options", "words"),
     [
         ({"config": {"enable.auto.commit": True}}, "enable.auto.commit is refused"),
-        (
-            {"config": {"enable.auto.commit": "true", "enable.auto.offset.store": False}},
-            "enable.auto.commit is refused",
-        ),
         ({"config": {"enable.partition.eof": "False"}}, "lag would not reach 0"),
         (
             {"config": {"partition.assignment.strategy": "range"}, "assignor": "roundrobin"},
@@ -55,6 +51,17 @@ def test_a_bad_argument_is_refused(options, words):
         worker(**options)
 
 
+def test_auto_commit_without_storing_leaves_the_commits_to_the_worker(rig):
+    rig.create().send_numbers(range(3))
+    config = {"enable.auto.commit": True, "enable.auto.offset.store": False}
+    config["auto.commit.interval.ms"] = 10
+    running = rig.start(lambda message: message.offset == 1 and rig.gate.wait(), config=config)
+    rig.wait_for_commit(1)
+    rig.gate.set()
+    rig.wait_for_commit(3)
+    running.stop()
+
+
 def test_a_retry_needs_an_attempt():
     with pytest.raises(ConfigError, match="attempts"):
         Retry(attempts=0)
@@ -63,6 +70,15 @@ def test_a_retry_needs_an_attempt():
 def test_an_unreachable_cluster_is_reported():
     with pytest.raises(ClusterUnavailable, match=r"No broker answers at 127.*refused"):
         worker(connect_timeout=0.1).run()
+
+
+def test_servers_may_come_in_a_list():
+    servers = [f"127.0.0.1:{free_port()}" for _ in range(2)]
+    with pytest.raises(ClusterUnavailable, match=f"at {','.join(servers)}: "):
+        Worker(servers, group="g", topics="t", handler=print, connect_timeout=0.1).run()
+    for bad in ([], [("127.0.0.1", 1)], b"127.0.0.1:1", None):
+        with pytest.raises(ConfigError, match="bootstrap is"):
+            Worker(bad, group="g", topics="t", handler=print)
 
 
 def test_a_stop_before_the_run_is_not_forgotten():

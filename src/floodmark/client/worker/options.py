@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Literal
 
-from floodmark.client.config import Config, consumer_config, is_true
+from floodmark.client.config import Bootstrap, Config, consumer_config, is_true
 from floodmark.client.dead_letters import ledger_topic
 from floodmark.client.errors import ConfigError
 from floodmark.client.inbox.interface import Inbox
@@ -60,7 +60,7 @@ def wait_after(failures: int, retry: Retry) -> float:
 
 @dataclass(kw_only=True)
 class Options:
-    bootstrap: str
+    bootstrap: Bootstrap
     group: str
     topics: list[str]
     handler: Callable[..., Any]
@@ -187,8 +187,9 @@ class Options:
     def _read_config(self) -> None:
         settings = consumer_config(self.bootstrap, self.group, self.config)
         given = {name.strip().removeprefix("topic.") for name in self.config or {}}
-        if is_true(settings["enable.auto.commit"]):
-            raise ConfigError("enable.auto.commit is refused: a worker commits what is finished.")
+        self.bootstrap = settings["bootstrap.servers"]
+        # Without automatic storing it asks for regular commits of finished work, as a worker makes.
+        settings["enable.auto.commit"] = False
         if not is_true(settings.get("enable.partition.eof", True)):
             raise ConfigError("enable.partition.eof=false is refused: lag would not reach 0.")
         #: Where to go on when an offset has left the log; None to stop.

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from floodmark.client.config import Config
+from floodmark.client.config import Bootstrap, Config
 from floodmark.client.errors import ClientError, ConfigError
 from floodmark.client.inbox.interface import Inbox
 from floodmark.client.worker.health import Health
@@ -33,7 +33,7 @@ class Worker:
 
     def __init__(
         self,
-        bootstrap: str,
+        bootstrap: Bootstrap,
         *,
         group: str,
         topics: Iterable[str],
