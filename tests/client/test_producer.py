@@ -111,6 +111,17 @@ def test_a_full_queue_never_blocks_an_event_loop(bootstrap, topic):
     assert asyncio.run(main()) == [1, 2]
 
 
+def test_tasks_that_wait_for_room_keep_their_order(bootstrap, topic):
+    sent = [b"%d" % n for n in range(20)]
+
+    async def main():
+        async with Producer([bootstrap], config={"queue.buffering.max.messages": 3}) as producer:
+            await asyncio.gather(*(producer.send_async(topic, value) for value in sent))
+
+    asyncio.run(main())
+    assert values(bootstrap, topic) == sent
+
+
 def test_failures_that_nobody_read_are_raised_once(bootstrap, topic):
     producer = Producer(bootstrap)
     assert isinstance(producer.send(topic, TOO_LARGE).exception(), DeliveryFailed)

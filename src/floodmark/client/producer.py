@@ -11,7 +11,7 @@ import sys
 import weakref
 from typing import Self
 
-from floodmark.client.config import Config, producer_config
+from floodmark.client.config import Bootstrap, Config, producer_config
 from floodmark.client.errors import ClientError, ConfigError, DeliveryFailed
 from floodmark.client.outgoing import Data, HeadersLike, Outgoing, outgoing
 from floodmark.client.partitioning import Partitioner, by_key, partitioner_for
@@ -38,7 +38,7 @@ class Producer:
 
     def __init__(
         self,
-        bootstrap: str,
+        bootstrap: Bootstrap,
         *,
         partitioner: str | Partitioner = "key",
         stop_after_failure: bool = False,
@@ -64,6 +64,9 @@ class Producer:
         self._closed = False
         self._id_prefix = os.urandom(12).hex()
         self._numbers = itertools.count()
+        # An entry lasts only while a task of that loop is sending.
+        self._turns: weakref.WeakValueDictionary[object, asyncio.Lock]
+        self._turns = weakref.WeakValueDictionary()
         _queues.add(queue)
         weakref.finalize(self, queue.end).atexit = False
         _watch_child_exit(self._pid)
@@ -112,13 +115,15 @@ class Producer:
         """As `send`, but awaits room. Await the receipt too, for the acknowledgement."""
         message = outgoing(topic, value, key, headers, partition, timestamp, self._id(id))
         self._check_process()
-        while True:
-            with self._queue.changed:
-                if self._has_room(message):
-                    return self._queue.add(message)
-                changed, wake = loop_signal()
-                self._queue.on_change.add(wake)
-            await changed
+        # The lock is fair, so tasks that wait for room keep the order in which they came.
+        async with self._turns.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
+            while True:
+                with self._queue.changed:
+                    if self._has_room(message):
+                        return self._queue.add(message)
+                    changed, wake = loop_signal()
+                    self._queue.on_change.add(wake)
+                await changed
 
     def transaction(self, timeout: float = 60) -> Transaction:
         """For `with` or `async with`. `timeout` bounds each step of beginning and ending it."""
