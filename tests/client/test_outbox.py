@@ -167,6 +167,7 @@ def test_a_row_that_is_too_large_holds_back_only_its_key(app):
 
 @on_sqlite
 def test_a_missing_topic_is_reported_and_holds_back_only_its_rows(app, caplog):
+    caplog.set_level("INFO", "floodmark.client.relay")
     missing = f"{app.topic}-missing"
     app.send((b"k", b"1"), (b"k", b"2"), topic=missing)
     app.send((b"k", b"other"))
@@ -177,6 +178,7 @@ def test_a_missing_topic_is_reported_and_holds_back_only_its_rows(app, caplog):
         create_topic(app.bootstrap, missing)
         app.wait_for_rows()
     assert [m.value() for m in read_all(app.bootstrap, missing)] == [b"1", b"2"]
+    assert f"{missing} wait no longer" in caplog.text
 
 
 @on_sqlite
@@ -276,8 +278,19 @@ def test_the_relay_outlasts_a_broker_outage(database_url, start_broker, command)
     app.wait_for_rows()
     relay.terminate()
     assert relay.wait(30) == 0
+    afterwards = relay.output().rpartition("Waiting for the cluster")[2]
+    assert "The cluster answers again" in afterwards or "Relaying" in afterwards
     assert json.loads("{" + relay.output().rpartition("{")[2]) == {"delivered": 3}
     assert app.values() == [b"1", b"2", b"3"]
+
+
+@pytest.mark.parametrize(
+    "rest", ["shop:a@s3c?ret@db/shop", "shop:a@/s3cret@db/shop", "db:5432/shop?password=a@s3cret"]
+)
+def test_no_part_of_a_password_with_a_bare_at_is_taken_for_a_name(rest):
+    with pytest.raises(ConfigError, match="%40"):
+        parse_url(f"postgresql://{rest}")
+    assert parse_url("postgresql://me@corp:a%40b@db:5432/shop?application_name=a@b").host == "db"
 
 
 def test_a_wrong_url_or_login_ends_the_command_without_the_password(postgres, command):

@@ -39,6 +39,9 @@ _OUTAGE_SQLITE = {
 }
 # libpq gives no code for a connection that was refused.
 _REFUSED_LOGIN = re.compile(r"authentication failed|does not exist|no password|pg_hba\.conf")
+# With a bare @ in a password, the rest of it would be taken for the host or the name, and be shown.
+_BARE_AT_IN_LOGIN = re.compile(r"://[^@/]*:[^@]*@[^=]*@")
+_BARE_AT_IN_QUERY = re.compile(r"://[^@/]*:\d+/[^@?]*\?[^@=]*=[^@]*@")
 
 
 def parse_url(url: str | URL) -> URL:
@@ -46,7 +49,8 @@ def parse_url(url: str | URL) -> URL:
         parsed = sqlalchemy.make_url(url.strip() if isinstance(url, str) else url)
     except (exc.ArgumentError, ValueError):
         parsed = None
-    # With a bare @ in the password, the rest of it would be taken for the host, and be shown.
+    if isinstance(url, str) and (_BARE_AT_IN_LOGIN.search(url) or _BARE_AT_IN_QUERY.search(url)):
+        parsed = None
     if parsed is None or (parsed.host and "@" in parsed.host + (parsed.database or "")):
         raise ConfigError(
             "Cannot read the database's URL. Write it as postgresql://USER:PASSWORD@HOST/NAME, "

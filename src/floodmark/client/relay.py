@@ -218,6 +218,8 @@ class Relay:
                 continue
             if topics.partitions(topic) is not None:
                 del self._waiting_topics[topic]
+                if ask_at:
+                    log.info("The rows for topic %s wait no longer.", topic)
             elif ask_at:
                 self._waiting_topics[topic] = since, now + _TOPIC_RECHECK_S
             elif now > since + _TOPIC_PATIENCE_S:
@@ -231,12 +233,16 @@ class Relay:
         """Waits for work that ends by itself, while the lease is renewed."""
         self._renew()
         future = self._sender.submit(work)
+        waited = False
         try:
             while not wait([future], self._lease_s / 3).done:
+                waited = True
                 self._report(logging.WARNING, "Waiting for the cluster.")
                 self._renew()
         finally:
             wait([future])
+        if waited and future.exception() is None:
+            self._report(logging.INFO, "The cluster answers again.")
         return future.result()
 
     def _renew(self) -> None:
