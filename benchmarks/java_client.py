@@ -4,7 +4,7 @@ import subprocess
 from pathlib import Path
 
 from benchmarks.loads import Load
-from harness.broker_process import assignments
+from floodmark.testing.broker_process import assignments
 from harness.java import START_SCRIPT_FLAGS, jvm_command
 
 

@@ -5,13 +5,13 @@ command, Apache Kafka, the metadata stores and the databases. It is for developm
 is not part of the wheel.
 """
 
-from harness.broker_process import BrokerProcess, Settings
+from floodmark.testing.broker_process import BrokerProcess, Settings
+from floodmark.testing.ports import free_port
+from floodmark.testing.waiting import wait_until
 from harness.floodmark_process import FloodmarkProcess
 from harness.java import java_command, require_kafka, run_java_tool
 from harness.kafka_process import KafkaProcess
-from harness.ports import free_port
 from harness.programs import require, unavailable
-from harness.waiting import wait_until
 
 __all__ = [
     "BrokerProcess",

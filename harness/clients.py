@@ -16,8 +16,8 @@ from confluent_kafka import (
 from confluent_kafka.admin import AdminClient, OffsetSpec  # type: ignore[attr-defined]
 from confluent_kafka.cimpl import NewTopic
 
-from harness.broker_process import Settings
-from harness.waiting import wait_until
+from floodmark.testing.broker_process import Settings
+from floodmark.testing.waiting import wait_until
 
 Config = Mapping[str, Any]
 TIMEOUT_S = 60

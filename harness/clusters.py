@@ -11,14 +11,14 @@ from typing import ClassVar, Self
 
 from confluent_kafka.cimpl import NewTopic
 
+from floodmark.testing.broker_process import BrokerProcess, Settings
 from floodmark.testing.broker_set import BrokerSet, metadata_from, partitions_from
-from harness.broker_process import BrokerProcess, Settings
+from floodmark.testing.waiting import wait_until
 from harness.clients import TIMEOUT_S, admin_client, end_offsets
 from harness.etcd_process import EtcdProcess
 from harness.floodmark_process import FloodmarkProcess
 from harness.java import QUICK_START_FLAGS
 from harness.kafka_process import KafkaProcess
-from harness.waiting import wait_until
 from harness.zookeeper_process import ZooKeeperProcess
 
 __all__ = ["Cluster", "FloodmarkCluster", "KafkaCluster", "metadata_from", "partitions_from"]

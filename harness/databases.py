@@ -21,8 +21,8 @@ from pathlib import Path
 import psutil
 import sqlalchemy
 
-from harness.child_process import ChildProcess
-from harness.ports import HOST, free_port
+from floodmark.testing.child_process import ChildProcess
+from floodmark.testing.ports import HOST, free_port
 from harness.programs import find, require
 
 

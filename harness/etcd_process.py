@@ -9,8 +9,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from harness.child_process import ChildProcess
-from harness.ports import HOST, free_port
+from floodmark.testing.child_process import ChildProcess
+from floodmark.testing.ports import HOST, free_port
 from harness.programs import require
 
 

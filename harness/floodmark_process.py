@@ -4,8 +4,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from harness.broker_process import BrokerProcess, Settings, assignments
-from harness.ports import free_port
+from floodmark.testing.broker_process import BrokerProcess, Settings, assignments
+from floodmark.testing.ports import free_port
 
 
 class FloodmarkProcess(BrokerProcess):

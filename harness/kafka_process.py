@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from harness.broker_process import BrokerProcess, Settings, assignments
+from floodmark.testing.broker_process import BrokerProcess, Settings, assignments
+from floodmark.testing.ports import free_port
 from harness.java import QUICK_START_FLAGS, java_command, run_java_tool
-from harness.ports import free_port
 
 _CLUSTER_ID = "Zmxvb2RtYXJrLXBlZXItMA"
 

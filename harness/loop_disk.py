@@ -13,8 +13,8 @@ import sys
 from pathlib import Path
 from typing import Self
 
+from floodmark.testing.waiting import wait_until
 from harness.programs import require, unavailable
-from harness.waiting import wait_until
 
 _LOOP_DEVICE_MAJOR = 7
 _EXT4_IOC_SHUTDOWN = 0x8004587D

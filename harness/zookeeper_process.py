@@ -4,8 +4,8 @@ import os
 import socket
 from pathlib import Path
 
-from harness.child_process import ChildProcess
-from harness.ports import HOST, free_port
+from floodmark.testing.child_process import ChildProcess
+from floodmark.testing.ports import HOST, free_port
 from harness.programs import require, require_zookeeper
 
 

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from harness.broker_process import BrokerProcess
-from harness.child_process import ChildProcess
+from floodmark.testing.broker_process import BrokerProcess
+from floodmark.testing.child_process import ChildProcess
 from harness.loop_disk import LoopDisk
 
 DISK_BYTES = 4 * 1024**3  # The image is sparse.

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from conformance.answers.differences import ABSENT, DIFFERENCES
 from conformance.answers.talk import Exchange, Talk
 from floodmark.protocol.messages.api_versions import ApiVersionsRequest
-from harness.wire import Connection
+from floodmark.testing.wire import Connection
 
 PLACES = tuple(place for difference in DIFFERENCES for place in difference.places)
 

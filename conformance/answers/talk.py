@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from conformance.answers.normal_form import UNKNOWN_ID, Normalizer
 from floodmark.protocol import framing
+from floodmark.testing.wire import Connection, HungUp
 from harness import wait_until
-from harness.wire import Connection, HungUp
 from tests.wire.driver import SET, TOPIC, Driver, now_ms
 
 CLOSED = "<connection closed>"

@@ -16,9 +16,9 @@ from xml.etree import ElementTree
 import pytest
 
 from conformance.builds import cached, python_with, run
+from floodmark.testing.ports import HOST
 from harness import free_port
 from harness.java import CHECKOUT, kafka_version
-from harness.ports import HOST
 from tests.conftest import new_broker
 
 pytestmark = pytest.mark.timeout(1800)

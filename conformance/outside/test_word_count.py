@@ -14,8 +14,8 @@ import pytest
 from confluent_kafka.admin import AlterConfigOpType, ConfigEntry, ConfigResource
 
 from conformance.builds import java_program, python_with
+from floodmark.testing.child_process import ChildProcess
 from harness import wait_until
-from harness.child_process import ChildProcess
 from harness.clients import TIMEOUT_S, admin_client, create_topic, produce, read_all
 
 pytestmark = pytest.mark.timeout(900)  # The first test of a program builds it.

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
+from floodmark.testing.child_process import ChildProcess
 from harness import FloodmarkProcess, Settings, require, wait_until
-from harness.child_process import ChildProcess
 from harness.clusters import NODE_IDS, metadata_from
 from harness.loop_disk import LoopDisk
 from soak import machines

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from harness.child_process import ChildProcess
+from floodmark.testing.child_process import ChildProcess
 from soak.payments.processes import RelayProcess
 
 _TOGETHER_SHARE = 0.3

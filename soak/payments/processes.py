@@ -7,8 +7,8 @@ import re
 import sys
 from pathlib import Path
 
-from harness.child_process import ChildProcess
-from harness.ports import HOST, free_port
+from floodmark.testing.child_process import ChildProcess
+from floodmark.testing.ports import HOST, free_port
 
 _ROOT = Path(__file__).parents[2]
 _DUPLICATES = re.compile(r'^floodmark_worker_messages_total\{.*"duplicate".*\} (\S+)$', re.M)

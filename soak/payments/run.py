@@ -11,11 +11,11 @@ from pathlib import Path
 
 import sqlalchemy as sa
 
-from harness.child_process import ChildProcess
+from floodmark.testing.child_process import ChildProcess
+from floodmark.testing.waiting import wait_until
 from harness.clients import committed_offsets, create_topic, end_offsets, read_all
 from harness.clusters import FloodmarkCluster
 from harness.databases import PostgresProcess
-from harness.waiting import wait_until
 from soak.payments import bank
 from soak.payments.audit import audit
 from soak.payments.bank import GROUP, PARTITIONS, TOPIC, Payment

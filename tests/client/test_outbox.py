@@ -18,9 +18,9 @@ from floodmark.client import ConfigError, Outbox
 from floodmark.client.database import make_async_engine, parse_url
 from floodmark.client.relay import Relay
 from floodmark.client.relay_store import RelayStore
+from floodmark.testing.ports import free_port
+from floodmark.testing.waiting import wait_until
 from harness.clients import create_topic, read_all
-from harness.ports import free_port
-from harness.waiting import wait_until
 
 servers = pytest.mark.parametrize("database_url", ["postgres", "mariadb"], indirect=True)
 on_postgres = pytest.mark.parametrize("database_url", ["postgres"], indirect=True)

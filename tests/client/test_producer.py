@@ -18,8 +18,8 @@ from floodmark.client import (
     Producer,
 )
 from floodmark.client.config import consumer_config
+from floodmark.testing.ports import free_port
 from harness.clients import create_topic, read_all
-from harness.ports import free_port
 
 TOO_LARGE = b"x" * 20_000
 

@@ -20,8 +20,8 @@ from sqlalchemy.orm import Session
 from floodmark.client import ConfigError, DoNotRetry, Message, SqlInbox
 from floodmark.client.inbox import tables
 from floodmark.client.inbox.interface import Fenced, InboxMismatch, InboxUnavailable
+from floodmark.testing.ports import HOST
 from harness import free_port
-from harness.ports import HOST
 
 PAY = text("INSERT INTO payments (amount) VALUES (:amount)")
 DAY_MS = 24 * 3600 * 1000

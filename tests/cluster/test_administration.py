@@ -8,10 +8,10 @@ from floodmark.protocol.errors import ErrorCode
 from floodmark.protocol.messages import create_partitions, create_topics, delete_topics
 from floodmark.protocol.messages import describe_configs as describe
 from floodmark.protocol.messages import incremental_alter_configs as alter
+from floodmark.testing.wire import Connection
 from harness import wait_until
 from harness.clients import TIMEOUT_S, admin_client, produce
 from harness.clusters import metadata_from, partitions_from
-from harness.wire import Connection
 
 pytestmark = pytest.mark.floodmark_only
 

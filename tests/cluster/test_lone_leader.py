@@ -13,10 +13,10 @@ from floodmark.protocol.messages.offset_commit import (
     OffsetCommitRequestTopic,
 )
 from floodmark.protocol.messages.sync_group import SyncGroupRequest
+from floodmark.testing.wire import Connection
 from harness import wait_until
 from harness.clients import TIMEOUT_S, committed_offsets, group_consumer, produce, read_all, take
 from harness.clusters import partitions_from
-from harness.wire import Connection
 from tests.cluster.replica_files import identical_logs
 from tests.cluster.traffic import GROUP, IMPATIENT, TOPIC
 

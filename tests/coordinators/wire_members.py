@@ -14,8 +14,8 @@ from floodmark.protocol.messages.join_group import JoinGroupRequest, JoinGroupRe
 from floodmark.protocol.messages.leave_group import LeaveGroupRequest, MemberIdentity
 from floodmark.protocol.messages.metadata import MetadataRequest
 from floodmark.protocol.messages.sync_group import SyncGroupRequest, SyncGroupRequestAssignment
+from floodmark.testing.wire import Connection
 from harness import wait_until
-from harness.wire import Connection
 
 
 def subscription(*topics):

@@ -8,9 +8,9 @@ import pytest
 from floodmark.metadata.settings import SettingError, StaticSettings
 from floodmark.metadata.stores.interface import StoreUnavailable
 from floodmark.metadata.stores.location import locate
+from floodmark.testing.ports import HOST, free_port
 from harness import FloodmarkProcess, clients, wait_until
 from harness.etcd_process import Certificates, EtcdProcess
-from harness.ports import HOST, free_port
 from tests.metadata.stores import asynchronous, contents, opened, put, read_until
 
 PASSWORD = '"hush" #/@:hush'

@@ -8,8 +8,8 @@ import pytest
 
 from floodmark.metadata.stores import etcd as etcd_store
 from floodmark.metadata.stores.interface import Change, StoreUnavailable, Unknown
+from floodmark.testing.ports import HOST, free_port
 from harness.etcd_process import EtcdCluster, EtcdProcess
-from harness.ports import HOST, free_port
 from tests.metadata.stores import asynchronous, contents, opened, put, read_until
 
 

@@ -7,8 +7,8 @@ import pytest
 from floodmark.metadata.settings import SettingError, StaticSettings
 from floodmark.metadata.stores.interface import Change, StoreUnavailable, Unknown
 from floodmark.metadata.stores.location import locate
+from floodmark.testing.ports import HOST, free_port
 from harness import FloodmarkProcess, clients
-from harness.ports import HOST, free_port
 from harness.zookeeper_process import ZooKeeperProcess
 from tests.metadata.stores import asynchronous, contents, opened, put
 

@@ -10,7 +10,7 @@ import pytest
 
 from floodmark.metadata.stores import zookeeper_log
 from floodmark.metadata.stores.interface import Applied, Change, Guard, StoreUnavailable, Unknown
-from harness.ports import HOST, free_port
+from floodmark.testing.ports import HOST, free_port
 from harness.zookeeper_process import ZooKeeperProcess
 from tests.metadata.stores import asynchronous, contents, opened, put, read_until
 

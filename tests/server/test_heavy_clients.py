@@ -18,8 +18,8 @@ from floodmark.protocol.messages.produce import ProduceRequest, ProduceResponse
 from floodmark.server import registry
 from floodmark.server.api import Api
 from floodmark.server.connection import Connection
+from floodmark.testing.wire import HungUp
 from harness import wait_until
-from harness.wire import HungUp
 from tests.wire.driver import Driver, batch_of, values_in
 
 pytestmark = pytest.mark.floodmark_only

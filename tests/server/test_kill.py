@@ -4,8 +4,8 @@ import pytest
 
 from floodmark.protocol import batches
 from floodmark.protocol.messages import init_producer_id, produce
+from floodmark.testing.wire import Connection
 from harness import clients, wait_until
-from harness.wire import Connection
 
 pytestmark = pytest.mark.floodmark_only
 

@@ -10,9 +10,9 @@ from kafka import KafkaConsumer, TopicPartition
 from floodmark.protocol import batches
 from floodmark.protocol.errors import ErrorCode
 from floodmark.protocol.messages import fetch
+from floodmark.testing.wire import Connection
 from harness import require_kafka, run_java_tool, wait_until
 from harness.clients import create_topic, produce, read_all
-from harness.wire import Connection
 
 pytestmark = pytest.mark.floodmark_only
 

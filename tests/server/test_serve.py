@@ -13,8 +13,8 @@ import sys
 import pytest
 
 from floodmark.protocol.messages import describe_configs, metadata
+from floodmark.testing.wire import Connection
 from harness import free_port, wait_until
-from harness.wire import Connection
 
 pytestmark = pytest.mark.floodmark_only
 

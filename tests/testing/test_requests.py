@@ -12,8 +12,8 @@ from floodmark.protocol.messages.fetch import FetchRequest
 from floodmark.protocol.schema import fields_of
 from floodmark.server.registry import APIS
 from floodmark.testing import Cluster
+from floodmark.testing.wire import HungUp
 from harness import clients, wait_until
-from harness.wire import HungUp
 from tests.wire.driver import Driver, batch_of
 
 ERROR = ErrorCode.POLICY_VIOLATION

@@ -18,8 +18,8 @@ from floodmark.protocol.messages import (
     produce,
 )
 from floodmark.protocol.schema import NO_UUID
+from floodmark.testing.wire import Connection
 from harness import wait_until
-from harness.wire import Connection
 
 LATEST, EARLIEST, MAX_TIMESTAMP = -1, -2, -3
 TOPIC, BROKER = 2, 4

@@ -9,7 +9,7 @@ from floodmark.protocol.errors import ErrorCode
 from floodmark.protocol.messages.api_versions import ApiVersionsRequest, ApiVersionsResponse
 from floodmark.protocol.messages.metadata import MetadataRequest, MetadataResponse
 from floodmark.protocol.messages.produce import ProduceRequest
-from harness.wire import Connection
+from floodmark.testing.wire import Connection
 from tests.wire.driver import batch_of, values_in
 
 HELLO = ApiVersionsRequest("wire-test", "1.0")

@@ -6,8 +6,8 @@ from floodmark.protocol.errors import ErrorCode
 from floodmark.protocol.messages.describe_groups import DescribeGroupsRequest
 from floodmark.protocol.messages.find_coordinator import FindCoordinatorRequest
 from floodmark.protocol.messages.list_groups import ListGroupsRequest
+from floodmark.testing.wire import Connection
 from harness import wait_until
-from harness.wire import Connection
 from tests.coordinators.wire_members import group_fixture, subscription  # noqa: F401
 
 

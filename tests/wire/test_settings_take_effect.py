@@ -5,8 +5,8 @@ import struct
 import pytest
 
 from floodmark.protocol.errors import ErrorCode
+from floodmark.testing.wire import Connection
 from harness import wait_until
-from harness.wire import Connection
 from tests.wire.driver import (
     BROKER,
     DELETE,
