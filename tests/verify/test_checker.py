@@ -52,6 +52,13 @@ def test_a_message_at_several_offsets_is_one_duplicate_and_no_reordering(story, 
     assert story.anomalies() == {"duplicated": 1}
 
 
+def test_a_copy_that_was_read_and_then_cut_has_vanished(story):
+    message = story.send(Outcome.UNKNOWN)
+    story.live(message, message)
+    story.final(message)
+    assert story.anomalies() == {"vanished": 1}
+
+
 def test_reading_an_offset_again_is_no_duplicate(story):
     sent = story.acknowledged(3)
     story.final(*sent)

@@ -133,6 +133,7 @@ class _PartitionCheck:
         for producer in range(len(self._seen.sends)):
             self._check_sends(producer)
         self._check_log()
+        self._check_live_copies()
         self._check_offsets()
         self._check_commits()
 
@@ -203,6 +204,20 @@ class _PartitionCheck:
             # Where the live consumer got another message, the offset is reported as conflicting.
             if missed and offset < live_end and offset not in read_live:
                 self._report(Kind.SKIPPED, producer, sequence, offset)
+
+    def _check_live_copies(self) -> None:
+        """A message that the log has, which the live consumer got at an offset that it lacks."""
+        if not self._seen.read_to_end:
+            return
+        known = _ByOffset()
+        for offset, message in self._seen.final:
+            known.claim(offset, message)
+        for offset, producer, sequence in self._sent(self._seen.live):
+            stored_at = self._stored_at[producer][sequence]
+            if stored_at != NO_OFFSET and offset not in known:
+                known.claim(offset, identity(producer, sequence))
+                detail = f"the log has it only at offset {stored_at}"
+                self._report(Kind.VANISHED, producer, sequence, offset, detail)
 
     def _claims(self) -> Iterator[tuple[int, int]]:
         yield from self._seen.final
