@@ -120,18 +120,18 @@ async def test_server_that_falls_silent_is_left_for_the_next(zookeeper, path):
 async def test_lease_outlasts_outages_but_not_its_holder(zookeeper, path):
     holder, observer = opened(zookeeper.url + path), opened(zookeeper.url + path)
     await observer.snapshot()
-    session = await holder.session(2)
+    session = await holder.session(5)  # A cold server takes seconds over its first answers.
     revision = (await holder.commit([], [Change("held", b"", session.session_id)])).revision
     for begin, end in (zookeeper.pause, zookeeper.resume), (zookeeper.kill, zookeeper.start):
         await asyncio.sleep(0.3)  # The observer has seen the last renewal.
         begin()
-        await asyncio.sleep(2.2)
+        await asyncio.sleep(5.2)
         await asyncio.to_thread(end)
         await eventually(observer.snapshot)
         await asyncio.sleep(0.3)
         assert await eventually(session.renew)
     await holder.close()  # As after a crash, nothing tells ZooKeeper to end the lease.
-    async with asyncio.timeout(10):
+    async with asyncio.timeout(20):
         assert await read_until(observer, revision, "held") == [("held", None, revision + 1)]
 
 
