@@ -17,6 +17,7 @@ from floodmark.testing.broker_set import (
     TIMEOUT_S,
     BrokerSet,
     kill_together,
+    metadata_from,
     partitions_from,
     start_together,
 )
@@ -167,6 +168,14 @@ class Cluster:
             if node.running:
                 node.stop()
         start_together(chosen)
+
+        def are_known() -> bool:
+            """A broker takes a moment to hear of another."""
+            wanted = {node.node_id for node in chosen}
+            views = (metadata_from(node).brokers for node in self._nodes.witnesses())
+            return all(wanted <= {broker.node_id for broker in view} for view in views)
+
+        wait_until(are_known, TIMEOUT_S, "the brokers to know of each other")
 
     def pause(self, node: int) -> None:
         """Send SIGSTOP. Connections stay open, and nothing is answered until `resume`."""
