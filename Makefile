@@ -8,7 +8,7 @@ run: $(READY)  ## Start a broker. Pass flags with ARGS="...".
 	$(BIN)/floodmark serve $(ARGS)
 
 test: $(READY)  ## Run the tests.
-	$(BIN)/pytest -n 2 $(ARGS)
+	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
 
 lint: $(READY)  ## Check style, types and layers.
 	$(BIN)/ruff check .
