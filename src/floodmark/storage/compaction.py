@@ -27,7 +27,7 @@ from floodmark.storage.log import Log
 from floodmark.storage.log_recovery import producers_before
 from floodmark.storage.producers import ProducerStates
 from floodmark.storage.reading import Reads, Span
-from floodmark.storage.rewriting import Abandoned, Rewrite
+from floodmark.storage.rewriting import Abandoned, Rewrite, check_unchanged
 from floodmark.storage.segment import Segment
 from floodmark.storage.survey import is_cover
 
@@ -238,7 +238,4 @@ class Compaction:
         await self._commits.journal.flush()
 
     def _check(self, offset: int) -> None:
-        log = self._log
-        is_trimmed = offset < log.segments[0].base_offset
-        if log.generation != self._generation or log.is_frozen or log.damage or is_trimmed:
-            raise Abandoned
+        check_unchanged(self._log, self._generation, offset)

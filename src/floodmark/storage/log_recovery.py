@@ -9,6 +9,7 @@ import contextlib
 import itertools
 import logging
 import sys
+from collections.abc import Iterator
 
 from floodmark.protocol.batches import BatchHeader
 from floodmark.runtime.disk import Disk, File
@@ -20,7 +21,7 @@ from floodmark.storage.log import LogContent, LogPolicy
 from floodmark.storage.producers import ProducerStates
 from floodmark.storage.scanning import CHUNK_BYTES, Cursor
 from floodmark.storage.segment import LOG, SUMMARY, Segment
-from floodmark.storage.summary import read_index, read_summary
+from floodmark.storage.summary import Summary, read_index, read_summary
 from floodmark.storage.swaps import finish_swaps
 
 logger = logging.getLogger(__name__)
@@ -42,11 +43,10 @@ def recover_log(
 
 def producers_before(disk: Disk, directory: str, first_segment: int) -> ProducerStates:
     """What is known of the producers whose data retention has removed."""
-    for base, extension in _list_files(disk, directory):
-        if extension == SUMMARY and base < first_segment:
-            summary = read_summary(disk, Segment(directory, base).path_of(SUMMARY))
-            if summary and summary.end_offset == first_segment:
-                return ProducerStates.decode(summary.producers)
+    files = _list_files(disk, directory)
+    for _, summary in _summaries_before(disk, directory, files, first_segment):
+        if summary.end_offset == first_segment:
+            return ProducerStates.decode(summary.producers)
     return ProducerStates()
 
 
@@ -62,6 +62,16 @@ def remove_segments_before(disk: Disk, directory: str, first_segment: int) -> No
 def _list_files(disk: Disk, directory: str) -> list[tuple[int, str]]:
     names = disk.list_directory(directory) if disk.exists(directory) else ()
     return [parsed for name in names if (parsed := segments.parse_file_name(name))]
+
+
+def _summaries_before(
+    disk: Disk, directory: str, files: list[tuple[int, str]], first_segment: int
+) -> Iterator[tuple[str, Summary]]:
+    for base, extension in files:
+        if extension == SUMMARY and base < first_segment:
+            path = Segment(directory, base).path_of(SUMMARY)
+            if summary := read_summary(disk, path):
+                yield path, summary
 
 
 class _Recovery:
@@ -119,14 +129,12 @@ class _Recovery:
         return LogContent(loaded, self._decoded_producers(), self._aborted, self._epochs, damage)
 
     def _load_earlier_producers(self, first_segment: int) -> None:
-        for base, extension in self._files:
-            if extension == SUMMARY and base < first_segment:
-                path = Segment(self._directory, base).path_of(SUMMARY)
-                summary = read_summary(self._disk, path)
-                if summary and summary.end_offset == first_segment:
-                    self._producers = summary.producers
-                elif summary and summary.end_offset > first_segment:
-                    self._stale_summaries.append(path)
+        earlier = _summaries_before(self._disk, self._directory, self._files, first_segment)
+        for path, summary in earlier:
+            if summary.end_offset == first_segment:
+                self._producers = summary.producers
+            elif summary.end_offset > first_segment:
+                self._stale_summaries.append(path)
 
     def _load_segment(self, base_offset: int, next_base: int | None) -> Segment:
         self._stopped = None

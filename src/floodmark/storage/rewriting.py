@@ -29,6 +29,13 @@ class Abandoned(Exception):
     """The log was cut, trimmed or deleted meanwhile, or the disk has no room for a copy."""
 
 
+def check_unchanged(log: Log, generation: int, offset: int) -> None:
+    """Raise unless the log is the one that the pass began on, and still has `offset`."""
+    is_trimmed = offset < log.segments[0].base_offset
+    if log.generation != generation or log.is_frozen or log.damage or is_trimmed:
+        raise Abandoned
+
+
 class Rewrite:
     def __init__(
         self, commits: Commits, log: Log, base_offset: int, producers: ProducerStates, now_ms: int
@@ -114,10 +121,7 @@ class Rewrite:
         self._segment.note(header, self._now_ms, self._log.policy.index_interval_bytes)
 
     def _check(self) -> None:
-        log = self._log
-        is_trimmed = log.segments[0].base_offset > self._segment.base_offset
-        if log.generation != self._generation or log.is_frozen or log.damage or is_trimmed:
-            raise Abandoned
+        check_unchanged(self._log, self._generation, self._segment.base_offset)
 
     async def _attempt(self, job: Callable[[], None]) -> None:
         if not await self._commits.try_once(job):
