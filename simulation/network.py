@@ -89,6 +89,10 @@ class FakeTransport(asyncio.Transport):
         protocol.connection_made(self)
         self._in_process(self._deliver)
 
+    def set_protocol(self, protocol: asyncio.BaseProtocol) -> None:
+        assert isinstance(protocol, asyncio.Protocol)
+        self._protocol = protocol
+
     def get_extra_info(self, name: str, default: Any = None) -> Any:
         return (self.other.host, 0) if name == "peername" else default
 

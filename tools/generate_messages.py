@@ -34,6 +34,8 @@ APIS = (
     *("list_partition_reassignments", "unregister_broker", "add_partitions_to_txn"),
     *("add_offsets_to_txn", "end_txn", "txn_offset_commit", "write_txn_markers"),
     *("describe_producers", "describe_transactions", "list_transactions"),
+    *("sasl_handshake", "sasl_authenticate", "describe_acls", "create_acls", "delete_acls"),
+    *("describe_user_scram_credentials", "alter_user_scram_credentials"),
 )
 
 #: Tagged fields of our own, which only brokers send to each other. Kafka's tags count up from 0.

@@ -14,6 +14,7 @@ from floodmark.protocol.messages.describe_topic_partitions import DescribeTopicP
 from floodmark.protocol.messages.metadata import MetadataRequest
 from floodmark.server.api import Call
 from floodmark.server.apis import describe_cluster, describe_topic_partitions, metadata
+from floodmark.server.session import Session
 
 TOPIC_ID = b"orders-topic-id!"
 BROKER_3_IS_DOWN = [
@@ -29,7 +30,9 @@ def ask(module, request, version, *more_records):
     view = ClusterView(None, StaticSettings())
     records = [*BROKER_3_IS_DOWN, *more_records]
     view.image.apply(Update(1, [Entry(record.key, record.put().value, 1) for record in records]))
-    return module.API.handle(Call(SimpleNamespace(view=view), version, "", ""), request)
+    return module.API.handle(
+        Call(SimpleNamespace(view=view), version, "", Session("PLAINTEXT", "")), request
+    )
 
 
 def test_partition_whose_leader_is_down_or_not_yet_elected_has_none():

@@ -18,6 +18,7 @@ from floodmark.protocol.messages.produce import ProduceRequest, ProduceResponse
 from floodmark.server import registry
 from floodmark.server.api import Api
 from floodmark.server.connection import Connection
+from floodmark.server.session import Session
 from floodmark.testing.wire import HungUp
 from harness import wait_until
 from tests.wire.driver import Driver, batch_of, values_in
@@ -81,7 +82,7 @@ def connect(monkeypatch, handlers):
     transport = mock.Mock(asyncio.Transport)
     transport.get_extra_info.return_value = None
     transport.is_closing.return_value = False
-    connection = Connection(broker)
+    connection = Connection(broker, Session("PLAINTEXT", ""))
     connection.connection_made(transport)
     return connection
 

@@ -8,6 +8,7 @@ from floodmark.protocol.messages.heartbeat import HeartbeatRequest, HeartbeatRes
 from floodmark.server import registry
 from floodmark.server.api import Api, CloseConnection
 from floodmark.server.connection import Connection
+from floodmark.server.session import Session
 
 
 def test_connection_closes_at_the_first_reply_that_failed(monkeypatch):
@@ -19,7 +20,9 @@ def test_connection_closes_at_the_first_reply_that_failed(monkeypatch):
         monkeypatch.setitem(registry.APIS, HeartbeatRequest.API_KEY, api)
         view = SimpleNamespace(settings=SimpleNamespace(socket_request_max_bytes=1000))
         broker = SimpleNamespace(view=view, connections={}, deadlines=set())
-        async with await loop.create_server(lambda: Connection(broker), "127.0.0.1", 0) as server:
+        broker.admission = SimpleNamespace(leave=lambda host: None)
+        connection = Connection(broker, Session("PLAINTEXT", ""))
+        async with await loop.create_server(lambda: connection, "127.0.0.1", 0) as server:
             reader, writer = await asyncio.open_connection(*server.sockets[0].getsockname())
             replies[0].set_result(HeartbeatResponse())
             replies[1].set_exception(CloseConnection())

@@ -5,6 +5,7 @@ from typing import TypeVar
 
 from floodmark.metadata import model
 from floodmark.metadata.model import (
+    Acl,
     Cluster,
     Controllership,
     Deletion,
@@ -15,6 +16,7 @@ from floodmark.metadata.model import (
     Record,
     Registration,
     Topic,
+    User,
 )
 from floodmark.metadata.stores.interface import Entry, Update
 from floodmark.protocol.identifiers import PartitionId
@@ -35,6 +37,8 @@ class Image:
         self.topics_by_id: dict[bytes, Topic] = {}
         self.deletions: dict[bytes, Deletion] = {}
         self.partitions: dict[PartitionId, PartitionState] = {}
+        self.users: dict[str, User] = {}
+        self.acls: dict[str, Acl] = {}
         self._overrides: dict[int | None, Overrides] = {}
         self._records: dict[str, Record] = {}
 
@@ -107,6 +111,10 @@ class Image:
                 place(self.nodes, record.node_id, record)
             case Overrides():
                 place(self._overrides, record.node_id, record)
+            case User():
+                place(self.users, record.name, record)
+            case Acl():
+                place(self.acls, record.key, record)
             case Cluster():
                 self.cluster = record if present else None
             case Controllership():

@@ -5,6 +5,7 @@ has not been stored has revision 0, which guards on the key being absent.
 """
 
 import dataclasses
+import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -78,10 +79,20 @@ class Registration(Record):
     directory_id: str
     #: The node's count of starts when this process began.
     incarnation: int
+    #: Where other brokers reach it.
     host: str
     port: int
     rack: str | None = None
     stopping: bool = False
+    #: The name, host and port that it advertises for each listener.
+    listeners: tuple[tuple[str, str, int], ...] = ()
+
+    def address_on(self, listener: str) -> tuple[str, int] | None:
+        """Where to send a client that came in through `listener`, if this broker has it."""
+        for name, host, port in self.listeners:
+            if name == listener:
+                return host, port
+        return None if self.listeners else (self.host, self.port)
 
     @property
     def key(self) -> str:
@@ -201,6 +212,50 @@ class ProducerIds(Record):
         return "producer-ids"
 
 
+class Credential(NamedTuple):
+    """What SCRAM keeps of a password, in base64. The password cannot be had from it."""
+
+    mechanism: str
+    iterations: int
+    salt: str
+    stored_key: str
+    server_key: str
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class User(Record):
+    name: str
+    credentials: tuple[Credential, ...]
+
+    @property
+    def key(self) -> str:
+        return f"users/{_digest(self.name)}"
+
+
+@dataclass(frozen=True, slots=True)
+class Acl(Record):
+    """The numbers are those of Kafka's protocol."""
+
+    resource_type: int
+    resource_name: str
+    pattern_type: int
+    principal: str
+    host: str
+    operation: int
+    permission: int
+
+    @property
+    def key(self) -> str:
+        resource = self.resource_type, self.resource_name, self.pattern_type
+        entry = self.principal, self.host, self.operation, self.permission
+        return f"acls/{_digest(*resource, *entry)}"
+
+
+def _digest(*parts: str | int) -> str:
+    """Names may hold any character, and a store's keys may not."""
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+
+
 _KINDS: dict[str, type[Record]] = {
     "cluster": Cluster,
     "nodes": Node,
@@ -211,6 +266,8 @@ _KINDS: dict[str, type[Record]] = {
     "partitions": PartitionState,
     "settings": Overrides,
     "producer-ids": ProducerIds,
+    "users": User,
+    "acls": Acl,
 }
 
 
@@ -225,6 +282,8 @@ def parse(key: str, value: bytes, revision: int) -> Record | None:
         content["topic_id"] = id_from_text(content["topic_id"])
     if "reports" in content:
         content["reports"] = tuple(LogReport(*report) for report in content["reports"])
+    if "credentials" in content:
+        content["credentials"] = tuple(Credential(*each) for each in content["credentials"])
     return kind(**content, revision=revision)
 
 

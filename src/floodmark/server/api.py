@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from floodmark.protocol.schema import Request, Response
+from floodmark.server.session import Session
 
 if TYPE_CHECKING:
     from floodmark.server.broker import Broker
@@ -33,8 +34,7 @@ class Call:
     broker: "Broker"
     version: int
     client_id: str
-    #: The client's IP address.
-    client_host: str
+    session: Session
     #: A connection that this broker accepted later has a higher number.
     connection: int = 0
     #: Whether another request waits behind this one, and whom to tell when one arrives.

@@ -29,8 +29,10 @@ from floodmark.replication.scrubbing import keep_scrubbing
 from floodmark.runtime.environment import Environment
 from floodmark.runtime.network import Listener
 from floodmark.runtime.tasks import TaskScope
+from floodmark.server.admission import Admission
 from floodmark.server.connection import Connection
 from floodmark.server.deadlines import Deadlines
+from floodmark.server.gate import Gate
 from floodmark.server.holdups import Holdups
 from floodmark.storage.directory import Identity
 from floodmark.storage.storage import Storage, StorageOptions, open_storage
@@ -78,6 +80,7 @@ class Broker:
     groups: GroupCoordinator
     transactions: TransactionCoordinator
     verifier: Verifier
+    admission: Admission
     address: Endpoint
 
     def __init__(
@@ -135,7 +138,7 @@ class Broker:
 
     async def _live(self, resources: contextlib.AsyncExitStack) -> None:
         await self._join(resources)
-        await self._listener.accept(lambda: Connection(self))
+        await self._listener.accept(lambda: Gate(self, "PLAINTEXT"))
         await self.view.until(self._has_taken_up_its_work, _ELECTION_WAIT_S)
         self.ready.set()
         await self._stopping.wait()
@@ -165,6 +168,7 @@ class Broker:
         self.storage = await open_storage(environment, options.storage, self._fail, admit)
         resources.push_async_callback(self.storage.abandon)
         view = self.view
+        self.admission = Admission(view)
         self.replicas = Replicas(environment, view, self.storage, self.membership.incarnation)
         self.groups = GroupCoordinator(environment, view, self.replicas, tasks)
         self.transactions = TransactionCoordinator(environment, view, self.replicas, tasks)

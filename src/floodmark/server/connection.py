@@ -16,6 +16,7 @@ from floodmark.protocol.messages.produce import ProduceResponse
 from floodmark.protocol.schema import Buffer, Response
 from floodmark.server import registry
 from floodmark.server.api import Call, CloseConnection
+from floodmark.server.session import Session
 
 if TYPE_CHECKING:
     from floodmark.server.broker import Broker
@@ -43,11 +44,11 @@ _Unanswered = tuple[Response | asyncio.Future[Any], int, int, int]
 
 
 class Connection(asyncio.Protocol):
-    def __init__(self, broker: "Broker") -> None:
+    def __init__(self, broker: "Broker", session: Session) -> None:
         self._broker = broker
+        self.session = session
         self._splitter = framing.FrameSplitter(broker.view.settings.socket_request_max_bytes)
         self._transport: asyncio.Transport | None = None
-        self._host = ""
         self.number = next(_numbers)
         self._backlog: collections.deque[memoryview] = collections.deque()
         self._backlog_bytes = 0
@@ -66,11 +67,11 @@ class Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        self._host = (transport.get_extra_info("peername") or ("",))[0]
         self._broker.connections[self] = None
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._broker.connections.pop(self, None)
+        self._broker.admission.leave(self.session.host)
         self._broker.deadlines.discard(self)
         self._transport = None
         self._backlog.clear()
@@ -145,7 +146,9 @@ class Connection(asyncio.Protocol):
         except (MalformedMessage, CloseConnection) as error:
             self._hang_up(error)
         except Exception:
-            logger.exception("Closing the connection from %s after an internal error", self._host)
+            logger.exception(
+                "Closing the connection from %s after an internal error", self.session.host
+            )
             self.abort()
         transport = self._transport
         if transport is None:
@@ -185,7 +188,7 @@ class Connection(asyncio.Protocol):
         if api is None or version not in api.versions:
             reply, version = registry.refuse(api_key, version), 0
         else:
-            call = Call(self._broker, version, client_id, self._host, self.number)
+            call = Call(self._broker, version, client_id, self.session, self.number)
             reply = api.handle(call, framing.read_request(api.request, header, frame))
             if reply is None:
                 return
@@ -249,7 +252,7 @@ class Connection(asyncio.Protocol):
     def _hang_up(self, error: Exception) -> None:
         """Drop the later requests. The earlier ones were sound, and still get their replies."""
         if str(error):
-            logger.warning("Closing the connection from %s: %s", self._host, error)
+            logger.warning("Closing the connection from %s: %s", self.session.host, error)
         self.end()
 
 

@@ -1,6 +1,7 @@
-"""Every API that the broker serves. What it advertises is derived from this list."""
+"""Every API that the broker serves. What it advertises is derived from the modules in apis/."""
 
 import importlib
+import pkgutil
 import re
 
 from floodmark.protocol.codec import MalformedMessage
@@ -12,20 +13,10 @@ from floodmark.protocol.messages.api_versions import (
     ApiVersionsResponse,
 )
 from floodmark.protocol.messages.produce import ProduceRequest
+from floodmark.server import apis
 from floodmark.server.api import Api, Call
 
-_MODULES = (
-    *("metadata", "produce", "fetch", "list_offsets", "init_producer_id"),
-    *("offset_for_leader_epoch", "find_coordinator", "join_group", "sync_group", "heartbeat"),
-    *("leave_group", "offset_commit", "offset_fetch", "describe_groups", "list_groups"),
-    *("delete_groups", "offset_delete", "create_topics", "delete_topics", "create_partitions"),
-    *("delete_records", "describe_configs", "alter_configs", "incremental_alter_configs"),
-    *("list_config_resources", "describe_cluster", "describe_topic_partitions"),
-    *("describe_log_dirs", "elect_leaders", "alter_partition_reassignments"),
-    *("list_partition_reassignments", "unregister_broker", "add_partitions_to_txn"),
-    *("add_offsets_to_txn", "end_txn", "txn_offset_commit", "write_txn_markers"),
-    *("describe_producers", "describe_transactions", "list_transactions"),
-)
+_MODULES = [module.name for module in pkgutil.iter_modules(apis.__path__)]
 _SOFTWARE_LABEL = re.compile(r"[a-zA-Z0-9](?:[a-zA-Z0-9.-]*[a-zA-Z0-9])?")
 
 

@@ -5,7 +5,6 @@ from typing import Any, Literal
 
 from floodmark.metadata.settings.declaration import (
     DAY_MS,
-    INT_MAX,
     LONG_MAX,
     MIB,
     MINUTE_MS,
@@ -16,6 +15,7 @@ from floodmark.metadata.settings.declaration import (
     split_list,
 )
 from floodmark.metadata.settings.endpoints import Endpoint, parse_endpoint, parse_listeners
+from floodmark.metadata.settings.limits import LimitSettings
 from floodmark.metadata.settings.topic import TOPIC_SETTINGS
 
 
@@ -48,7 +48,7 @@ def _parse_http_listener(text: str) -> Endpoint | None:
 
 
 @dataclass(frozen=True, slots=True, repr=False)  # A repr would show passwords.
-class BrokerSettings:
+class BrokerSettings(LimitSettings):
     node_id: int = declare(
         ConfigType.INT,
         1,
@@ -197,9 +197,6 @@ class BrokerSettings:
     group_max_session_timeout_ms: int = _milliseconds(
         30 * MINUTE_MS, "The longest session timeout that a group member may ask for."
     )
-    group_max_size: int = declare(
-        ConfigType.INT, INT_MAX, "The most members that a group may have.", minimum=1
-    )
     transaction_max_timeout_ms: int = _milliseconds(
         15 * MINUTE_MS, "The longest transaction timeout that a producer may ask for."
     )
@@ -233,12 +230,6 @@ class BrokerSettings:
     )
     producer_id_expiration_ms: int = _milliseconds(
         DAY_MS, "How long a partition remembers the sequence numbers of an idle producer."
-    )
-    socket_request_max_bytes: int = _bytes(
-        100 * MIB, "The largest request; a larger one closes its connection.", minimum=1
-    )
-    fetch_max_bytes: int = _bytes(
-        55 * MIB, "The most that one fetch returns, unless its first batch is larger.", minimum=1024
     )
     max_request_partition_size_limit: int = declare(
         ConfigType.INT,

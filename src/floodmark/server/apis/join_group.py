@@ -13,7 +13,7 @@ from floodmark.server.api import Api, Call
 
 async def handle(call: Call, request: JoinGroupRequest) -> JoinGroupResponse:
     answer: asyncio.Future[JoinGroupResponse] = asyncio.get_running_loop().create_future()
-    join = Join(request, call.version, call.client_id, call.client_host, partial(resolve, answer))
+    join = Join(request, call.version, call.client_id, call.session.host, partial(resolve, answer))
     try:
         join.check(call.broker.view.settings)
         call.broker.groups.machine(request.group_id).join(join)
