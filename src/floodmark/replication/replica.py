@@ -79,6 +79,8 @@ class Replica:
         self._waiters: collections.deque[tuple[int, Waiter]] = collections.deque()
         self._local_waiters: list[tuple[int, Waiter]] = []
         self._short_reigns = 0
+        #: Traffic since this broker took the replica up: as a leader, and not from or to followers.
+        self.records_in = self.bytes_in = self.bytes_out = 0
         log.on_stable = self.advance_high_watermark
         log.on_damage = self._note_damage
         self.configure(settings)
@@ -246,6 +248,8 @@ class Replica:
             self._check_quorum(leadership)
         header = batches.place(batch, self.log.end_offset, leadership.epoch)
         self.log.append(batch, (header,), now_ms)
+        self.records_in += header.last_offset_delta + 1
+        self.bytes_in += len(batch)
         if marker:
             leadership.tickets.void(marker.producer_id)
             if self.on_marker:

@@ -5,11 +5,12 @@ Timers need no seam: `asyncio.sleep` and `call_later` follow whichever loop runs
 
 import asyncio
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from random import Random
 from typing import Protocol, TypeVar
 
 from floodmark.runtime.disk import Disk
+from floodmark.runtime.meters import Meters
 from floodmark.runtime.network import Network
 
 T = TypeVar("T")
@@ -41,3 +42,4 @@ class Environment:
     random: Random
     #: Makes a pool with the given name and number of threads.
     workers: Callable[[str, int], Workers]
+    meters: Meters = field(default_factory=Meters)
