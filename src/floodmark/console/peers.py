@@ -1,0 +1,77 @@
+"""Puts Kafka requests to any broker of the cluster, this one included.
+
+An answer comes in bounded time or not at all, so a broker that hangs costs a page one short wait.
+Requests carry the broker's rights, not a viewer's: what comes back must be filtered.
+"""
+
+import asyncio
+import inspect
+from collections import defaultdict
+from typing import Any
+
+from floodmark.protocol.errors import KafkaError
+from floodmark.protocol.schema import Request
+from floodmark.rpc.peer import Peer
+from floodmark.server.api import Call
+from floodmark.server.broker import Broker
+from floodmark.server.registry import APIS
+from floodmark.server.session import Session
+
+TIMEOUT_S = 2.0
+#: A broker that did not answer is left alone for this long, so that time-outs do not add up.
+_SILENCE_S = 3.0
+_CLIENT_ID = "floodmark-console"
+_RESPONSE_BYTES_MAX = 32 << 20
+
+
+class Peers:
+    def __init__(self, broker: Broker) -> None:
+        self._broker = broker
+        self._now = broker.environment.clock.monotonic
+        self._open: dict[int, Peer] = {}
+        self._dialling: defaultdict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._silent_until: dict[int, float] = {}
+
+    async def ask(self, node_id: int, request: Request, version: int) -> Any:
+        """The response, or None if the broker is down or does not answer in time."""
+        if self._now() < self._silent_until.get(node_id, 0):
+            return None
+        try:
+            async with asyncio.timeout(TIMEOUT_S):
+                if node_id == self._broker.node_id:
+                    return await self._ask_itself(request, version)
+                peer = await self._peer(node_id)
+                return await peer.send(request, version) if peer else None
+        except (OSError, KafkaError):
+            if node_id != self._broker.node_id:
+                self._silent_until[node_id] = self._now() + _SILENCE_S
+            if peer := self._open.pop(node_id, None):
+                peer.close()
+            return None
+
+    def close(self) -> None:
+        while self._open:
+            self._open.popitem()[1].close()
+
+    async def _ask_itself(self, request: Request, version: int) -> Any:
+        if not self._broker.is_serving:
+            return None
+        call = Call(self._broker, version, _CLIENT_ID, Session("", "127.0.0.1"))
+        reply = APIS[request.API_KEY].handle(call, request)
+        while inspect.isawaitable(reply):
+            reply = await reply
+        return reply
+
+    async def _peer(self, node_id: int) -> Peer | None:
+        async with self._dialling[node_id]:
+            registration = self._broker.view.image.brokers.get(node_id)
+            if registration is None:
+                return None
+            peer = self._open.get(node_id)
+            if peer is None or not peer.is_open:
+                network = self._broker.environment.network
+                peer = await Peer.connect(
+                    network, registration.host, registration.port, _CLIENT_ID, _RESPONSE_BYTES_MAX
+                )
+                self._open[node_id] = peer
+            return peer
