@@ -15,7 +15,7 @@ from floodmark.metadata.settings.declaration import (
     split_list,
 )
 from floodmark.metadata.settings.endpoints import Endpoint, parse_endpoint, parse_listeners
-from floodmark.metadata.settings.limits import LimitSettings
+from floodmark.metadata.settings.security import SecuritySettings
 from floodmark.metadata.settings.topic import TOPIC_SETTINGS
 
 
@@ -48,7 +48,7 @@ def _parse_http_listener(text: str) -> Endpoint | None:
 
 
 @dataclass(frozen=True, slots=True, repr=False)  # A repr would show passwords.
-class BrokerSettings(LimitSettings):
+class BrokerSettings(SecuritySettings):
     node_id: int = declare(
         ConfigType.INT,
         1,
@@ -113,6 +113,19 @@ class BrokerSettings(LimitSettings):
         "localhost:9080",
         "HOST:PORT for the HTTP routes, or off.",
         check=_parse_http_listener,
+    )
+    http_tls: bool = declare(
+        ConfigType.BOOLEAN,
+        False,
+        "Whether the HTTP routes use TLS, with the certificate of the `ssl.keystore` settings.",
+    )
+    http_allowed_hosts: str = declare(
+        ConfigType.LIST,
+        "",
+        "Further host names by which browsers may reach the console.",
+    )
+    log_format: Literal["plain", "json"] = declare(
+        ConfigType.STRING, "plain", "How the broker writes its log.", choices=("plain", "json")
     )
     journal_bytes: int = _bytes(
         128 * MIB,

@@ -20,7 +20,7 @@ alter.log.dirs.replication.quota.window.num alter.log.dirs.replication.quota.win
 background.threads broker.heartbeat.interval.ms
 broker.id.generation.enable client.quota.callback.class compression.gzip.level compression.lz4.level
 compression.zstd.level config.providers connection.failed.authentication.delay.ms
-connections.max.idle.ms controlled.shutdown.enable controlled.shutdown.max.retries
+controlled.shutdown.enable controlled.shutdown.max.retries
 controlled.shutdown.retry.backoff.ms controller.listener.names
 controller.performance.always.log.threshold.ms controller.performance.sample.period.ms
 controller.quorum.append.linger.ms controller.quorum.auto.join.enable
@@ -58,8 +58,8 @@ log.cleaner.threads log.dir.failure.timeout.ms log.flush.scheduler.interval.ms
 log.flush.start.offset.checkpoint.interval.ms log.index.size.max.bytes log.initial.task.delay.ms
 log.local.retention.bytes log.local.retention.ms log.message.downconversion.enable
 log.message.format.version log.preallocate log.roll.jitter.hours log.roll.jitter.ms
-log.segment.delete.delay.ms max.connection.creation.rate max.connections max.connections.per.ip
-max.connections.per.ip.overrides max.incremental.fetch.session.cache.slots metadata.log.dir
+log.segment.delete.delay.ms max.connection.creation.rate
+max.incremental.fetch.session.cache.slots metadata.log.dir
 metadata.log.max.record.bytes.between.snapshots metadata.log.max.snapshot.interval.ms
 metadata.log.segment.bytes metadata.log.segment.ms metadata.max.idle.interval.ms
 metadata.max.retention.bytes metadata.max.retention.ms metric.reporters metrics.num.samples
@@ -67,7 +67,7 @@ metrics.recording.level metrics.sample.window.ms num.io.threads num.network.thre
 num.recovery.threads.per.data.dir num.replica.alter.log.dirs.threads num.replica.fetchers
 offsets.commit.required.acks offsets.load.buffer.size offsets.topic.compression.codec process.roles
 producer.id.expiration.check.interval.ms producer.purgatory.purge.interval.requests
-queued.max.request.bytes queued.max.requests quota.window.num quota.window.size.seconds
+queued.max.requests quota.window.num quota.window.size.seconds
 remote.fetch.max.wait.ms remote.list.offsets.request.timeout.ms
 remote.log.index.file.cache.total.size.bytes remote.log.manager.copier.thread.pool.size
 remote.log.manager.copy.max.bytes.per.second remote.log.manager.copy.quota.window.num

@@ -159,7 +159,7 @@ def _is_known(name: str) -> bool:
 def _check_names(entries: Iterable[Entry]) -> None:
     """Names a setting but never its value, which may be a secret, even under a mistyped name."""
     for name, text, origin, _ in entries:
-        if kafka_names.asks_for_security(name, text):
+        if name not in BROKER_NAMES and kafka_names.asks_for_security(name, text):
             raise SettingError(
                 f"The security setting {shown(name)} ({origin}) is not supported yet. Remove it "
                 "only if this broker may run without encryption and access control."
