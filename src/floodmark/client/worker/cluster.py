@@ -10,6 +10,7 @@ from datetime import datetime
 from typing import Any
 
 from confluent_kafka import (
+    OFFSET_INVALID,
     ConsumerGroupTopicPartitions,
     IsolationLevel,
     KafkaError,
@@ -195,7 +196,13 @@ class Cluster:
             isolation_level=isolation,
             request_timeout=_TIMEOUT_S,
         )
-        return {(at.topic, at.partition): answer.result().offset for at, answer in answers.items()}
+        found = {(at.topic, at.partition): answer.result().offset for at, answer in answers.items()}
+        for (topic, partition), offset in found.items():
+            # This, and no error, is what librdkafka gives when its request to a leader has failed.
+            if offset == OFFSET_INVALID:
+                cause = f"The leader of {topic}[{partition}] did not answer"
+                raise KafkaException(KafkaError(KafkaError._TRANSPORT, cause))
+        return found
 
     def _create(self, topic: NewTopic, deadline: float) -> bool:
         answer = self._admin.create_topics([topic], request_timeout=_TIMEOUT_S)[topic.topic]
