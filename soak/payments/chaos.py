@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from floodmark.testing.child_process import ChildProcess
-from soak.payments.processes import RelayProcess
+from soak.payments.processes import RelayProcess, with_last_words
 
 _TOGETHER_SHARE = 0.3
 _DOWN_S = (0.2, 2.0)
@@ -59,8 +59,8 @@ class Chaos:
         for processes in self._processes.values():
             for process in processes:
                 if process not in self._restart_at and not process.running:
-                    code = process.wait_for_exit()
-                    raise ChildProcessError(f"{process.name} ended by itself, with code {code}")
+                    how = f"ended by itself, with code {process.wait_for_exit()}"
+                    raise ChildProcessError(with_last_words(process, how))
         for process, due in list(self._restart_at.items()):
             if time.monotonic() >= due:
                 process.launch()

@@ -12,6 +12,13 @@ from floodmark.testing.ports import HOST, free_port
 
 _ROOT = Path(__file__).parents[2]
 _DUPLICATES = re.compile(r'^floodmark_worker_messages_total\{.*"duplicate".*\} (\S+)$', re.M)
+_LAST_LINES = 30
+
+
+def with_last_words(process: ChildProcess, what_it_did: str) -> str:
+    """Says why in place, since a CI run's files are gone when somebody reads of its failure."""
+    lines = process.output().splitlines()[-_LAST_LINES:]
+    return "\n    ".join([f"{process.name} {what_it_did}. Its last lines:", *lines])
 
 
 class _Command(ChildProcess):

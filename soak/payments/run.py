@@ -20,7 +20,7 @@ from soak.payments import bank
 from soak.payments.audit import audit
 from soak.payments.bank import GROUP, PARTITIONS, TOPIC, Payment
 from soak.payments.chaos import Chaos
-from soak.payments.processes import RelayProcess, WorkerProcess
+from soak.payments.processes import RelayProcess, WorkerProcess, with_last_words
 
 _PAYERS = 3
 _BATCH = 10
@@ -141,8 +141,12 @@ def run(
             for process in (*workers, *relays):
                 process.wait_until_ready()
             with ThreadPoolExecutor(len(workers + relays)) as pool:
-                codes = {each.name: pool.submit(each.stop) for each in (*workers, *relays)}
-            trouble += [f"{name} failed to stop" for name, code in codes.items() if code.result()]
+                codes = {each: pool.submit(each.stop) for each in (*workers, *relays)}
+            trouble += [
+                with_last_words(each, "failed to stop")
+                for each, code in codes.items()
+                if code.result()
+            ]
         except (ChildProcessError, TimeoutError) as error:
             trouble.append(str(error))
             for server in (database, *cluster.brokers):
