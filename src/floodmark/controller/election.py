@@ -7,8 +7,13 @@ from floodmark.controller import reassignment
 from floodmark.metadata import transitions
 from floodmark.metadata.model import PartitionState, Registration
 from floodmark.metadata.settings import TopicSettings
+from floodmark.runtime.meters import ElectionKind
 
 Brokers = Mapping[int, Registration]
+
+_LONGEST_LOG = "every replica may have lost data, so the one with the longest log leads"
+_UNCLEAN = "the election was unclean, so committed records that the new leader lacks are lost"
+RISKS: dict[str, ElectionKind] = {_LONGEST_LOG: "longest_log", _UNCLEAN: "unclean"}
 
 
 def next_state(
@@ -46,11 +51,9 @@ def _with_live_leader(
     if successor := _first_available((*state.isr, *state.eligible), brokers):
         return transitions.with_leader(state, successor), ""
     if successor := _longest_log(state, brokers):
-        risk = "every replica may have lost data, so the one with the longest log leads"
-        return transitions.with_sole_survivor(state, successor), risk
+        return transitions.with_sole_survivor(state, successor), _LONGEST_LOG
     if settings.unclean_leader_election_enable and (successor := _any_replica(state, brokers)):
-        risk = "the election was unclean, so committed records that it lacks are lost"
-        return transitions.with_sole_survivor(state, successor), risk
+        return transitions.with_sole_survivor(state, successor), _UNCLEAN
     return transitions.without_leader(state), ""
 
 

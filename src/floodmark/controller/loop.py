@@ -10,8 +10,8 @@ from collections.abc import Sequence
 
 from floodmark.controller.membership import Membership
 from floodmark.controller.plan import Step, plan_deletions, plan_partitions
+from floodmark.metadata.chronicle import Chronicle
 from floodmark.metadata.model import (
-    NO_LEADER,
     Controllership,
     Deletion,
     Overrides,
@@ -23,6 +23,7 @@ from floodmark.metadata.model import (
 from floodmark.metadata.stores.interface import OPERATIONS_MAX, Applied
 from floodmark.metadata.view import ClusterView
 from floodmark.protocol.identifiers import PartitionId
+from floodmark.runtime.meters import Meters
 from floodmark.runtime.tasks import wait_for_event
 
 logger = logging.getLogger(__name__)
@@ -31,7 +32,10 @@ _PARTITIONS_PER_PASS = 2 * OPERATIONS_MAX
 
 
 class Controller:
-    def __init__(self, view: ClusterView, membership: Membership) -> None:
+    def __init__(
+        self, view: ClusterView, membership: Membership, chronicle: Chronicle | None = None
+    ) -> None:
+        self._chronicle = chronicle or Chronicle(view, Meters())
         self._view = view
         self._membership = membership
         self._woken = asyncio.Event()
@@ -105,21 +109,5 @@ class Controller:
                 break
             guards.update(dict.fromkeys(step.guards))
             taken.append(step)
-        outcome = await self._view.commit(list(guards), [step.change for step in taken])
-        if isinstance(outcome, Applied):
-            for step in taken:
-                if step.transition:
-                    self._explain(*step.transition)
-
-    def _explain(self, old: PartitionState, new: PartitionState, risk: str) -> None:
-        topic = self._view.image.topics_by_id.get(new.topic_id)
-        if topic is None or old.leader_epoch < 0:
-            return
-        routine = len(new.replicas) == 1
-        worrying = (risk and not routine) or (new.leader == NO_LEADER != old.leader)
-        logger.log(
-            logging.WARNING if worrying else logging.DEBUG if routine else logging.INFO,
-            "%s-%d: leader %d in epoch %d, ISR %s, eligible %s%s",
-            *(topic.name, new.partition, new.leader, new.leader_epoch),
-            *(list(new.isr), list(new.eligible), f"; {risk}" if risk else ""),
-        )
+        transitions = [step.transition for step in taken if step.transition]
+        await self._chronicle.commit(list(guards), [step.change for step in taken], transitions)

@@ -5,22 +5,22 @@ fails alone, and a request is safe to repeat.
 """
 
 import asyncio
-import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from floodmark.controller import election, reassignment
 from floodmark.controller.administration import check_replicas, store_timeout
+from floodmark.controller.reasons import explained
 from floodmark.metadata import transitions
+from floodmark.metadata.chronicle import Chronicle, Transition
 from floodmark.metadata.model import NO_LEADER, PartitionState
 from floodmark.metadata.settings import TopicSettings
 from floodmark.metadata.stores.interface import OPERATIONS_MAX, Applied, Guard, Unknown
 from floodmark.metadata.view import ClusterView
 from floodmark.protocol.errors import ErrorCode, KafkaError
 from floodmark.protocol.identifiers import PartitionId
-
-logger = logging.getLogger(__name__)
+from floodmark.runtime.meters import Meters
 
 #: A partition and its leader's registration take two guards.
 _PARTITIONS_PER_COMMIT = OPERATIONS_MAX // 2 - 1
@@ -34,11 +34,12 @@ class TopicPartition(NamedTuple):
 
 
 Outcomes = dict[TopicPartition, KafkaError | None]
-_Decide = Callable[[TopicPartition, PartitionState], PartitionState]
+_Decide = Callable[[TopicPartition, PartitionState], Transition]
 
 
 class PartitionRequests:
-    def __init__(self, view: ClusterView) -> None:
+    def __init__(self, view: ClusterView, chronicle: Chronicle | None = None) -> None:
+        self._chronicle = chronicle or Chronicle(view, Meters())
         self._view = view
 
     def everything(self) -> list[TopicPartition]:
@@ -50,21 +51,22 @@ class PartitionRequests:
     ) -> Outcomes:
         """Hand each partition to its first replica, if that one is in sync."""
 
-        def decide(name: TopicPartition, state: PartitionState) -> PartitionState:
+        def decide(name: TopicPartition, state: PartitionState) -> Transition:
             preferred = self._view.image.brokers.get(state.replicas[0])
             if state.leader == state.replicas[0]:
                 raise KafkaError(ErrorCode.ELECTION_NOT_NEEDED, "The preferred replica leads.")
             if preferred is None or preferred.stopping or preferred.node_id not in state.isr:
                 reason = f"Broker {state.replicas[0]} is down or out of sync."
                 raise KafkaError(ErrorCode.PREFERRED_LEADER_NOT_AVAILABLE, reason)
-            return transitions.with_leader(state, preferred)
+            reason = f"broker {preferred.node_id} is the preferred leader"
+            return Transition(state, transitions.with_leader(state, preferred), reason)
 
         return await self._change(partitions, decide, guards)
 
     async def elect_unclean(self, partitions: Sequence[TopicPartition]) -> Outcomes:
         """Give each partition that has no leader the best one that is up, whatever that loses."""
 
-        def decide(name: TopicPartition, state: PartitionState) -> PartitionState:
+        def decide(name: TopicPartition, state: PartitionState) -> Transition:
             if state.leader != NO_LEADER:
                 raise KafkaError(ErrorCode.ELECTION_NOT_NEEDED, "The partition has a leader.")
             # A clean election, if the controller has yet to make one, still comes first.
@@ -73,9 +75,8 @@ class PartitionRequests:
             if elected.leader == NO_LEADER:
                 reason = "No replica with an intact log is up."
                 raise KafkaError(ErrorCode.ELIGIBLE_LEADERS_NOT_AVAILABLE, reason)
-            if risk:
-                logger.warning("%s-%d: electing %d on request; %s", *name, elected.leader, risk)
-            return elected
+            transition = explained(state, elected, risk, self._view.image.brokers)
+            return transition._replace(reason=f"an operator asked for it and {transition.reason}")
 
         return await self._change(partitions, decide)
 
@@ -87,18 +88,18 @@ class PartitionRequests:
     ) -> Outcomes:
         """Begin each move. A target of None cancels the one that is under way."""
 
-        def decide(name: TopicPartition, state: PartitionState) -> PartitionState:
+        def decide(name: TopicPartition, state: PartitionState) -> Transition:
             target = targets[name]
             if target is None:
                 if not state.target:
                     raise KafkaError(ErrorCode.NO_REASSIGNMENT_IN_PROGRESS)
-                return reassignment.begun(state, state.origin)
+                return Transition(state, reassignment.begun(state, state.origin), "a move ends")
             check_replicas(self._view.image, target)
             factor = len(state.target or state.replicas)
             if not may_change_replication_factor and len(target) != factor:
                 reason = f"The replication factor would change from {factor} to {len(target)}."
                 raise KafkaError(ErrorCode.INVALID_REPLICATION_FACTOR, reason)
-            return reassignment.begun(state, target)
+            return Transition(state, reassignment.begun(state, target), "a move begins")
 
         outcomes = await self._change(list(targets), decide)
         # Tools expect a move that copies nothing, such as a cancellation, to be over by the reply.
@@ -163,25 +164,27 @@ class PartitionRequests:
         attempted: set[TopicPartition] = set()
         while True:
             outcomes: Outcomes = {}
-            changed: dict[TopicPartition, PartitionState] = {}
+            changed: dict[TopicPartition, Transition] = {}
             for name in names:
                 outcomes[name] = None
                 try:
-                    if (new := decide(name, state := self.state_of(name))) != state:
-                        changed[name] = new
+                    transition = decide(name, self.state_of(name))
+                    if transition.new != transition.old:
+                        changed[name] = transition
                 except KafkaError as error:
                     is_done = name in attempted and error.code in _ALREADY_DONE
                     outcomes[name] = None if is_done else error
             if not changed:
                 return outcomes
-            leaders = (image.brokers.get(state.leader) for state in changed.values())
+            states = [transition.new for transition in changed.values()]
+            leaders = (image.brokers.get(state.leader) for state in states)
             held = [
                 *guards,
-                *(s.guard() for s in changed.values()),
+                *(s.guard() for s in states),
                 *(b.guard() for b in leaders if b),
             ]
-            outcome = await self._view.commit(
-                list(dict.fromkeys(held)), [s.put() for s in changed.values()]
+            outcome = await self._chronicle.commit(
+                list(dict.fromkeys(held)), [s.put() for s in states], list(changed.values())
             )
             if isinstance(outcome, Applied):
                 return outcomes

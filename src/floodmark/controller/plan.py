@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from floodmark.controller.election import next_state
+from floodmark.controller.reasons import explained
+from floodmark.metadata.chronicle import Transition
 from floodmark.metadata.image import Image
 from floodmark.metadata.model import PartitionState, Topic
 from floodmark.metadata.settings import TopicSettings
@@ -16,8 +18,7 @@ class Step(NamedTuple):
 
     guards: tuple[Guard, ...]
     change: Change
-    #: For the log: the state before and after, and what the change may have cost.
-    transition: tuple[PartitionState, PartitionState, str] | None = None
+    transition: Transition | None = None
 
 
 def plan_partitions(
@@ -38,7 +39,7 @@ def plan_partitions(
             guards = [old.guard(), topic.guard()]
             if leader := image.brokers.get(new.leader):
                 guards.append(leader.guard())
-            yield Step(tuple(guards), new.put(), (old, new, risk))
+            yield Step(tuple(guards), new.put(), explained(old, new, risk, image.brokers))
 
 
 def plan_deletions(image: Image) -> Iterator[Step]:

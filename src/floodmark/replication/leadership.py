@@ -137,7 +137,9 @@ class Leadership:
         if lagging or joining:
             members = [node for node in state.isr if node not in lagging]
             members += (broker.node_id for broker in joining)
-            reason = f"{lagging} fell behind" if lagging else "a follower caught up"
+            causes = [f"broker {node} lagged for replica.lag.time.max.ms" for node in lagging]
+            causes += (f"broker {broker.node_id} caught up" for broker in joining)
+            reason = " and ".join(sorted(causes))
             return Proposal(transitions.with_isr(state, members), tuple(joining), reason)
         # Only a commit that uses up the revision can show that an earlier one will never apply.
         return Proposal(state) if self._is_in_doubt else None

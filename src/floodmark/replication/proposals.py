@@ -6,10 +6,10 @@ far its log reaches when the partition has no leader.
 
 import asyncio
 import itertools
-import logging
 from dataclasses import replace
 
 from floodmark.metadata import transitions
+from floodmark.metadata.chronicle import Chronicle, Transition
 from floodmark.metadata.model import NO_LEADER, LogReport
 from floodmark.metadata.stores.interface import OPERATIONS_MAX, Applied, Conflict, Guard
 from floodmark.metadata.view import ClusterView
@@ -18,14 +18,13 @@ from floodmark.replication.replica import Replica
 from floodmark.runtime.tasks import wait_for_event
 from floodmark.storage.storage import Storage
 
-logger = logging.getLogger(__name__)
-
 #: Leaves room for guards on the registrations.
 _BATCH_MAX = OPERATIONS_MAX // 2
 
 
 class Proposals:
-    def __init__(self, view: ClusterView, storage: Storage) -> None:
+    def __init__(self, view: ClusterView, storage: Storage, chronicle: Chronicle) -> None:
+        self._chronicle = chronicle
         self._view = view
         self._storage = storage
         self._to_review: dict[Replica, None] = {}
@@ -59,7 +58,8 @@ class Proposals:
         if replica.is_closed:
             return None
         if replica.unreported_losses:
-            return Proposal(transitions.disqualified(state, node_id))
+            reason = f"the replica on broker {node_id} may have lost data"
+            return Proposal(transitions.disqualified(state, node_id), reason=reason)
         if replica.leadership:
             return replica.leadership.desire(self._view.image.brokers, log.high_watermark)
         if replica.is_elected and state.leader_epoch < log.epochs.last:
@@ -86,11 +86,14 @@ class Proposals:
             guards.update(dict.fromkeys(broker.guard() for broker in proposal.brokers))
             if replica.leadership:
                 replica.leadership.note_proposed(proposal.state)
-        outcome = await self._view.commit(list(guards), [p.state.put() for p in batch.values()])
+        outcome = await self._chronicle.commit(
+            list(guards),
+            [proposal.state.put() for proposal in batch.values()],
+            [Transition(replica.state, p.state, p.reason) for replica, p in batch.items()],
+        )
         reported = []
         for replica, proposal in batch.items():
             if isinstance(outcome, Applied):
-                _explain(replica, proposal)
                 if losses[replica]:
                     replica.unreported_losses -= losses[replica]
                     reported.append(replica)
@@ -105,19 +108,3 @@ class Proposals:
         for replica in cleared:
             replica.update(replica.state)
         self._view.recheck()
-
-
-def _explain(replica: Replica, proposal: Proposal) -> None:
-    if proposal.reason:
-        state = proposal.state
-        level = logging.WARNING if len(state.isr) < state.min_isr else logging.INFO
-        message = "%s: leader %d in epoch %d, ISR %s, as %s"
-        logger.log(
-            level,
-            message,
-            replica,
-            state.leader,
-            state.leader_epoch,
-            list(state.isr),
-            proposal.reason,
-        )

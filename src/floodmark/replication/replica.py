@@ -8,7 +8,7 @@ import bisect
 import collections
 import operator
 from collections.abc import Callable
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from floodmark.metadata.model import INTERNAL_TOPICS, PartitionState
 from floodmark.metadata.settings import TopicSettings
@@ -49,6 +49,21 @@ class Host(Protocol):
 
     def review(self, replica: "Replica") -> None:
         """See whether the replica has a change to commit to the store."""
+
+
+class Traffic(NamedTuple):
+    """A total over replicas."""
+
+    records_in: int = 0
+    bytes_in: int = 0
+    bytes_out: int = 0
+
+    def plus(self, replica: "Replica") -> "Traffic":
+        return Traffic(
+            self.records_in + replica.records_in,
+            self.bytes_in + replica.bytes_in,
+            self.bytes_out + replica.bytes_out,
+        )
 
 
 class Replica:

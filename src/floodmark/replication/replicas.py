@@ -8,6 +8,7 @@ import asyncio
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
+from floodmark.metadata.chronicle import Chronicle
 from floodmark.metadata.model import (
     NO_LEADER,
     Deletion,
@@ -22,7 +23,7 @@ from floodmark.metadata.view import ClusterView
 from floodmark.protocol.errors import ErrorCode, KafkaError
 from floodmark.protocol.identifiers import PartitionId
 from floodmark.replication.proposals import Proposals
-from floodmark.replication.replica import Replica
+from floodmark.replication.replica import Replica, Traffic
 from floodmark.replication.throttle import Throttle
 from floodmark.runtime.environment import Environment
 from floodmark.runtime.tasks import TaskScope, wait_for_event
@@ -46,7 +47,10 @@ class Replicas:
         self.throttle = Throttle(
             self.clock, lambda: view.settings.leader_replication_throttled_rate
         )
-        self._proposals = Proposals(view, storage)
+        self.chronicle = Chronicle(view, environment.meters)
+        #: By topic id, that of the replicas that have moved away, so that no total ever falls.
+        self.past_traffic: dict[bytes, Traffic] = {}
+        self._proposals = Proposals(view, storage, self.chronicle)
         self._by_name: dict[tuple[str, int], Replica] = {}
         self._missing: dict[PartitionId, None] = {}
         self._woken = asyncio.Event()
@@ -65,6 +69,7 @@ class Replicas:
                 replica.unreported_losses += 1
                 self.review(replica)
         self._has_deletions.set()
+        tasks.spawn(self.chronicle.keep_writing())
         tasks.spawn(self._proposals.run())
         tasks.spawn(self._keep_creating())
         tasks.spawn(self._keep_deleting())
@@ -126,6 +131,10 @@ class Replicas:
                 for partition in range(len(record.assignment)):
                     affected[PartitionId(record.topic_id, partition)] = None
         self._reconcile(affected)
+        for topic_id in [
+            key for key in self.past_traffic if key not in self._view.image.topics_by_id
+        ]:
+            del self.past_traffic[topic_id]
 
     def _reconcile(self, partition_ids: Iterable[PartitionId]) -> None:
         image = self._view.image
@@ -154,6 +163,8 @@ class Replicas:
 
     def _drop(self, replica: Replica) -> None:
         del self.local[replica.partition_id]
+        topic_id = replica.partition_id.topic_id
+        self.past_traffic[topic_id] = self.past_traffic.get(topic_id, Traffic()).plus(replica)
         name = replica.topic_name, replica.partition
         if self._by_name.get(name) is replica:
             del self._by_name[name]

@@ -26,6 +26,8 @@ Limit = Literal[
 ]
 #: The `method` label of `floodmark_failed_logins_total`.
 LoginMethod = Literal["sasl", "tls", "http"]
+#: The `kind` label of `floodmark_elections_total`.
+ElectionKind = Literal["clean", "longest_log", "unclean"]
 
 _SECONDS = (0.00025, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 30)
 _ROUND_BYTES = tuple(4096 << shift for shift in range(0, 13, 2))
@@ -59,8 +61,6 @@ class Meters:
         self.segment_sync_seconds = Histogram()
         self.round_bytes = Histogram(_ROUND_BYTES)
         self.round_entries = Histogram(_ROUND_ENTRIES)
-        self.loop_lag_seconds = Histogram()
         self.isr_shrinks = 0
         self.isr_expansions = 0
-        self.clean_elections = 0
-        self.unclean_elections = 0
+        self.elections: dict[ElectionKind, int] = dict.fromkeys(get_args(ElectionKind), 0)

@@ -53,6 +53,8 @@ class Commits:
         on_failure: Callable[[BaseException], None],
     ) -> None:
         self._disk = environment.disk
+        self._clock = environment.clock
+        self._meters = environment.meters
         self._journal_file = journal_file
         self._on_failure = on_failure
         self._journal_worker = environment.workers("journal", 1)
@@ -64,6 +66,7 @@ class Commits:
         self.checkpoint_wanted = asyncio.Event()
         self.has_rolled = False
         self.journal = Journal(
+            environment,
             journal_file,
             mark,
             self._journal_worker,
@@ -151,7 +154,8 @@ class Commits:
             planned = (LogSync(log, summarize_from_bytes=summarize_from_bytes) for log in logs)
             syncs = [sync for sync in planned if sync.is_needed and not sync.log.record.deleted]
             if syncs:
-                await self.run(lambda: self._run_syncs(syncs))
+                for took_s in await self.run(lambda: self._run_syncs(syncs)):
+                    self._meters.segment_sync_seconds.observe(took_s)
             for sync in syncs:
                 sync.finish()
                 log = sync.log
@@ -170,9 +174,13 @@ class Commits:
         self.files.close_all()
         self._journal_file.close()
 
-    def _run_syncs(self, syncs: Sequence[LogSync]) -> None:
+    def _run_syncs(self, syncs: Sequence[LogSync]) -> list[float]:
+        seconds = []
         for sync in syncs:
+            began = self._clock.monotonic()
             sync.run(self._disk)
+            seconds.append(self._clock.monotonic() - began)
+        return seconds
 
     def _flush_is_due(self, log: Log) -> None:
         del self._timers[log]

@@ -8,7 +8,7 @@ import collections
 from collections.abc import Callable, Sequence
 
 from floodmark.runtime.disk import File
-from floodmark.runtime.environment import Workers
+from floodmark.runtime.environment import Environment, Workers
 from floodmark.storage import rounds
 from floodmark.storage.checkpoint import JournalMark
 from floodmark.storage.ledger import Entry, Kind
@@ -21,6 +21,7 @@ _QUEUE_BYTES_MAX = 32 << 20
 class Journal:
     def __init__(
         self,
+        environment: Environment,
         file: File,
         mark: JournalMark,
         worker: Workers,
@@ -28,6 +29,8 @@ class Journal:
         on_filling: Callable[[], None],
         on_failure: Callable[[BaseException], None],
     ) -> None:
+        self._clock = environment.clock
+        self._meters = environment.meters
         self._file = file
         self._salt = mark.salt
         self._capacity = mark.capacity
@@ -114,14 +117,15 @@ class Journal:
             data = rounds.encode(self._salt, self._synced_to, self._writing)
             self._worker.run(lambda: self._write(data)).add_done_callback(self._end_round)
 
-    def _write(self, data: bytes) -> int:
+    def _write(self, data: bytes) -> tuple[int, float]:
+        began = self._clock.monotonic()
         rounds.write_ring(self._file, self._capacity, self._synced_to, data)
         self._file.sync()
-        return len(data)
+        return len(data), self._clock.monotonic() - began
 
-    def _end_round(self, written: asyncio.Future[int]) -> None:
+    def _end_round(self, written: asyncio.Future[tuple[int, float]]) -> None:
         try:
-            size = written.result()
+            size, took_s = written.result()
             if self._is_halted:
                 return
             entries, self._writing = self._writing, []
@@ -130,6 +134,9 @@ class Journal:
             if self.is_filling:
                 self._on_filling()
             self._begin_round()  # First, so that the disk works while the replies go out.
+            self._meters.journal_sync_seconds.observe(took_s)
+            self._meters.round_bytes.observe(size)
+            self._meters.round_entries.observe(len(entries))
             self._on_synced(entries)
         except Exception as error:
             self.halt(error)
