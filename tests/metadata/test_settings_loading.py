@@ -21,15 +21,15 @@ def load(text, **sources):
 def test_nothing_set_gives_the_defaults():
     static = StaticSettings.load()
     assert (static.broker(), static.topic({})) == (BrokerSettings(), TopicSettings())
-    assert static.broker().listener == Endpoint("localhost", 9092)
-    assert static.broker().advertised_listener is None
+    [listener] = static.listeners()
+    assert (listener.endpoint, listener.advertised) == (Endpoint("localhost", 9092), None)
     assert static.notices == []
 
 
 def test_kafkas_stock_file_loads_with_one_notice():
     static = load(Path(__file__).with_name("kafka-4.properties").read_text())
-    assert static.broker().listener == Endpoint("", 9092)
-    assert static.broker().advertised_listener == Endpoint("localhost", 9092)
+    [listener] = static.listeners()
+    assert (listener.endpoint, listener.advertised) == (("", 9092), ("localhost", 9092))
     [notice] = static.notices
     assert "num.io.threads" in notice
     assert "the CONTROLLER listener" in notice
@@ -89,14 +89,14 @@ def test_files_as_editors_save_them(encoding, newline):
         ("http.listener=9080", "HOST:PORT"),
         ("listeners=localhost:9092", "PLAINTEXT://HOST:PORT"),
         ("listeners=", "add a listener"),
-        ("listeners=SSL://:9092", "SSL listeners are not supported"),
+        ("listeners=SSL://:9092", "needs one certificate"),
         ("listeners=A://:9092", "listener.security.protocol.map"),
-        ("listener.security.protocol.map=PLAINTEXT:SSL\nlisteners=PLAINTEXT://:1", "SSL"),
-        ("listeners=PLAINTEXT://:1,PLAINTEXT://:2", "keep one"),
+        ("listener.security.protocol.map=PLAINTEXT:SSL\nlisteners=PLAINTEXT://:1", "certificate"),
+        ("listeners=PLAINTEXT://:1,PLAINTEXT://:2", "a name of its own"),
         ("advertised.listeners=PLAINTEXT://0.0.0.0:9092", "clients can connect"),
         ("advertised.listeners=PLAINTEXT://[::]:9092", "clients can connect"),
         ("advertised.listeners=PLAINTEXT://host:0", "clients can connect"),
-        ("security.inter.broker.protocol=SSL", "security setting"),
+        ("security.inter.broker.protocol=SSL", "no SSL listener"),
         ("PK\3\4\0\0", "not text"),
     ],
 )
@@ -111,7 +111,7 @@ def test_a_bad_setting_names_its_remedy(text, expected):
         "ssl.key.password",
         "listener.name.a.plain.sasl.jaas.config",
         "sll.key.password",
-        "super.users",
+        "ssl.keystore.password",
     ],
 )
 def test_a_security_setting_stops_the_start_and_stays_secret(name):
@@ -126,8 +126,8 @@ def test_a_security_setting_in_the_environment_stops_the_start():
 
 
 def test_security_that_is_switched_off_is_only_noticed():
-    [notice] = load("security.inter.broker.protocol=PLAINTEXT\nauthorizer.class.name=").notices
-    assert "authorizer.class.name" in notice
+    [notice] = load("connections.max.reauth.ms=0\nauthorizer.class.name=").notices
+    assert "connections.max.reauth.ms" in notice
 
 
 def test_unknown_variables_are_only_noticed():
@@ -145,8 +145,9 @@ def test_a_repeated_setting_is_noticed():
 
 def test_a_listener_may_have_any_name_that_maps_to_plaintext():
     text = "listeners=inner://[::1]:0\nlistener.security.protocol.map=INNER:PLAINTEXT"
-    broker = load(text, flags={"http.listener": "OFF"}).broker()
-    assert (broker.listener, broker.http_endpoint) == (Endpoint("::1", 0), None)
+    static = load(text, flags={"http.listener": "OFF"})
+    assert static.listeners()[0].endpoint == Endpoint("::1", 0)
+    assert static.broker().http_endpoint is None
 
 
 @pytest.mark.parametrize("text", ["localhost:9092", "[::1]:0", ":65535", "10.0.0.1:1"])

@@ -11,14 +11,14 @@ import signal
 
 import click
 
+from floodmark.cli import logs
 from floodmark.controller.membership import MembershipError
-from floodmark.metadata.settings import Endpoint, StaticSettings
+from floodmark.metadata.settings import Endpoint, ListenerSettings, SettingError, StaticSettings
 from floodmark.metadata.stores.interface import StoreUnavailable
 from floodmark.metadata.view import ForeignStore
 from floodmark.runtime import system
 from floodmark.runtime.disk import SyncError, is_out_of_space
-from floodmark.runtime.environment import Environment
-from floodmark.runtime.network import Listener
+from floodmark.runtime.network import OsListener, OsNetwork
 from floodmark.server.broker import Broker, BrokerOptions
 from floodmark.storage.errors import DirectoryError
 
@@ -31,8 +31,18 @@ _STOP_TIMEOUT_S = 60
 
 
 def run_broker(static: StaticSettings) -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING)
-    logger.setLevel(logging.INFO)
+    log_format = static.broker().log_format
+    logs.set_up(log_format)
+    try:
+        _run(static)
+    except (click.ClickException, SettingError) as error:
+        if log_format != "json":
+            raise
+        logger.error("%s", error)  # Whatever reads the log expects nothing but JSON.
+        raise SystemExit(2 if isinstance(error, SettingError) else 1) from None
+
+
+def _run(static: StaticSettings) -> None:
     for notice in static.notices:
         logger.warning("%s", notice)
     system.raise_file_limit()
@@ -63,11 +73,15 @@ async def _serve(static: StaticSettings) -> None:
         raise DirectoryError(f"{data_dir} is not a directory. Choose another with --data-dir.")
     options = BrokerOptions.of(environment, static, data_dir)
     # Bind first, so that a port in use is reported before any data is touched.
-    listener = _listen(environment, settings.listener, "--listen")
+    listeners = static.listeners()
+    sockets = [_listen(listener.endpoint, "--listen or listeners") for listener in listeners]
     http = settings.http_endpoint
-    http_listener = _listen(environment, http, "--http") if http else None
-    broker = Broker(environment, options, listener)
-    places = f"Kafka on {settings.listener._replace(port=listener.port)}"
+    http_listener = _listen(http, "--http") if http else None
+    broker = Broker(environment, options, *sockets)
+    places = "Kafka on " + " and ".join(map(_describe_listener, listeners, sockets))
+    for listener, socket in zip(listeners, sockets, strict=True):
+        if not socket.is_loopback:
+            _warn_of_exposure(listener)
     if http and http_listener:
         places += f", HTTP on {http._replace(port=http_listener.port)}"
     _stop_on_signals(broker)
@@ -76,7 +90,10 @@ async def _serve(static: StaticSettings) -> None:
         await broker.ready.wait()
         gc.freeze()  # What start-up made lives on, and need not be looked at by every collection.
         gc.set_threshold(_YOUNG_OBJECTS_MAX)
-        click.echo(f"Floodmark node {broker.node_id} is ready: {places}, data in {data_dir}")
+        line = f"Floodmark node {broker.node_id} is ready: {places}, data in {data_dir}"
+        if settings.log_format == "json":
+            logger.info("%s", line)
+        click.echo(line)
 
     announcing = asyncio.create_task(announce())
     running = asyncio.create_task(broker.run())
@@ -94,9 +111,27 @@ async def _serve(static: StaticSettings) -> None:
     logger.info("Stopped")
 
 
-def _listen(environment: Environment, address: Endpoint, flag: str) -> Listener:
+def _describe_listener(listener: ListenerSettings, socket: OsListener) -> str:
+    address = listener.endpoint._replace(port=socket.port)
+    return str(address) if listener.protocol == "PLAINTEXT" else f"{address} ({listener.protocol})"
+
+
+def _warn_of_exposure(listener: ListenerSettings) -> None:
+    if listener.admits_anonymous:
+        risk = "with no authentication, so anyone who reaches it is let in"
+    elif not listener.has_tls and "PLAIN" in listener.mechanisms:
+        risk = "without TLS, so PLAIN passwords can be read on the way"
+    else:
+        return
+    logger.warning(
+        "The %s listener on %s is open beyond loopback %s. See docs/security.md",
+        *(listener.name, listener.endpoint, risk),
+    )
+
+
+def _listen(address: Endpoint, flag: str) -> OsListener:
     try:
-        return environment.network.listen(*address)
+        return OsNetwork().listen(*address)
     except OSError as error:
         cause = "the port is in use" if error.errno == errno.EADDRINUSE else error.strerror
         raise click.ClickException(

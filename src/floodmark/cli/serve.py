@@ -1,6 +1,7 @@
 """`floodmark serve`: turns flags, the environment and a file into settings, and runs a broker."""
 
 import os
+import re
 import signal
 from pathlib import Path
 
@@ -50,6 +51,8 @@ def serve(
     try:
         content = None if config is None else _read(config)
         settings = StaticSettings.load(content, config or "", os.environ, flags)
+        if listen is not None:
+            _check_nothing_is_opened(content, config or "", parse_assignments(assignments))
         from floodmark.cli.broker_process import run_broker
 
         run_broker(settings)
@@ -62,9 +65,22 @@ def parse_assignments(assignments: tuple[str, ...]) -> dict[str, str]:
     for assignment in assignments:
         name, separator, value = assignment.partition("=")
         if not separator:
-            raise BadSetting(f"--set {name[:80]!r} has no value. Write it as KEY=VALUE.")
+            word = re.split(r"[\s:]", name.strip())[0]  # What follows may be a password.
+            raise BadSetting(f"--set {word[:80]!r} has no value. Write it as KEY=VALUE.")
         flags[name.strip()] = value
     return flags
+
+
+def _check_nothing_is_opened(content: bytes | None, name: str, flags: dict[str, str]) -> None:
+    """`--listen` replaces `listeners` with one in plain text."""
+    from floodmark.metadata.settings import SettingError, StaticSettings
+
+    try:
+        replaced = StaticSettings.load(content, name, os.environ, flags).listeners()
+    except SettingError:
+        return  # They are complete only with the other flags.
+    if any(each.protocol != "PLAINTEXT" and each.name != "PLAINTEXT" for each in replaced):
+        raise BadSetting("--listen would replace a secured listener. Change `listeners` instead.")
 
 
 def _listener(address: str) -> str:

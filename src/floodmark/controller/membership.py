@@ -7,6 +7,7 @@ nothing that is safe depends on holding it.
 import asyncio
 import contextlib
 import logging
+from collections.abc import Mapping
 from dataclasses import replace
 
 from floodmark.metadata import model
@@ -73,7 +74,13 @@ class Membership:
                 *(self._data_dir, self._node_id),
             )
 
-    async def register(self, storage: Storage, address: Endpoint, tasks: TaskScope) -> None:
+    async def register(
+        self,
+        storage: Storage,
+        address: Endpoint,
+        listeners: Mapping[str, Endpoint],
+        tasks: TaskScope,
+    ) -> None:
         """Call once no replica that may have lost data is electable any more."""
         cluster = self._view.image.cluster
         assert cluster is not None
@@ -89,7 +96,12 @@ class Membership:
         )
         rack = self._view.settings.broker_rack
         self._wanted = Registration(
-            self._node_id, identity.directory_id, self.incarnation, *address, rack
+            self._node_id,
+            identity.directory_id,
+            self.incarnation,
+            *address,
+            rack,
+            listeners=tuple((name, *at) for name, at in listeners.items()),
         )
         tasks.spawn(self._keep_session())
         tasks.spawn(self._keep_registered())

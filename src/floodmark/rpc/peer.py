@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import ssl
 from typing import Any, cast
 
 from floodmark.protocol import framing
@@ -37,6 +38,16 @@ class Peer(asyncio.Protocol):
     @property
     def is_open(self) -> bool:
         return self._transport is not None
+
+    async def start_tls(self, context: ssl.SSLContext, host: str) -> None:
+        """Call before the first request."""
+        if self._transport is None:
+            raise ConnectionError("the connection is closed")
+        loop = asyncio.get_running_loop()
+        secured = await loop.start_tls(self._transport, self, context, server_hostname=host)
+        if secured is None or self._transport is None:
+            raise ConnectionError("the connection is closed")
+        self._transport = secured
 
     def send(self, request: Request, version: int) -> asyncio.Future[Any]:
         """The future gives the response, or `ConnectionError`. Cancel it to ignore the response."""

@@ -16,7 +16,6 @@ Limit = Literal[
     "idle_time",
     "unauthenticated_bytes",
     "unauthenticated_time",
-    "login_attempts",
     "request_bytes",
     "array_length",
     "decompressed_bytes",

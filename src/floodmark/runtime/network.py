@@ -2,9 +2,11 @@
 
 import asyncio
 import errno
+import ipaddress
 import logging
 import resource
 import socket
+import ssl
 import time
 from collections.abc import Callable
 from typing import Protocol, cast
@@ -12,6 +14,7 @@ from typing import Protocol, cast
 logger = logging.getLogger(__name__)
 
 ProtocolFactory = Callable[[], asyncio.Protocol]
+Socket = socket.socket
 
 _BACKLOG = 1024
 #: Kept for logs, the metadata store and other brokers, however many clients come.
@@ -73,6 +76,9 @@ class OsListener:
         self._sockets = sockets
         self._servers: list[asyncio.AbstractServer] = []
         self.port: int = sockets[0].getsockname()[1]
+        self.is_loopback = all(
+            ipaddress.ip_address(bound.getsockname()[0]).is_loopback for bound in sockets
+        )
 
     async def accept(self, factory: ProtocolFactory) -> None:
         loop = asyncio.get_running_loop()
@@ -112,6 +118,29 @@ class OsNetwork:
                 bound.close()
             raise
         return OsListener(sockets)
+
+
+def detach(transport: asyncio.Transport) -> socket.socket | None:
+    """Take the socket from a transport that has read nothing. None if descriptors have run out.
+
+    `start_tls` would come too late: uvloop reads once `connection_made` returns, paused or not.
+    """
+    held = transport.get_extra_info("socket")
+    transport.set_protocol(asyncio.Protocol())
+    try:
+        return socket.fromfd(held.fileno(), held.family, held.type, socket.IPPROTO_TCP)
+    except OSError:
+        return None
+    finally:
+        transport.abort()
+
+
+async def accept_tls(
+    accepted: socket.socket, protocol: asyncio.Protocol, context: ssl.SSLContext
+) -> None:
+    """`protocol` is connected once the handshake is done. The socket is the loop's from here on."""
+    loop = asyncio.get_running_loop()
+    await loop.connect_accepted_socket(lambda: protocol, accepted, ssl=context)
 
 
 def _addresses(host: str) -> list[tuple[int, str]]:

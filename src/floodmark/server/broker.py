@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import functools
 import logging
 from collections.abc import Callable
@@ -16,7 +17,7 @@ from floodmark.controller.producer_ids import ProducerIdSource
 from floodmark.coordinators.groups.coordinator import GroupCoordinator
 from floodmark.coordinators.transactions.coordinator import TransactionCoordinator
 from floodmark.coordinators.transactions.verification import Verifier
-from floodmark.metadata.settings import BrokerSettings, Endpoint, StaticSettings
+from floodmark.metadata.settings import BrokerSettings, StaticSettings
 from floodmark.metadata.stores.interface import Store
 from floodmark.metadata.stores.location import locate
 from floodmark.metadata.view import ClusterView
@@ -29,11 +30,16 @@ from floodmark.replication.scrubbing import keep_scrubbing
 from floodmark.runtime.environment import Environment
 from floodmark.runtime.network import Listener
 from floodmark.runtime.tasks import TaskScope
+from floodmark.security.authorizer import Authorizer
+from floodmark.security.dialing import Dialer
+from floodmark.security.passwords import Passwords
+from floodmark.security.tls import keep_renewing
 from floodmark.server.admission import Admission
 from floodmark.server.connection import Connection
 from floodmark.server.deadlines import Deadlines
-from floodmark.server.gate import Gate
+from floodmark.server.gate import FailedLogins, Gate
 from floodmark.server.holdups import Holdups
+from floodmark.server.listeners import Listeners
 from floodmark.storage.directory import Identity
 from floodmark.storage.storage import Storage, StorageOptions, open_storage
 
@@ -81,17 +87,31 @@ class Broker:
     transactions: TransactionCoordinator
     verifier: Verifier
     admission: Admission
-    address: Endpoint
+    authorizer: Authorizer
+    dialer: Dialer
+    passwords: Passwords
 
     def __init__(
-        self, environment: Environment, options: BrokerOptions, listener: Listener
+        self, environment: Environment, options: BrokerOptions, *sockets: Listener
     ) -> None:
+        """`sockets` has one for each listener of the settings, in their order."""
+        self.static = options.settings
+        self.listeners = Listeners(options.settings, sockets)
+        self.inter_broker_listener = self.listeners.inter_broker.listener.name
+        #: For the HTTP routes, with `http.tls`.
+        self.tls_context = self.listeners.http_context
+        self.requires_authentication = any(
+            entrance.listener.has_sasl or entrance.listener.client_auth != "none"
+            for entrance in self.listeners.entrances
+        )
         self.environment = environment
         self.node_id = options.storage.node_id
         self.data_dir = options.storage.data_dir
         self.tasks = TaskScope(self._fail)
         #: A handler's failure is its connection's to report, and does not stop the broker.
         self.handlers = TaskScope(lambda error: None)
+        self.logins = TaskScope(_report_broken_login)
+        self.failed_logins = FailedLogins(environment)
         self.connections: dict[Connection, None] = {}
         self.fetch_sessions = FetchSessions(environment)
         self.deadlines = Deadlines(environment.clock)
@@ -100,7 +120,6 @@ class Broker:
         self.has_joined = False
         self.ready = asyncio.Event()
         self._options = options
-        self._listener = listener
         self._stopping = asyncio.Event()
         self._failure: BaseException | None = None
         self._life: asyncio.Task[None] | None = None
@@ -117,7 +136,7 @@ class Broker:
     async def run(self) -> None:
         """Serve until `stop`, or raise what made it impossible."""
         async with contextlib.AsyncExitStack() as resources:
-            resources.callback(self._listener.close)
+            resources.callback(self.listeners.close)
             self._life = TaskScope(self._fail).spawn(self._live(resources))
             try:
                 await asyncio.gather(self._life, return_exceptions=True)
@@ -131,6 +150,7 @@ class Broker:
         if self._failure is None:
             self._failure = error
             self._stopping.set()
+            self.listeners.is_open = False
             for connection in list(self.connections):
                 connection.abort()
             if self._life:
@@ -138,7 +158,7 @@ class Broker:
 
     async def _live(self, resources: contextlib.AsyncExitStack) -> None:
         await self._join(resources)
-        await self._listener.accept(lambda: Gate(self, "PLAINTEXT"))
+        await self.listeners.accept(functools.partial(Gate, self))
         await self.view.until(self._has_taken_up_its_work, _ELECTION_WAIT_S)
         self.ready.set()
         await self._stopping.wait()
@@ -168,35 +188,43 @@ class Broker:
         self.storage = await open_storage(environment, options.storage, self._fail, admit)
         resources.push_async_callback(self.storage.abandon)
         view = self.view
-        self.admission = Admission(view)
+        self.admission = Admission(view, environment)
+        self.authorizer = Authorizer(view)
+        self.passwords = Passwords(environment, view)
+        resources.push_async_callback(self.passwords.close)
+        self.dialer = Dialer(environment, self.listeners.identity)
+        resources.push_async_callback(self.dialer.network.close)
+        among_brokers = dataclasses.replace(environment, network=self.dialer.network)
         self.replicas = Replicas(environment, view, self.storage, self.membership.incarnation)
         self.groups = GroupCoordinator(environment, view, self.replicas, tasks)
-        self.transactions = TransactionCoordinator(environment, view, self.replicas, tasks)
-        self.verifier = Verifier(environment.network, view, self.transactions, tasks)
+        self.transactions = TransactionCoordinator(among_brokers, view, self.replicas, tasks)
+        self.verifier = Verifier(among_brokers.network, view, self.transactions, tasks)
         replication_factor = view.settings.default_replication_factor or options.replication_factor
         self.administration = Administration(environment, view, replication_factor)
         _warn_of_few_replicas(view.settings, replication_factor)
-        self.partition_requests = PartitionRequests(view)
+        self.partition_requests = PartitionRequests(view, self.replicas.chronicle)
         self.producer_ids = ProducerIdSource(view)
         await self.replicas.start(tasks, is_trusted=self.membership.is_trusted)
 
-        self.address = self._advertised_address()
-        await self.membership.register(self.storage, self.address, tasks)
+        entrances = self.listeners.entrances
+        addresses = {e.listener.name: e.advertised(environment.network) for e in entrances}
+        address = addresses[self.inter_broker_listener]
+        await self.membership.register(self.storage, address, addresses, tasks)
         self.has_joined = True
-        tasks.spawn(Controller(view, self.membership).run())
-        Followers(environment, view, self.replicas, tasks)
+        tasks.spawn(Controller(view, self.membership, self.replicas.chronicle).run())
+        Followers(among_brokers, view, self.replicas, tasks)
         tasks.spawn(keep_leaders_balanced(view, self.partition_requests))
         tasks.spawn(watch_lag(view, self.replicas))
         tasks.spawn(keep_scrubbing(environment, view, self.replicas))
         tasks.spawn(keep_house(view, self.replicas))
         tasks.spawn(keep_compacting(view, self.replicas))
-
-    def _advertised_address(self) -> Endpoint:
-        settings = self.view.settings
-        host, port = address = settings.advertised_listener or settings.listener
-        if address.is_wildcard:
-            host = self.environment.network.host_name()
-        return Endpoint(host, port or self._listener.port)
+        if self.listeners.certificates:
+            tasks.spawn(keep_renewing(environment, self.listeners.certificates))
+        if not view.image.users and any(e.listener.has_sasl for e in entrances):
+            logger.warning(
+                "There are no users, so nobody can log in. Create the first with `floodmark users"
+                " add NAME`, and this broker's --data-dir or --metadata"
+            )
 
     def _has_taken_up_its_work(self) -> bool:
         """Whether it leads the partitions that have no other replica."""
@@ -214,7 +242,7 @@ class Broker:
         )
 
     async def _end_connections(self) -> None:
-        self._listener.close()
+        self.listeners.close()
         for connection in list(self.connections):
             connection.end()
         clock = self.environment.clock
@@ -224,9 +252,10 @@ class Broker:
 
     async def _halt(self) -> None:
         """Stop everything that could touch a log."""
-        self._listener.close()
+        self.listeners.close()
         for connection in list(self.connections):
             connection.abort()
+        await self.logins.close()
         await self.handlers.close()
         if hasattr(self, "groups"):
             self.replicas.close()
@@ -234,6 +263,10 @@ class Broker:
             self.transactions.close()
         self.deadlines.close()
         await self.tasks.close()
+
+
+def _report_broken_login(error: BaseException) -> None:
+    logger.error("Closed a new connection after an internal error", exc_info=error)
 
 
 def _warn_of_few_replicas(settings: BrokerSettings, usual_factor: int) -> None:

@@ -32,13 +32,14 @@ async def _serve(channel: Channel, tokens: Path, undo_dir: Path, static: StaticS
     environment = dataclasses.replace(real, disk=disk, network=network)
     # The store stands for a service of its own, which no broker's power cut reaches.
     options = BrokerOptions.of(real, static, data_dir)
-    broker = Broker(environment, options, network.listen(*settings.listener))
+    [listener] = static.listeners()
+    broker = Broker(environment, options, network.listen(*listener.endpoint))
     Saboteur(broker, network, channel, tokens).install()
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, broker.stop)
 
     async def announce() -> None:
         await broker.ready.wait()
-        logger.info("Floodmark node %d is ready: Kafka on %s", broker.node_id, settings.listener)
+        logger.info("Floodmark node %d is ready: Kafka on %s", broker.node_id, listener.endpoint)
 
     announcing = asyncio.create_task(announce())
     try:

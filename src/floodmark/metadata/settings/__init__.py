@@ -8,6 +8,7 @@ from floodmark.metadata.settings.broker import BROKER_SETTINGS, BrokerSettings
 from floodmark.metadata.settings.declaration import ConfigType, Setting, SettingError
 from floodmark.metadata.settings.endpoints import Endpoint, parse_endpoint
 from floodmark.metadata.settings.layers import ConfigSource, Description, Synonym
+from floodmark.metadata.settings.listeners import ListenerSettings
 from floodmark.metadata.settings.overrides import (
     is_list_setting,
     validate_broker_overrides,
@@ -24,6 +25,7 @@ __all__ = [
     "ConfigType",
     "Description",
     "Endpoint",
+    "ListenerSettings",
     "Setting",
     "SettingError",
     "StaticSettings",

@@ -69,14 +69,14 @@ class BrokerSettings(SecuritySettings):
     listeners: str = declare(
         ConfigType.LIST,
         "PLAINTEXT://localhost:9092",
-        "Where the broker listens for Kafka clients; an empty host means every interface, "
-        "and port 0 any free port.",
+        "Where the broker listens for Kafka clients, as `NAME://HOST:PORT,...`; an empty host "
+        "means every interface, and port 0 any free port.",
         check=parse_listeners,
     )
     advertised_listeners: str | None = declare(
         ConfigType.LIST,
         None,
-        "The address that clients are told to connect to, if it differs from the listener's.",
+        "The addresses that clients are told to connect to, where they differ from `listeners`.",
         check=parse_listeners,
     )
     metadata_store: str = declare(
@@ -287,16 +287,6 @@ class BrokerSettings(SecuritySettings):
     unclean_leader_election_enable: bool = _default_for("unclean.leader.election.enable")
     log_flush_interval_messages: int = _default_for("flush.messages")
     log_flush_interval_ms: int = _default_for("flush.ms")
-
-    @property
-    def listener(self) -> Endpoint:
-        return parse_listeners(self.listeners)[0][1]
-
-    @property
-    def advertised_listener(self) -> Endpoint | None:
-        if not self.advertised_listeners:
-            return None
-        return parse_listeners(self.advertised_listeners)[0][1]
 
     @property
     def http_endpoint(self) -> Endpoint | None:

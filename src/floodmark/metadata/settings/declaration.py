@@ -69,7 +69,9 @@ class Setting:
         if not text and self.default is None:
             return None
         if self.type is ConfigType.PASSWORD:
-            return text  # Never refused, since a refusal repeats the text.
+            if self.check is not None:
+                self.check(text)
+            return text
         if len(text) > 1 and text[0] in "\"'“‘" and text[-1] in "\"'”’":
             raise ValueError("leave out the quotes")
         if re.search(r"\s#", text):
@@ -161,6 +163,8 @@ def as_text(value: Value) -> str | None:
 def shown(text: str) -> str:
     """Someone else's text, made short and safe for a message."""
     text = as_text(text) or ""
+    # A secret can end up in another setting's value, through a slip or a stray backslash.
+    text = re.sub(r"(?is)(-----BEGIN|password\b|jaas\.config\b).+", r"\1***", text)
     text = text if len(text) <= 100 else text[:97] + "..."
     return text if text.isprintable() else repr(text)[1:-1]
 

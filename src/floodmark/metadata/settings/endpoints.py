@@ -44,27 +44,3 @@ def parse_listeners(text: str) -> list[tuple[str, Endpoint]]:
             raise SettingError("write a listener as PLAINTEXT://HOST:PORT")
         listeners.append((name.upper(), parse_endpoint(address)))
     return listeners
-
-
-def only_client_listener(text: str, controller_names: str, protocol_map: str) -> str | None:
-    """The one listener that is left without Kafka's controller listeners, if it is plaintext."""
-    controllers = split_list(controller_names.upper())
-    protocols = {name: name for name in ("PLAINTEXT", "SSL", "SASL_PLAINTEXT", "SASL_SSL")}
-    for pair in split_list(protocol_map.upper()):
-        name, _, protocol = pair.partition(":")
-        protocols[name.strip()] = protocol.strip()
-    kept = [(name, at) for name, at in parse_listeners(text) if name not in controllers]
-    for name, _ in kept:
-        if name not in protocols:
-            raise SettingError(
-                f"the protocol of {name} is not known; name it PLAINTEXT, "
-                f"or add {name}:PLAINTEXT to listener.security.protocol.map"
-            )
-        if protocols[name] != "PLAINTEXT":
-            raise SettingError(
-                f"{shown(protocols[name])} listeners are not supported yet; use one PLAINTEXT "
-                "listener, on a network that you trust"
-            )
-    if len(kept) > 1:
-        raise SettingError("several listeners are not supported yet; keep one")
-    return f"{kept[0][0]}://{kept[0][1]}" if kept else None

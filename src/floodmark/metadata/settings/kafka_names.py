@@ -19,7 +19,7 @@ add.partitions.to.txn.retry.backoff.max.ms add.partitions.to.txn.retry.backoff.m
 alter.log.dirs.replication.quota.window.num alter.log.dirs.replication.quota.window.size.seconds
 background.threads broker.heartbeat.interval.ms
 broker.id.generation.enable client.quota.callback.class compression.gzip.level compression.lz4.level
-compression.zstd.level config.providers connection.failed.authentication.delay.ms
+compression.zstd.level config.providers
 controlled.shutdown.enable controlled.shutdown.max.retries
 controlled.shutdown.retry.backoff.ms controller.listener.names
 controller.performance.always.log.threshold.ms controller.performance.sample.period.ms
@@ -46,12 +46,12 @@ group.streams.heartbeat.interval.ms group.streams.initial.rebalance.delay.ms
 group.streams.max.heartbeat.interval.ms group.streams.max.session.timeout.ms group.streams.max.size
 group.streams.max.standby.replicas group.streams.min.heartbeat.interval.ms
 group.streams.min.session.timeout.ms group.streams.num.standby.replicas
-group.streams.session.timeout.ms initial.broker.registration.timeout.ms inter.broker.listener.name
+group.streams.session.timeout.ms initial.broker.registration.timeout.ms
 inter.broker.protocol.version internal.metadata.delete.delay.millis
 internal.metadata.log.segment.bytes internal.metadata.max.batch.size.in.bytes
 internal.metadata.max.fetch.size.in.bytes kafka.metrics.polling.interval.secs
 kafka.metrics.reporters
-leader.imbalance.per.broker.percentage listener.security.protocol.map
+leader.imbalance.per.broker.percentage
 log.cleaner.enable
 log.cleaner.io.buffer.load.factor log.cleaner.io.buffer.size log.cleaner.io.max.bytes.per.second
 log.cleaner.threads log.dir.failure.timeout.ms log.flush.scheduler.interval.ms
@@ -109,14 +109,13 @@ BROKER = frozenset(_BROKER.split())
 
 _SECURITY = re.compile(
     r"(ssl|sasl|security|authorizer|principal|delegation\.token|listener\.name|zookeeper\.ssl)\..+"
-    r"|super\.users|allow\.everyone\.if\.no\.acl\.found|connections\.max\.reauth\.ms"
+    r"|connections\.max\.reauth\.ms"
     r"|(create\.topic|alter\.config)\.policy\.class\.name|zookeeper\.set\.acl"
 )
 _SWITCHED_OFF = {
-    "authorizer.class.name": "",
     "connections.max.reauth.ms": "0",
-    "security.inter.broker.protocol": "plaintext",
-    "ssl.client.auth": "none",
+    "principal.builder.class": "org.apache.kafka.common.security.authenticator."
+    "defaultkafkaprincipalbuilder",
     "zookeeper.set.acl": "false",
 }
 
@@ -127,4 +126,6 @@ def is_security_setting(name: str) -> bool:
 
 def asks_for_security(name: str, text: str) -> bool:
     """Whether to pass over this setting would leave the broker more open than was meant."""
+    if name == "sasl.mechanism.controller.protocol":
+        return False
     return is_security_setting(name) and _SWITCHED_OFF.get(name) != text.strip().lower()

@@ -55,7 +55,8 @@ class Entry(NamedTuple):
         try:
             return setting.parse(self.text, setting.aliases.get(self.name, 1))
         except ValueError as error:
-            raise refusal(self.name, self.text, self.origin, error) from None
+            text = "***" if setting.type is ConfigType.PASSWORD else self.text
+            raise refusal(self.name, text, self.origin, error) from None
 
 
 Layer = Mapping[str, Entry]

@@ -18,7 +18,7 @@ _INVISIBLE = "\ufeff\u200b\u200e\u200f\u2060"
 def read_properties(content: bytes, file_name: str) -> list[Entry]:
     import javaproperties
 
-    text = re.sub(r"\r\n?", "\n", _decode(content, file_name))
+    text = re.sub(r"\r\n?", "\n", decode_text(content, file_name))
     # Text pasted from a page or a chat brings spaces and marks that Java's format does not know.
     text = re.sub(rf"(?m)^(?:[^\S\n]|[{_INVISIBLE}])+", "", text).removesuffix("\x1a")
     entries = []
@@ -41,7 +41,7 @@ def plain_name(name: str) -> str:
     return unicodedata.normalize("NFKC", name).strip().strip(_INVISIBLE).lower()
 
 
-def _decode(content: bytes, file_name: str) -> str:
+def decode_text(content: bytes, file_name: str) -> str:
     encoding = next((name for marks, name in _MARKS if content.startswith(marks)), "utf-8")
     if encoding == "utf-8" and b"\0" in content[:2]:
         encoding = "utf-16-be" if content[0] == 0 else "utf-16-le"

@@ -1,14 +1,15 @@
 """What a broker is started with: its flags, its environment and its file, in that order."""
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from types import MappingProxyType
 from typing import Any
 
-from floodmark.metadata.settings import kafka_names
+from floodmark.metadata.settings import kafka_names, listeners
 from floodmark.metadata.settings.broker import BROKER_NAMES, BROKER_SETTINGS, BrokerSettings
 from floodmark.metadata.settings.declaration import Setting, SettingError, closest, refusal, shown
-from floodmark.metadata.settings.endpoints import only_client_listener, parse_listeners
+from floodmark.metadata.settings.endpoints import parse_listeners
 from floodmark.metadata.settings.layers import (
     ConfigSource,
     Description,
@@ -18,6 +19,7 @@ from floodmark.metadata.settings.layers import (
     layer_of,
     resolve,
 )
+from floodmark.metadata.settings.listeners import ListenerSettings
 from floodmark.metadata.settings.overrides import broker_hint
 from floodmark.metadata.settings.properties import plain_name, read_properties
 from floodmark.metadata.settings.topic import TOPIC_SETTINGS, TopicSettings
@@ -39,6 +41,8 @@ class StaticSettings:
 
     _written: Layer = field(default_factory=dict, repr=False)
     notices: list[str] = field(default_factory=list)
+    #: By listener, what is written after its `listener.name.NAME.`.
+    _overrides: Mapping[str, Layer] = field(default_factory=dict, repr=False)
 
     @classmethod
     def load(
@@ -58,13 +62,40 @@ class StaticSettings:
         for source in sources:
             _apply(source, written, notices)
         _check_names(written.values())
-        unused = sorted(written.keys() - BROKER_NAMES.keys() - {"listener.security.protocol.map"})
-        unused += _keep_client_listener(written)
+        controllers = listeners.drop_controller_listeners(written)
+        known = {name: written[name] for name in written if name in BROKER_NAMES}
+        broker = cls(known).broker()
+        _check_together(broker, written)
+        names = list(listeners.protocols_of(broker, written))
+        overrides = listeners.take_overrides(written, names, controllers)
+        unused = sorted(written.keys() - BROKER_NAMES.keys())
+        unused += [f"the {name} listener" for name in controllers]
         if unused:
             notices.append(f"These Kafka settings have no effect here: {', '.join(unused)}.")
-        static = cls({name: written[name] for name in written if name in BROKER_NAMES}, notices)
-        _check_together(static.broker(), written)
+        if broker.super_users and not broker.has_acls:
+            notices.append("super.users is set, but ACLs are off. Set authorizer.class.name.")
+        static = cls(known, notices, overrides)
+        resolved = static.listeners()
+        listeners.check_listeners(resolved, broker, written)
+        listeners.check_in_use(resolved, broker, known, overrides)
         return static
+
+    def listeners(self) -> list[ListenerSettings]:
+        broker = self.broker()
+        protocols = listeners.protocols_of(broker, self._written)
+        inter_broker = listeners.inter_broker_name(broker, protocols)
+        advertised = dict(parse_listeners(broker.advertised_listeners or ""))
+        resolved = []
+        for name, endpoint in parse_listeners(broker.listeners):
+            protocol, settings = protocols[name], broker
+            if own := listeners.listener_layer(self._overrides.get(name, {}), protocol, broker):
+                settings = BrokerSettings(**_values(BROKER_SETTINGS, [own, self._written]))
+            resolved.append(
+                ListenerSettings(
+                    name, protocol, endpoint, advertised.get(name), settings, name == inter_broker
+                )
+            )
+        return resolved
 
     def broker(self, cluster: Texts = _NONE, node: Texts = _NONE) -> BrokerSettings:
         return BrokerSettings(**_values(BROKER_SETTINGS, self._layers(_NONE, cluster, node)))
@@ -79,6 +110,12 @@ class StaticSettings:
             description = describe(setting, layers)
             descriptions.append(description)
             descriptions += (_describe_alias(setting, description, a) for a in setting.aliases)
+        for listener, own in self._overrides.items():
+            for key, entry in own.items():
+                setting = BROKER_SETTINGS[listeners.OVERRIDABLE[key]]
+                description = describe(setting, [{setting.name: entry}])
+                name = f"{listeners.PREFIX}{listener.lower()}.{key}"
+                descriptions.append(replace(description, name=name))
         return descriptions
 
     def describe_topic(
@@ -147,6 +184,8 @@ def _apply(source: list[Entry], written: dict[str, Entry], notices: list[str]) -
     for name in layer.keys() & BROKER_NAMES.keys():
         for other in (BROKER_NAMES[name].name, *BROKER_NAMES[name].aliases):
             written.pop(other, None)
+    for name in layer:
+        written.pop(name, None)  # So that the order of `written` is that of strength.
     written.update(layer)
 
 
@@ -158,43 +197,21 @@ def _is_known(name: str) -> bool:
 
 def _check_names(entries: Iterable[Entry]) -> None:
     """Names a setting but never its value, which may be a secret, even under a mistyped name."""
-    for name, text, origin, _ in entries:
-        if name not in BROKER_NAMES and kafka_names.asks_for_security(name, text):
-            raise SettingError(
-                f"The security setting {shown(name)} ({origin}) is not supported yet. Remove it "
-                "only if this broker may run without encryption and access control."
-            )
+    is_after_secret = False
+    for entry in entries:
+        name, text, origin, _ = entry
         if not _is_known(name):
-            raise SettingError(f"Unknown setting {shown(name)} ({origin}){broker_hint(name)}")
-
-
-def _keep_client_listener(written: dict[str, Entry]) -> list[str]:
-    """Cuts both lists of listeners down to the one for clients, and names what was dropped."""
-    controllers, protocols = (
-        written[name].text if name in written else ""
-        for name in ("controller.listener.names", "listener.security.protocol.map")
-    )
-    dropped: set[str] = set()
-    for name in ("listeners", "advertised.listeners"):
-        entry = written.get(name)
-        if entry is None:
-            continue
-        text = str(entry.value(BROKER_SETTINGS[name]) or "")
-        try:
-            kept = only_client_listener(text, controllers, protocols) or ""
-            if name == "listeners" and not kept:
-                raise SettingError("add a listener for clients, as PLAINTEXT://HOST:PORT")
-            if name == "advertised.listeners" and kept:
-                endpoint = parse_listeners(kept)[0][1]
-                if (endpoint.host and endpoint.is_wildcard) or endpoint.port == 0:
-                    raise SettingError("advertise a host and port that clients can connect to")
-                if not endpoint.host:
-                    raise SettingError("name the host that clients should connect to")
-        except SettingError as error:
-            raise refusal(name, entry.text, entry.origin, error) from None
-        dropped.update(n for n, _ in parse_listeners(text) if not kept.startswith(f"{n}://"))
-        written[name] = entry._replace(text=kept)
-    return [f"the {name} listener" for name in sorted(dropped)]
+            if is_after_secret and not re.fullmatch(r"[a-z]+(\.[a-z]+)+", name):
+                raise SettingError(
+                    f"Cannot read a setting ({origin}). If it continues the value above, end each"
+                    " line before it with a backslash."
+                )
+            word = re.split(r"[\s:]", name)[0]
+            raise SettingError(f"Unknown setting {shown(word)} ({origin}){broker_hint(word)}")
+        is_after_secret = bool(re.search(r"(password|jaas\.config|store\.key)$", name))
+        is_taken = name in BROKER_NAMES or name.startswith(listeners.PREFIX)
+        if not is_taken and kafka_names.asks_for_security(name, text):
+            raise listeners.unsupported(entry)
 
 
 def _check_together(broker: BrokerSettings, written: Layer) -> None:
