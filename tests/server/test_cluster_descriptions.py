@@ -12,6 +12,7 @@ from floodmark.protocol.errors import ErrorCode
 from floodmark.protocol.messages.describe_cluster import DescribeClusterRequest
 from floodmark.protocol.messages.describe_topic_partitions import DescribeTopicPartitionsRequest
 from floodmark.protocol.messages.metadata import MetadataRequest
+from floodmark.security.authorizer import Authorizer
 from floodmark.server.api import Call
 from floodmark.server.apis import describe_cluster, describe_topic_partitions, metadata
 from floodmark.server.session import Session
@@ -31,7 +32,13 @@ def ask(module, request, version, *more_records):
     records = [*BROKER_3_IS_DOWN, *more_records]
     view.image.apply(Update(1, [Entry(record.key, record.put().value, 1) for record in records]))
     return module.API.handle(
-        Call(SimpleNamespace(view=view), version, "", Session("PLAINTEXT", "")), request
+        Call(
+            SimpleNamespace(view=view, authorizer=Authorizer(view)),
+            version,
+            "",
+            Session("PLAINTEXT", ""),
+        ),
+        request,
     )
 
 

@@ -9,14 +9,20 @@ A handler returns one of three things, and replies always leave in request order
   cancelled if the client goes away. Its result may be either of the above.
 
 An exception closes the connection, so handlers turn each `KafkaError` into their response.
+
+An API also declares what a client needs, as rules (see access.py). Once ACLs are on, the handler
+is reached only through them.
 """
 
 import asyncio
+import functools
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from floodmark.protocol.schema import Request, Response
+from floodmark.security.acls import CLUSTER_NAME, Operation, ResourceType
 from floodmark.server.session import Session
 
 if TYPE_CHECKING:
@@ -41,9 +47,69 @@ class Call:
     is_followed: bool = False
     on_followed: Callable[[], None] | None = None
 
+    def may(
+        self,
+        operation: Operation,
+        kind: ResourceType = ResourceType.CLUSTER,
+        name: str = CLUSTER_NAME,
+    ) -> bool:
+        """Whether the ACLs allow it. For choices in which a no refuses nothing."""
+        session = self.session
+        return self.broker.authorizer.allows(session.principal, session.host, operation, kind, name)
+
+    def demand(
+        self,
+        operation: Operation,
+        kind: ResourceType = ResourceType.CLUSTER,
+        name: str = CLUSTER_NAME,
+    ) -> bool:
+        """As `may`, but a no is logged and counted."""
+        session, authorizer = self.session, self.broker.authorizer
+        if authorizer.allows(session.principal, session.host, operation, kind, name):
+            return True
+        environment = self.broker.environment
+        environment.meters.denials += 1
+        now = environment.clock.monotonic()
+        authorizer.denials.note(now, session.principal, session.host, operation, kind, name)
+        return False
+
+
+Handler = Callable[[Call, Any], Reply]
+
+
+class Rule(ABC):
+    """One thing that a client needs. It stands between the connection and the handler."""
+
+    @abstractmethod
+    def enforce(self, proceed: Handler, call: Call, request: Any) -> Reply:
+        """Refuse, or pass on what is allowed of `request` to `proceed`."""
+
+
+def guarded(handle: Handler, rules: tuple[Rule, ...]) -> Handler:
+    """`handle` behind the rules. The first sees the request first, and the response last."""
+    for rule in reversed(rules):
+        handle = functools.partial(rule.enforce, handle)
+    return handle
+
 
 @dataclass(frozen=True, slots=True)
 class Api:
     request: type[Request]
     versions: range
-    handle: Callable[[Call, Any], Reply]
+    handle: Handler
+    needs: Rule | tuple[Rule, ...]
+    _guarded: Handler = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        if not self.rules or not all(isinstance(rule, Rule) for rule in self.rules):
+            raise TypeError(f"{self.request.__name__} must say what a client needs, or ANYONE")
+        object.__setattr__(self, "_guarded", guarded(self.handle, self.rules))
+
+    @property
+    def rules(self) -> tuple[Rule, ...]:
+        return self.needs if isinstance(self.needs, tuple) else (self.needs,)
+
+    def serve(self, call: Call, request: Request) -> Reply:
+        if call.broker.authorizer.is_on:
+            return self._guarded(call, request)
+        return self.handle(call, request)

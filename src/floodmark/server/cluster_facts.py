@@ -1,35 +1,86 @@
 """What several APIs tell clients about the cluster, worked out in one way for all of them."""
 
+from typing import NamedTuple
+
 from floodmark.controller.administration import topic_name_problem
 from floodmark.metadata.image import Image
-from floodmark.metadata.model import NO_LEADER, PartitionState, Registration
+from floodmark.metadata.model import NO_LEADER, PartitionState
 from floodmark.metadata.view import ClusterView
 from floodmark.protocol.errors import ErrorCode
+from floodmark.security.acls import CLUSTER_NAME, Operation, ResourceType
+from floodmark.server.api import Call
 
-#: Bit sets of Kafka's ACL operations. With no access control, a client may do all that applies.
-TOPIC_OPERATIONS = 0b0_1101_1111_1000
-CLUSTER_OPERATIONS = 0b1_1111_1010_0000
+_ON_ALL = (Operation.DESCRIBE, Operation.DESCRIBE_CONFIGS, Operation.ALTER_CONFIGS)
+_ON_GROUPS = (*_ON_ALL, Operation.READ, Operation.DELETE)
+_ON_TOPICS = (*_ON_GROUPS, Operation.WRITE, Operation.CREATE, Operation.ALTER)
+_ON_CLUSTER = (
+    *(*_ON_ALL, Operation.CREATE, Operation.ALTER),
+    *(Operation.CLUSTER_ACTION, Operation.IDEMPOTENT_WRITE),
+)
 
 
-def live_brokers(image: Image) -> list[Registration]:
-    return [image.brokers[node_id] for node_id in sorted(image.brokers)]
+class Endpoint(NamedTuple):
+    """A broker, as the clients of one listener reach it."""
+
+    node_id: int
+    host: str
+    port: int
+    rack: str | None
 
 
-def controller_id(view: ClusterView) -> int:
+def endpoint(image: Image, node_id: int, listener: str) -> Endpoint | None:
+    broker = image.brokers.get(node_id)
+    if broker and (address := broker.address_on(listener)):
+        return Endpoint(node_id, *address, broker.rack)
+    return None
+
+
+def live_brokers(image: Image, listener: str) -> list[Endpoint]:
+    found = (endpoint(image, node_id, listener) for node_id in sorted(image.brokers))
+    return [each for each in found if each]
+
+
+def controller_id(view: ClusterView, listener: str) -> int:
     """Clients send admin requests here. Any broker takes them, so there is always an answer."""
     controller = view.image.controller
-    if controller is not None and controller.node_id in view.image.brokers:
+    if controller is not None and _is_reachable(view.image, controller.node_id, listener):
         return controller.node_id
     return view.node_id
 
 
-def reachable_leader(image: Image, state: PartitionState) -> int:
+def reachable_leader(image: Image, state: PartitionState, listener: str) -> int:
     """A leader whose session has ended has no address, so it is not named."""
-    return state.leader if state.leader in image.brokers else NO_LEADER
+    return state.leader if _is_reachable(image, state.leader, listener) else NO_LEADER
 
 
-def offline_replicas(image: Image, state: PartitionState) -> list[int]:
-    return [node_id for node_id in state.replicas if node_id not in image.brokers]
+def offline_replicas(image: Image, state: PartitionState, listener: str) -> list[int]:
+    return [node_id for node_id in state.replicas if not _is_reachable(image, node_id, listener)]
+
+
+def _is_reachable(image: Image, node_id: int, listener: str) -> bool:
+    broker = image.brokers.get(node_id)
+    return broker is not None and broker.address_on(listener) is not None
+
+
+def cluster_operations(call: Call) -> int:
+    if not call.may(Operation.DESCRIBE):
+        return 0
+    return _operations(call, _ON_CLUSTER, ResourceType.CLUSTER, CLUSTER_NAME)
+
+
+def topic_operations(call: Call, name: str) -> int:
+    return _operations(call, _ON_TOPICS, ResourceType.TOPIC, name)
+
+
+def group_operations(call: Call, group_id: str) -> int:
+    return _operations(call, _ON_GROUPS, ResourceType.GROUP, group_id)
+
+
+def _operations(
+    call: Call, operations: tuple[Operation, ...], kind: ResourceType, name: str
+) -> int:
+    """A bit for each that the client may do."""
+    return sum(1 << operation for operation in operations if call.may(operation, kind, name))
 
 
 def missing_topic_error(name: str) -> ErrorCode:

@@ -14,6 +14,7 @@ from floodmark.protocol.messages.api_versions import (
 )
 from floodmark.protocol.messages.produce import ProduceRequest
 from floodmark.server import apis
+from floodmark.server.access import ANYONE
 from floodmark.server.api import Api, Call
 
 _MODULES = [module.name for module in pkgutil.iter_modules(apis.__path__)]
@@ -30,7 +31,7 @@ def _list_versions(call: Call, request: ApiVersionsRequest) -> ApiVersionsRespon
 APIS: dict[int, Api] = {
     api.request.API_KEY: api
     for api in (
-        Api(ApiVersionsRequest, range(0, 5), _list_versions),
+        Api(ApiVersionsRequest, range(0, 5), _list_versions, ANYONE),
         *(importlib.import_module(f"floodmark.server.apis.{name}").API for name in _MODULES),
     )
 }

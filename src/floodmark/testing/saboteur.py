@@ -122,7 +122,7 @@ class Saboteur:
                     return FetchResponse(error_code=ErrorCode.FETCH_SESSION_ID_NOT_FOUND)
                 continue
             error = ErrorCode(fault.error_code)
-            response = refusal(request, call.version, error, self._broker.view.image)
+            response = refusal(call, request, error)
             if response is not None and self._claim(fault):
                 logger.info("Fault: %s is refused with %s", api_name(type(request)), error.name)
                 if isinstance(request, ProduceRequest) and request.acks == 0:

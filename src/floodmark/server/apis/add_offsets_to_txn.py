@@ -8,6 +8,8 @@ from floodmark.protocol.messages.add_offsets_to_txn import (
     AddOffsetsToTxnRequest,
     AddOffsetsToTxnResponse,
 )
+from floodmark.security.acls import Operation, ResourceType
+from floodmark.server.access import On
 from floodmark.server.api import Api, Call
 from floodmark.server.transaction_requests import decide
 
@@ -24,4 +26,10 @@ async def handle(call: Call, request: AddOffsetsToTxnRequest) -> AddOffsetsToTxn
     return AddOffsetsToTxnResponse()
 
 
-API = Api(AddOffsetsToTxnRequest, range(0, 5), handle)
+_NEEDS = (
+    On(Operation.WRITE, ResourceType.TRANSACTIONAL_ID, "transactional_id"),
+    On(Operation.READ, ResourceType.GROUP, "group_id"),
+)
+
+
+API = Api(AddOffsetsToTxnRequest, range(0, 5), handle, _NEEDS)

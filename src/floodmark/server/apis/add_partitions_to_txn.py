@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from floodmark.coordinators.transactions.core import Producer
 from floodmark.coordinators.transactions.links import QUESTIONS_PER_REQUEST_MAX
 from floodmark.coordinators.transactions.messages import Claim, ClaimedTopic, ClaimsRequest
-from floodmark.metadata.model import Topic
+from floodmark.metadata.model import INTERNAL_TOPICS, Topic
 from floodmark.protocol.errors import ErrorCode, KafkaError
 from floodmark.protocol.messages.add_partitions_to_txn import (
     AddPartitionsToTxnPartitionResult,
@@ -15,6 +15,8 @@ from floodmark.protocol.messages.add_partitions_to_txn import (
     AddPartitionsToTxnTopicResult,
 )
 from floodmark.protocol.schema import NO_UUID
+from floodmark.security.acls import Operation, ResourceType
+from floodmark.server.access import On, OnCluster, When, Whole, refuse_outright, verdict
 from floodmark.server.api import Api, Call, Reply
 from floodmark.server.transaction_requests import decide
 
@@ -29,14 +31,21 @@ def handle(call: Call, request: ClaimsRequest) -> Reply:
 
 
 async def _serve_producer(call: Call, request: ClaimsRequest) -> AddPartitionsToTxnResponse:
-    claim = Claim(
+    claim = _claim(request)
+    if any(topic.name in INTERNAL_TOPICS for topic in claim.topics):
+        # Its markers would be written there.
+        return _refuse_producer(call, request, ErrorCode.TOPIC_AUTHORIZATION_FAILED)
+    result = await _serve(call, claim, call.connection)
+    return AddPartitionsToTxnResponse(results_by_topic_v3_and_below=result.topic_results)
+
+
+def _claim(request: ClaimsRequest) -> Claim:
+    return Claim(
         request.v3_and_below_transactional_id,
         request.v3_and_below_producer_id,
         request.v3_and_below_producer_epoch,
         topics=[ClaimedTopic(t.name, t.partitions) for t in request.v3_and_below_topics],
     )
-    result = await _serve(call, claim, call.connection)
-    return AddPartitionsToTxnResponse(results_by_topic_v3_and_below=result.topic_results)
 
 
 async def _serve_broker(call: Call, request: ClaimsRequest) -> AddPartitionsToTxnResponse:
@@ -86,4 +95,44 @@ def _result(claim: Claim, errors: Iterable[ErrorCode]) -> AddPartitionsToTxnResu
     return AddPartitionsToTxnResult(claim.transactional_id, topics)
 
 
-API = Api(ClaimsRequest, range(0, 6), handle)
+def _may_write_all(call: Call, request: ClaimsRequest) -> ErrorCode:
+    return max(
+        (
+            verdict(call, Operation.WRITE, ResourceType.TOPIC, topic.name)
+            for topic in request.v3_and_below_topics
+        ),
+        default=ErrorCode.NONE,
+    )
+
+
+def _refuse_producer(
+    call: Call, request: ClaimsRequest, denied: ErrorCode
+) -> AddPartitionsToTxnResponse:
+    """No partition is added unless all can be."""
+
+    def error(name: str, index: int) -> ErrorCode:
+        if name in INTERNAL_TOPICS or not call.may(Operation.WRITE, ResourceType.TOPIC, name):
+            return denied
+        if _partition(call.broker.view.image.topics.get(name), index):
+            return ErrorCode.OPERATION_NOT_ATTEMPTED
+        return ErrorCode.UNKNOWN_TOPIC_OR_PARTITION
+
+    claim = _claim(request)
+    result = _result(claim, [error(t.name, index) for t in claim.topics for index in t.partitions])
+    return AddPartitionsToTxnResponse(results_by_topic_v3_and_below=result.topic_results)
+
+
+_NEEDS = (
+    When(
+        lambda call, request: call.version >= 4,
+        OnCluster(Operation.CLUSTER_ACTION, refuse=refuse_outright),
+    ),
+    When(
+        lambda call, request: call.version < 4,
+        On(Operation.WRITE, ResourceType.TRANSACTIONAL_ID, "v3_and_below_transactional_id"),
+        Whole(_may_write_all, _refuse_producer),
+    ),
+)
+
+
+API = Api(ClaimsRequest, range(0, 6), handle, _NEEDS)

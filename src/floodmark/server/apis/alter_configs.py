@@ -7,7 +7,9 @@ from floodmark.protocol.messages.alter_configs import (
     AlterConfigsResourceResponse,
     AlterConfigsResponse,
 )
-from floodmark.server.admin_requests import apply_each, configure, error_of
+from floodmark.security.acls import Operation
+from floodmark.server.access import Each
+from floodmark.server.admin_requests import apply_each, configurable, configure, error_of
 from floodmark.server.api import Api, Call
 
 
@@ -28,4 +30,7 @@ def _identity(resource: AlterConfigsResource) -> tuple[int, str]:
     return resource.resource_type, resource.resource_name
 
 
-API = Api(AlterConfigsRequest, range(0, 3), handle)
+_NEEDS = Each("resources", configurable(Operation.ALTER_CONFIGS), "responses")
+
+
+API = Api(AlterConfigsRequest, range(0, 3), handle, _NEEDS)

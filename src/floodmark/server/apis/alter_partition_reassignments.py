@@ -7,6 +7,8 @@ from floodmark.protocol.messages.alter_partition_reassignments import (
     ReassignablePartitionResponse,
     ReassignableTopicResponse,
 )
+from floodmark.security.acls import Operation
+from floodmark.server.access import OnCluster
 from floodmark.server.admin_requests import error_of
 from floodmark.server.api import Api, Call
 
@@ -33,4 +35,4 @@ async def handle(
     )
 
 
-API = Api(AlterPartitionReassignmentsRequest, range(0, 2), handle)
+API = Api(AlterPartitionReassignmentsRequest, range(0, 2), handle, OnCluster(Operation.ALTER))

@@ -8,6 +8,9 @@ from floodmark.protocol.messages.create_partitions import (
     CreatePartitionsTopic,
     CreatePartitionsTopicResult,
 )
+from floodmark.security.acls import Operation
+from floodmark.server import access
+from floodmark.server.access import Each
 from floodmark.server.admin_requests import apply_each, error_of, wait_until_served
 from floodmark.server.api import Api, Call
 
@@ -40,4 +43,7 @@ async def handle(call: Call, request: CreatePartitionsRequest) -> CreatePartitio
     )
 
 
-API = Api(CreatePartitionsRequest, range(0, 4), handle)
+_NEEDS = Each("topics", access.topics(Operation.ALTER), "results")
+
+
+API = Api(CreatePartitionsRequest, range(0, 4), handle, _NEEDS)

@@ -3,7 +3,6 @@
 from floodmark.controller.administration import Assignment, check_request_size
 from floodmark.metadata.model import Topic
 from floodmark.metadata.settings.declaration import shown
-from floodmark.metadata.view import ClusterView
 from floodmark.protocol.errors import ErrorCode, KafkaError
 from floodmark.protocol.messages.create_topics import (
     CreatableTopic,
@@ -12,6 +11,9 @@ from floodmark.protocol.messages.create_topics import (
     CreateTopicsRequest,
     CreateTopicsResponse,
 )
+from floodmark.security.acls import Operation, ResourceType
+from floodmark.server import access
+from floodmark.server.access import Each, Unless
 from floodmark.server.admin_requests import apply_each, wait_until_served
 from floodmark.server.api import Api, Call
 
@@ -37,7 +39,7 @@ async def handle(call: Call, request: CreateTopicsRequest) -> CreateTopicsRespon
     outcomes = await apply_each(request.topics, lambda wanted: wanted.name, create)
     await wait_until_served(broker, (outcome for _, outcome in outcomes), request.timeout_ms)
     return CreateTopicsResponse(
-        topics=[_result(broker.view, wanted.name, outcome) for wanted, outcome in outcomes]
+        topics=[_result(call, wanted.name, outcome) for wanted, outcome in outcomes]
     )
 
 
@@ -71,9 +73,15 @@ def _settings(wanted: CreatableTopic) -> dict[str, str]:
     return settings
 
 
-def _result(view: ClusterView, name: str, outcome: Topic | KafkaError) -> CreatableTopicResult:
+def _result(call: Call, name: str, outcome: Topic | KafkaError) -> CreatableTopicResult:
     if isinstance(outcome, KafkaError):
         return CreatableTopicResult(name, error_code=outcome.code, error_message=outcome.message)
+    if not call.may(Operation.DESCRIBE_CONFIGS, ResourceType.TOPIC, name):
+        denied = ErrorCode.TOPIC_AUTHORIZATION_FAILED
+        return CreatableTopicResult(
+            name, outcome.topic_id, error_message=None, topic_config_error_code=denied
+        )
+    view = call.broker.view
     settings = view.static.describe_topic(outcome.settings, *view.overrides())
     return CreatableTopicResult(
         name,
@@ -88,4 +96,7 @@ def _result(view: ClusterView, name: str, outcome: Topic | KafkaError) -> Creata
     )
 
 
-API = Api(CreateTopicsRequest, range(2, 8), handle)
+_NEEDS = Unless(Operation.CREATE, Each("topics", access.topics(Operation.CREATE), "topics"))
+
+
+API = Api(CreateTopicsRequest, range(2, 8), handle, _NEEDS)

@@ -9,6 +9,9 @@ from floodmark.protocol.messages.delete_groups import (
     DeleteGroupsRequest,
     DeleteGroupsResponse,
 )
+from floodmark.security.acls import Operation, ResourceType
+from floodmark.server import access
+from floodmark.server.access import Each
 from floodmark.server.api import Api, Call
 
 
@@ -25,4 +28,7 @@ def _delete(group_id: str, core: GroupCore) -> DeletableGroupResult:
     return DeletableGroupResult(group_id)
 
 
-API = Api(DeleteGroupsRequest, range(0, 3), handle)
+_NEEDS = Each("groups_names", access.names(Operation.DELETE, ResourceType.GROUP), "results")
+
+
+API = Api(DeleteGroupsRequest, range(0, 3), handle, _NEEDS)

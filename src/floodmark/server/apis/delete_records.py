@@ -11,6 +11,9 @@ from floodmark.protocol.messages.delete_records import (
     DeleteRecordsTopicResult,
 )
 from floodmark.replication.replica import Replica
+from floodmark.security.acls import Operation
+from floodmark.server import access
+from floodmark.server.access import Each
 from floodmark.server.api import Api, Call
 
 
@@ -47,4 +50,7 @@ async def _delete(
         result.error_code = error.code
 
 
-API = Api(DeleteRecordsRequest, range(0, 3), handle)
+_NEEDS = Each("topics", access.topics(Operation.DELETE), "topics")
+
+
+API = Api(DeleteRecordsRequest, range(0, 3), handle, _NEEDS)

@@ -9,6 +9,8 @@ from floodmark.protocol.messages.delete_topics import (
     DeleteTopicState,
 )
 from floodmark.protocol.schema import NO_UUID
+from floodmark.security.acls import Operation, ResourceType
+from floodmark.server.access import Each, Unless, refuse_each, verdict
 from floodmark.server.admin_requests import apply_each, error_of
 from floodmark.server.api import Api, Call
 
@@ -56,4 +58,44 @@ async def handle(call: Call, request: DeleteTopicsRequest) -> DeleteTopicsRespon
     return DeleteTopicsResponse(responses=results)
 
 
-API = Api(DeleteTopicsRequest, range(1, 7), handle)
+def _judge(call: Call, request: DeleteTopicsRequest, target: DeleteTopicState | str) -> ErrorCode:
+    image, kind = call.broker.view.image, ResourceType.TOPIC
+    if isinstance(target, str):
+        name = target
+    elif (target.name is None) == (target.topic_id == NO_UUID):
+        return ErrorCode.INVALID_REQUEST
+    elif target.name is not None:
+        name = target.name
+    elif topic := image.topics_by_id.get(target.topic_id):
+        return verdict(call, Operation.DELETE, kind, topic.name)
+    else:
+        return ErrorCode.UNKNOWN_TOPIC_ID
+    if error := verdict(call, Operation.DESCRIBE, kind, name):
+        return error
+    if name not in image.topics:
+        return ErrorCode.UNKNOWN_TOPIC_OR_PARTITION
+    return verdict(call, Operation.DELETE, kind, name)
+
+
+def _refuse(call: Call, request: DeleteTopicsRequest, error: ErrorCode) -> DeleteTopicsResponse:
+    response: DeleteTopicsResponse = refuse_each(call, request, error)
+    for result, target in zip(response.responses, request.topics, strict=True):
+        result.name = target.name
+        topic = call.broker.view.image.topics_by_id.get(target.topic_id)
+        if (
+            topic
+            and not target.name
+            and call.may(Operation.DESCRIBE, ResourceType.TOPIC, topic.name)
+        ):
+            result.name = topic.name
+    return response
+
+
+_NEEDS = Unless(
+    Operation.DELETE,
+    Each("topic_names", _judge, "responses"),
+    Each("topics", _judge, "responses", _refuse),
+)
+
+
+API = Api(DeleteTopicsRequest, range(1, 7), handle, _NEEDS)

@@ -7,6 +7,7 @@ from floodmark.protocol.messages.describe_cluster import (
     DescribeClusterResponse,
 )
 from floodmark.server import cluster_facts
+from floodmark.server.access import ANYONE
 from floodmark.server.api import Api, Call
 
 _BROKER_ENDPOINTS = 1
@@ -22,8 +23,8 @@ def handle(call: Call, request: DescribeClusterRequest) -> DescribeClusterRespon
         )
     image = call.broker.view.image
     brokers = [
-        DescribeClusterBroker(broker.node_id, broker.host, broker.port, broker.rack)
-        for broker in cluster_facts.live_brokers(image)
+        DescribeClusterBroker(*broker)
+        for broker in cluster_facts.live_brokers(image, call.session.listener)
     ]
     if request.include_fenced_brokers:
         # A broker's address goes with its session.
@@ -31,12 +32,12 @@ def handle(call: Call, request: DescribeClusterRequest) -> DescribeClusterRespon
         brokers += [DescribeClusterBroker(node_id, "", -1, is_fenced=True) for node_id in down]
     response = DescribeClusterResponse(
         cluster_id=image.cluster.cluster_id if image.cluster else "",
-        controller_id=cluster_facts.controller_id(call.broker.view),
+        controller_id=cluster_facts.controller_id(call.broker.view, call.session.listener),
         brokers=brokers,
     )
     if request.include_cluster_authorized_operations:
-        response.cluster_authorized_operations = cluster_facts.CLUSTER_OPERATIONS
+        response.cluster_authorized_operations = cluster_facts.cluster_operations(call)
     return response
 
 
-API = Api(DescribeClusterRequest, range(0, 3), handle)
+API = Api(DescribeClusterRequest, range(0, 3), handle, ANYONE)

@@ -12,6 +12,9 @@ from floodmark.protocol.messages.describe_configs import (
     DescribeConfigsResult,
     DescribeConfigsSynonym,
 )
+from floodmark.security.acls import Operation
+from floodmark.server.access import Each
+from floodmark.server.admin_requests import configurable
 from floodmark.server.api import Api, Call
 
 
@@ -63,4 +66,7 @@ def _entry(request: DescribeConfigsRequest, setting: Description) -> DescribeCon
     )
 
 
-API = Api(DescribeConfigsRequest, range(1, 5), handle)
+_NEEDS = Each("resources", configurable(Operation.DESCRIBE_CONFIGS), "results")
+
+
+API = Api(DescribeConfigsRequest, range(1, 5), handle, _NEEDS)

@@ -12,10 +12,11 @@ from floodmark.protocol.messages.describe_groups import (
     DescribeGroupsRequest,
     DescribeGroupsResponse,
 )
+from floodmark.security.acls import Operation, ResourceType
+from floodmark.server import access
+from floodmark.server.access import Each
 from floodmark.server.api import Api, Call
-
-#: A bit for each of read, delete, describe, describe configs and alter configs.
-ALL_GROUP_OPERATIONS = sum(1 << operation for operation in (3, 6, 8, 10, 11))
+from floodmark.server.cluster_facts import group_operations
 
 
 async def handle(call: Call, request: DescribeGroupsRequest) -> DescribeGroupsResponse:
@@ -26,7 +27,7 @@ async def handle(call: Call, request: DescribeGroupsRequest) -> DescribeGroupsRe
     groups = await asyncio.gather(*answers)
     for group in groups:
         if request.include_authorized_operations and not group.error_code:
-            group.authorized_operations = ALL_GROUP_OPERATIONS
+            group.authorized_operations = group_operations(call, group.group_id)
     return DescribeGroupsResponse(groups=groups)
 
 
@@ -61,4 +62,7 @@ def _refuse(call: Call, group_id: str, error: ErrorCode) -> DescribedGroup:
     return DescribedGroup(error, f"Group {group_id[:1000]} not found.", group_id, "Dead")
 
 
-API = Api(DescribeGroupsRequest, range(0, 7), handle)
+_NEEDS = Each("groups", access.names(Operation.DESCRIBE, ResourceType.GROUP), "groups")
+
+
+API = Api(DescribeGroupsRequest, range(0, 7), handle, _NEEDS)

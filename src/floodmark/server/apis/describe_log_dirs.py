@@ -8,6 +8,8 @@ from floodmark.protocol.messages.describe_log_dirs import (
     DescribeLogDirsResult,
     DescribeLogDirsTopic,
 )
+from floodmark.security.acls import Operation
+from floodmark.server.access import OnCluster, refuse_outright
 from floodmark.server.api import Api, Call
 
 
@@ -35,4 +37,7 @@ def handle(call: Call, request: DescribeLogDirsRequest) -> DescribeLogDirsRespon
     return DescribeLogDirsResponse(results=[directory])
 
 
-API = Api(DescribeLogDirsRequest, range(1, 5), handle)
+_NEEDS = OnCluster(Operation.DESCRIBE, refuse=refuse_outright)
+
+
+API = Api(DescribeLogDirsRequest, range(1, 5), handle, _NEEDS)

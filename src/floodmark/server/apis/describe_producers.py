@@ -9,6 +9,9 @@ from floodmark.protocol.messages.describe_producers import (
     ProducerState,
     TopicResponse,
 )
+from floodmark.security.acls import Operation
+from floodmark.server import access
+from floodmark.server.access import Each
 from floodmark.server.api import Api, Call
 
 
@@ -30,4 +33,7 @@ def _describe(call: Call, name: str, index: int) -> PartitionResponse:
     return PartitionResponse(index, active_producers=producers)
 
 
-API = Api(DescribeProducersRequest, range(0, 1), handle)
+_NEEDS = Each("topics", access.topics(Operation.READ), "topics")
+
+
+API = Api(DescribeProducersRequest, range(0, 1), handle, _NEEDS)

@@ -10,6 +10,9 @@ from floodmark.protocol.messages.describe_transactions import (
     TopicData,
     TransactionState,
 )
+from floodmark.security.acls import Operation, ResourceType
+from floodmark.server import access
+from floodmark.server.access import Each, Redacted
 from floodmark.server.api import Api, Call
 
 
@@ -34,4 +37,21 @@ def _describe(call: Call, name: str) -> asyncio.Future[TransactionState]:
     return call.broker.transactions.submit(name, describe, refuse)
 
 
-API = Api(DescribeTransactionsRequest, range(0, 1), handle)
+def _hide_topics(call: Call, request: object, response: DescribeTransactionsResponse) -> None:
+    for state in response.transaction_states:
+        state.topics = [
+            t for t in state.topics if call.may(Operation.DESCRIBE, ResourceType.TOPIC, t.topic)
+        ]
+
+
+_NEEDS = (
+    Each(
+        "transactional_ids",
+        access.names(Operation.DESCRIBE, ResourceType.TRANSACTIONAL_ID),
+        "transaction_states",
+    ),
+    Redacted(_hide_topics),
+)
+
+
+API = Api(DescribeTransactionsRequest, range(0, 1), handle, _NEEDS)

@@ -8,6 +8,8 @@ from floodmark.protocol.messages.elect_leaders import (
     PartitionResult,
     ReplicaElectionResult,
 )
+from floodmark.security.acls import Operation
+from floodmark.server.access import OnCluster
 from floodmark.server.admin_requests import error_of
 from floodmark.server.api import Api, Call
 
@@ -45,4 +47,4 @@ def _refuse(request: ElectLeadersRequest, reason: str) -> ElectLeadersResponse:
     return ElectLeadersResponse(0, code, results)
 
 
-API = Api(ElectLeadersRequest, range(0, 3), handle)
+API = Api(ElectLeadersRequest, range(0, 3), handle, OnCluster(Operation.ALTER))

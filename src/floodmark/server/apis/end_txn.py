@@ -3,6 +3,8 @@
 from floodmark.coordinators.transactions.core import Producer
 from floodmark.protocol.errors import KafkaError
 from floodmark.protocol.messages.end_txn import EndTxnRequest, EndTxnResponse
+from floodmark.security.acls import Operation, ResourceType
+from floodmark.server.access import On
 from floodmark.server.api import Api, Call
 from floodmark.server.transaction_requests import decide
 
@@ -17,4 +19,7 @@ async def handle(call: Call, request: EndTxnRequest) -> EndTxnResponse:
     return EndTxnResponse()
 
 
-API = Api(EndTxnRequest, range(0, 5), handle)
+_NEEDS = On(Operation.WRITE, ResourceType.TRANSACTIONAL_ID, "transactional_id")
+
+
+API = Api(EndTxnRequest, range(0, 5), handle, _NEEDS)

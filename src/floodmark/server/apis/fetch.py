@@ -11,6 +11,8 @@ from floodmark.protocol.messages.fetch import (
 )
 from floodmark.replication.fetch_sessions import FetchSession, TopicKey
 from floodmark.replication.serving import Answers, Fetch, FetchLimits
+from floodmark.security.acls import Operation, ResourceType
+from floodmark.server.access import Redacted, Whole, verdict
 from floodmark.server.api import Api, Call
 from floodmark.server.redirection import current_leader
 
@@ -55,30 +57,96 @@ async def _serve(call: Call, request: FetchRequest, session: FetchSession) -> An
     bytes_min = min(request.min_bytes, bytes_max)
     limits = FetchLimits(request.max_wait_ms / 1000, bytes_min, bytes_max, read_committed)
     fetch = Fetch(call.broker.replicas, session, limits)
+    denied = _set_aside(call, request, session) if call.broker.authorizer.is_on else {}
+    if denied and len(denied) == len(session.interests):
+        fetch.hurry()
     if session.follower:
         # A follower that has more to ask for ends its long poll by sending another request.
         call.on_followed = fetch.hurry
         if call.is_followed:
             fetch.hurry()
     try:
-        return await fetch.answer()
+        answers = await fetch.answer()
+        answers.update(denied)
+        return answers
     finally:
+        for interest in denied:  # Each fetch reports it, until it is allowed or forgotten.
+            if session.interests.get((interest.topic, interest.wanted.partition)) is interest:
+                session.pending[interest] = None
         fetch.give_back() if session.session_id else session.close()
+
+
+def _set_aside(call: Call, request: FetchRequest, session: FetchSession) -> Answers:
+    """Refuse what may not be read, so that it neither wakes this fetch nor fills it."""
+    if _is_from_replica(request):
+        return {}
+    basis = call.broker.authorizer.generation, call.session
+    unchecked = session.pending if session.checked_for == basis else session.interests.values()
+    session.checked_for = basis
+    denied: Answers = {}
+    errors: dict[TopicKey, ErrorCode] = {}
+    for interest in list(unchecked):
+        if (error := errors.get(interest.topic)) is None:
+            error = errors[interest.topic] = _judge_topic(call, interest.topic)
+        if error == ErrorCode.TOPIC_AUTHORIZATION_FAILED:
+            interest.watch(None)
+            interest.told = None
+            session.pending.pop(interest, None)
+            denied[interest] = _refused(interest.wanted.partition, error)
+    return denied
 
 
 def _explain(
     call: Call, topic: TopicKey, answer: PartitionData, endpoints: dict[int, NodeEndpoint]
 ) -> None:
-    image = call.broker.view.image
-    found = current_leader(image, topic, answer.partition_index, answer.error_code)
+    found = current_leader(call, topic, answer.partition_index, answer.error_code)
     if found and call.version >= 16:
         leader, epoch = found
         answer.current_leader = LeaderIdAndEpoch(leader.node_id, epoch)
-        endpoints[leader.node_id] = NodeEndpoint(
-            leader.node_id, leader.host, leader.port, leader.rack
-        )
+        endpoints[leader.node_id] = NodeEndpoint(*leader)
     if answer.error_code == ErrorCode.KAFKA_STORAGE_ERROR and call.version < 6:
         answer.error_code = ErrorCode.NOT_LEADER_OR_FOLLOWER
 
 
-API = Api(FetchRequest, range(4, 19), handle)
+def _is_from_replica(request: FetchRequest) -> bool:
+    state = request.replica_state
+    return request.replica_id >= 0 or (state is not None and state.replica_id >= 0)
+
+
+def _judge_replica(call: Call, request: FetchRequest) -> ErrorCode:
+    if not _is_from_replica(request) or call.demand(Operation.CLUSTER_ACTION):
+        return ErrorCode.NONE
+    if request.session_epoch > 0:  # It may name no partition to refuse. A full fetch will.
+        return ErrorCode.FETCH_SESSION_ID_NOT_FOUND
+    return ErrorCode.TOPIC_AUTHORIZATION_FAILED
+
+
+def _judge_topic(call: Call, key: TopicKey) -> ErrorCode:
+    if not isinstance(key, str):
+        if (topic := call.broker.view.image.topics_by_id.get(key)) is None:
+            return ErrorCode.UNKNOWN_TOPIC_ID
+        key = topic.name
+    return verdict(call, Operation.READ, ResourceType.TOPIC, key)
+
+
+def _withhold(call: Call, request: FetchRequest, response: FetchResponse) -> None:
+    """A session has partitions that the request does not name, and rights can go during a wait."""
+    is_from_replica = _is_from_replica(request)
+    if is_from_replica and call.demand(Operation.CLUSTER_ACTION):
+        return
+    for topic in response.responses:
+        error = ErrorCode.TOPIC_AUTHORIZATION_FAILED
+        if not is_from_replica and any(p.error_code != error for p in topic.partitions):
+            error = _judge_topic(call, topic.topic_id if call.version >= 13 else topic.topic)
+        if error:
+            topic.partitions = [_refused(p.partition_index, error) for p in topic.partitions]
+
+
+def _refused(partition: int, error: ErrorCode) -> PartitionData:
+    return PartitionData(partition, error, -1, aborted_transactions=())
+
+
+_NEEDS = Whole(_judge_replica), Redacted(_withhold)
+
+
+API = Api(FetchRequest, range(4, 19), handle, _NEEDS)

@@ -3,14 +3,16 @@
 from typing import Any
 
 from floodmark.coordinators.shards import Shards
-from floodmark.metadata.model import Registration
 from floodmark.protocol.errors import ErrorCode, KafkaError
 from floodmark.protocol.messages.find_coordinator import (
     Coordinator,
     FindCoordinatorRequest,
     FindCoordinatorResponse,
 )
+from floodmark.security.acls import Operation, ResourceType
+from floodmark.server.access import Each, When, Whole, verdict
 from floodmark.server.api import Api, Call
+from floodmark.server.cluster_facts import Endpoint, endpoint
 
 GROUP = 0
 TRANSACTION = 1
@@ -50,9 +52,9 @@ def _shards(call: Call, key_type: int) -> Shards[Any]:
     raise KafkaError(ErrorCode.INVALID_REQUEST, reason)
 
 
-def _leader(call: Call, shards: Shards[Any], key: str) -> Registration | None:
+def _leader(call: Call, shards: Shards[Any], key: str) -> Endpoint | None:
     state = shards.partition_state(key)
-    return call.broker.view.image.brokers.get(state.leader) if state else None
+    return endpoint(call.broker.view.image, state.leader, call.session.listener) if state else None
 
 
 def _is_up(call: Call, shards: Shards[Any], key: str) -> bool:
@@ -70,4 +72,25 @@ def _coordinator(call: Call, shards: Shards[Any], key: str) -> Coordinator:
     return Coordinator(key, -1, "", -1, ErrorCode.COORDINATOR_NOT_AVAILABLE, reason)
 
 
-API = Api(FindCoordinatorRequest, range(0, 7), handle)
+def _judge(call: Call, request: FindCoordinatorRequest, key: str) -> ErrorCode:
+    if request.key_type == GROUP:
+        return verdict(call, Operation.DESCRIBE, ResourceType.GROUP, key)
+    if request.key_type == TRANSACTION:
+        return verdict(call, Operation.DESCRIBE, ResourceType.TRANSACTIONAL_ID, key)
+    return (
+        ErrorCode.NONE
+        if call.demand(Operation.CLUSTER_ACTION)
+        else ErrorCode.CLUSTER_AUTHORIZATION_FAILED
+    )
+
+
+_NEEDS = (
+    When(
+        lambda call, request: call.version < 4,
+        Whole(lambda call, request: _judge(call, request, request.key)),
+    ),
+    Each("coordinator_keys", _judge, "coordinators"),
+)
+
+
+API = Api(FindCoordinatorRequest, range(0, 7), handle, _NEEDS)

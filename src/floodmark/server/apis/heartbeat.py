@@ -2,6 +2,8 @@
 
 from floodmark.protocol.errors import ErrorCode, KafkaError
 from floodmark.protocol.messages.heartbeat import HeartbeatRequest, HeartbeatResponse
+from floodmark.security.acls import Operation, ResourceType
+from floodmark.server.access import On, refuse_outright
 from floodmark.server.api import Api, Call
 
 
@@ -17,4 +19,7 @@ def handle(call: Call, request: HeartbeatRequest) -> HeartbeatResponse:
     return HeartbeatResponse(error_code=code)
 
 
-API = Api(HeartbeatRequest, range(0, 5), handle)
+_NEEDS = On(Operation.READ, ResourceType.GROUP, "group_id", refuse_outright)
+
+
+API = Api(HeartbeatRequest, range(0, 5), handle, _NEEDS)

@@ -7,6 +7,8 @@ from floodmark.protocol.messages.init_producer_id import (
     InitProducerIdRequest,
     InitProducerIdResponse,
 )
+from floodmark.security.acls import Operation, ResourceType
+from floodmark.server.access import Whole, verdict
 from floodmark.server.api import Api, Call
 from floodmark.server.transaction_requests import decide
 
@@ -21,7 +23,7 @@ async def handle(call: Call, request: InitProducerIdRequest) -> InitProducerIdRe
         asker = Producer(name, request.producer_id, request.producer_epoch, call.connection)
         granted = await _admit(call, asker, request.transaction_timeout_ms)
     except KafkaError as error:
-        return InitProducerIdResponse(error_code=error.code, producer_epoch=-1)
+        return _refuse(call, request, error.code)
     return InitProducerIdResponse(
         producer_id=granted.producer_id, producer_epoch=granted.producer_epoch
     )
@@ -38,4 +40,18 @@ async def _admit(call: Call, asker: Producer, timeout_ms: int) -> Transaction:
     return granted
 
 
-API = Api(InitProducerIdRequest, range(0, 6), handle)
+def _judge(call: Call, request: InitProducerIdRequest) -> ErrorCode:
+    if (name := request.transactional_id) is not None:
+        return verdict(call, Operation.WRITE, ResourceType.TRANSACTIONAL_ID, name)
+    who = call.session.principal, call.session.host
+    writes = call.broker.authorizer.allows_some(*who, Operation.WRITE, ResourceType.TOPIC)
+    if writes or call.demand(Operation.IDEMPOTENT_WRITE):
+        return ErrorCode.NONE
+    return ErrorCode.CLUSTER_AUTHORIZATION_FAILED
+
+
+def _refuse(call: Call, request: InitProducerIdRequest, error: ErrorCode) -> InitProducerIdResponse:
+    return InitProducerIdResponse(error_code=error, producer_epoch=-1)
+
+
+API = Api(InitProducerIdRequest, range(0, 6), handle, Whole(_judge, _refuse))

@@ -6,8 +6,10 @@ from functools import partial
 from floodmark.coordinators.groups.group import join_refusal
 from floodmark.coordinators.groups.joining import Join
 from floodmark.coordinators.shards import resolve
-from floodmark.protocol.errors import KafkaError
+from floodmark.protocol.errors import ErrorCode, KafkaError
 from floodmark.protocol.messages.join_group import JoinGroupRequest, JoinGroupResponse
+from floodmark.security.acls import Operation, ResourceType
+from floodmark.server.access import On
 from floodmark.server.api import Api, Call
 
 
@@ -25,4 +27,11 @@ async def handle(call: Call, request: JoinGroupRequest) -> JoinGroupResponse:
     return response
 
 
-API = Api(JoinGroupRequest, range(0, 10), handle)
+def _refuse(call: Call, request: JoinGroupRequest, error: ErrorCode) -> JoinGroupResponse:
+    return JoinGroupResponse(error_code=error, protocol_name="" if call.version < 7 else None)
+
+
+_NEEDS = On(Operation.READ, ResourceType.GROUP, "group_id", _refuse)
+
+
+API = Api(JoinGroupRequest, range(0, 10), handle, _NEEDS)

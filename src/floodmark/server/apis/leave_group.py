@@ -8,6 +8,8 @@ from floodmark.protocol.messages.leave_group import (
     MemberIdentity,
     MemberResponse,
 )
+from floodmark.security.acls import Operation, ResourceType
+from floodmark.server.access import On, refuse_outright
 from floodmark.server.api import Api, Call, Reply
 
 
@@ -32,4 +34,7 @@ def _outcome(error: ErrorCode) -> LeaveGroupResponse:
     return LeaveGroupResponse(error_code=error)
 
 
-API = Api(LeaveGroupRequest, range(0, 6), handle)
+_NEEDS = On(Operation.READ, ResourceType.GROUP, "group_id", refuse_outright)
+
+
+API = Api(LeaveGroupRequest, range(0, 6), handle, _NEEDS)

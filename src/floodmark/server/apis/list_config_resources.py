@@ -7,6 +7,8 @@ from floodmark.protocol.messages.list_config_resources import (
     ListConfigResourcesRequest,
     ListConfigResourcesResponse,
 )
+from floodmark.security.acls import Operation
+from floodmark.server.access import OnCluster
 from floodmark.server.api import Api, Call
 
 
@@ -25,4 +27,4 @@ def handle(call: Call, request: ListConfigResourcesRequest) -> ListConfigResourc
     return ListConfigResourcesResponse(config_resources=resources)
 
 
-API = Api(ListConfigResourcesRequest, range(0, 2), handle)
+API = Api(ListConfigResourcesRequest, range(0, 2), handle, OnCluster(Operation.DESCRIBE_CONFIGS))

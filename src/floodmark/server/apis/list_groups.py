@@ -7,6 +7,8 @@ from floodmark.protocol.messages.list_groups import (
     ListGroupsRequest,
     ListGroupsResponse,
 )
+from floodmark.security.acls import Operation, ResourceType
+from floodmark.server.access import Listed, Unless
 from floodmark.server.api import Api, Call
 
 CLASSIC = "classic"
@@ -30,4 +32,7 @@ async def handle(call: Call, request: ListGroupsRequest) -> ListGroupsResponse:
         return ListGroupsResponse(error_code=error.code)
 
 
-API = Api(ListGroupsRequest, range(0, 6), handle)
+_NEEDS = Unless(Operation.DESCRIBE, Listed("groups", ResourceType.GROUP, "group_id"))
+
+
+API = Api(ListGroupsRequest, range(0, 6), handle, _NEEDS)

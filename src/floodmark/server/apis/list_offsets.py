@@ -11,6 +11,9 @@ from floodmark.protocol.messages.list_offsets import (
     ListOffsetsTopicResponse,
 )
 from floodmark.replication.offsets import LATEST, find_offset
+from floodmark.security.acls import Operation
+from floodmark.server import access
+from floodmark.server.access import Each
 from floodmark.server.api import Api, Call
 
 #: A tool that gives this as its replica id may ask any replica where its log ends.
@@ -66,4 +69,7 @@ async def _look_up(
         answer.error_code = ErrorCode.LEADER_NOT_AVAILABLE if is_too_new else error.code
 
 
-API = Api(ListOffsetsRequest, range(1, 12), handle)
+_NEEDS = Each("topics", access.topics(Operation.DESCRIBE), "topics")
+
+
+API = Api(ListOffsetsRequest, range(1, 12), handle, _NEEDS)

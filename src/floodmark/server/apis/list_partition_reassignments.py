@@ -6,6 +6,8 @@ from floodmark.protocol.messages.list_partition_reassignments import (
     OngoingPartitionReassignment,
     OngoingTopicReassignment,
 )
+from floodmark.security.acls import Operation
+from floodmark.server.access import OnCluster, refuse_outright
 from floodmark.server.api import Api, Call
 
 
@@ -26,4 +28,7 @@ def handle(
     return ListPartitionReassignmentsResponse(error_message=None, topics=topics)
 
 
-API = Api(ListPartitionReassignmentsRequest, range(0, 1), handle)
+_NEEDS = OnCluster(Operation.DESCRIBE, refuse=refuse_outright)
+
+
+API = Api(ListPartitionReassignmentsRequest, range(0, 1), handle, _NEEDS)

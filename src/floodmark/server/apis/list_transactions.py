@@ -11,6 +11,8 @@ from floodmark.protocol.messages.list_transactions import (
     ListTransactionsResponse,
     TransactionState,
 )
+from floodmark.security.acls import ResourceType
+from floodmark.server.access import Listed
 from floodmark.server.api import Api, Call
 
 #: Kafka has two more, which it never lists.
@@ -38,4 +40,7 @@ async def handle(call: Call, request: ListTransactionsRequest) -> ListTransactio
     return ListTransactionsResponse(unknown_state_filters=unknown, transaction_states=states)
 
 
-API = Api(ListTransactionsRequest, range(0, 2), handle)
+_NEEDS = Listed("transaction_states", ResourceType.TRANSACTIONAL_ID, "transactional_id")
+
+
+API = Api(ListTransactionsRequest, range(0, 2), handle, _NEEDS)

@@ -5,7 +5,6 @@ import contextlib
 import logging
 
 from floodmark.controller.administration import REQUEST_PARTITIONS_MAX, topic_name_problem
-from floodmark.metadata.image import Image
 from floodmark.metadata.model import (
     INTERNAL_TOPICS,
     NO_LEADER,
@@ -15,13 +14,16 @@ from floodmark.metadata.model import (
 from floodmark.protocol.errors import ErrorCode, KafkaError
 from floodmark.protocol.messages.metadata import (
     MetadataRequest,
+    MetadataRequestTopic,
     MetadataResponse,
     MetadataResponseBroker,
     MetadataResponsePartition,
     MetadataResponseTopic,
 )
 from floodmark.protocol.schema import NO_UUID
+from floodmark.security.acls import Operation, ResourceType
 from floodmark.server import cluster_facts
+from floodmark.server.access import Each, Listed, verdict
 from floodmark.server.admin_requests import wait_until_served
 from floodmark.server.api import Api, Call, Reply
 
@@ -49,11 +51,15 @@ def handle(call: Call, request: MetadataRequest) -> Reply:
     if ids := dict.fromkeys(topic.topic_id for topic in asked if topic.topic_id != NO_UUID):
         return _respond(call, request, [_by_id(call, topic_id) for topic_id in ids])
     names = list(dict.fromkeys(topic.name or "" for topic in asked))
-    if request.allow_auto_topic_creation and view.settings.auto_create_topics_enable:
+    if _creates(call, request):
         missing = [n for n in names if n not in view.image.topics and not topic_name_problem(n)]
         if missing:
             return _create_and_respond(call, request, names, missing)
     return _respond(call, request, _by_name(call, names))
+
+
+def _creates(call: Call, request: MetadataRequest) -> bool:
+    return request.allow_auto_topic_creation and call.broker.view.settings.auto_create_topics_enable
 
 
 async def _create_and_respond(
@@ -79,19 +85,19 @@ def _respond(
     image = call.broker.view.image
     response = MetadataResponse(
         brokers=[
-            MetadataResponseBroker(broker.node_id, broker.host, broker.port, broker.rack)
-            for broker in cluster_facts.live_brokers(image)
+            MetadataResponseBroker(*broker)
+            for broker in cluster_facts.live_brokers(image, call.session.listener)
         ],
         cluster_id=image.cluster.cluster_id if image.cluster else None,
-        controller_id=cluster_facts.controller_id(call.broker.view),
+        controller_id=cluster_facts.controller_id(call.broker.view, call.session.listener),
         topics=topics,
     )
     if request.include_cluster_authorized_operations:
-        response.cluster_authorized_operations = cluster_facts.CLUSTER_OPERATIONS
+        response.cluster_authorized_operations = cluster_facts.cluster_operations(call)
     if request.include_topic_authorized_operations:
         for topic in topics:
             if topic.name is not None:
-                topic.topic_authorized_operations = cluster_facts.TOPIC_OPERATIONS
+                topic.topic_authorized_operations = cluster_facts.topic_operations(call, topic.name)
     return response
 
 
@@ -115,28 +121,61 @@ def _by_id(call: Call, topic_id: bytes) -> MetadataResponseTopic:
 
 def _describe(call: Call, topic: Topic) -> MetadataResponseTopic:
     image = call.broker.view.image
-    partitions = [_describe_partition(image, state, call.version) for state in image.states(topic)]
+    partitions = [_describe_partition(call, state) for state in image.states(topic)]
     return MetadataResponseTopic(
         ErrorCode.NONE, topic.name, topic.topic_id, topic.is_internal, partitions
     )
 
 
-def _describe_partition(
-    image: Image, state: PartitionState, version: int
-) -> MetadataResponsePartition:
-    leader = cluster_facts.reachable_leader(image, state)
-    offline = cluster_facts.offline_replicas(image, state)
+def _describe_partition(call: Call, state: PartitionState) -> MetadataResponsePartition:
+    image, listener = call.broker.view.image, call.session.listener
+    leader = cluster_facts.reachable_leader(image, state, listener)
+    offline = cluster_facts.offline_replicas(image, state, listener)
     replicas, isr, error = state.replicas, state.isr, ErrorCode.NONE
-    if offline and version == 0:
+    if offline and call.version == 0:
         # The first clients expect an address for every broker that is named.
         replicas = tuple(node for node in replicas if node not in offline)
         isr = tuple(node for node in isr if node not in offline)
         error = ErrorCode.REPLICA_NOT_AVAILABLE
     if leader == NO_LEADER:
-        error = ErrorCode.LEADER_NOT_AVAILABLE
+        is_elsewhere = state.leader in image.brokers and call.version >= 6
+        error = ErrorCode.LISTENER_NOT_FOUND if is_elsewhere else ErrorCode.LEADER_NOT_AVAILABLE
     return MetadataResponsePartition(
         error, state.partition, leader, state.leader_epoch, replicas, isr, offline
     )
 
 
-API = Api(MetadataRequest, range(0, 14), handle)
+def _judge(call: Call, request: MetadataRequest, asked: MetadataRequestTopic) -> ErrorCode:
+    image, kind, name = call.broker.view.image, ResourceType.TOPIC, asked.name or ""
+    if asked.topic_id != NO_UUID:
+        topic = image.topics_by_id.get(asked.topic_id)
+        return verdict(call, Operation.DESCRIBE, kind, topic.name) if topic else ErrorCode.NONE
+    if error := verdict(call, Operation.DESCRIBE, kind, name):
+        return error
+    if name in image.topics or not _creates(call, request) or call.may(Operation.CREATE):
+        return ErrorCode.NONE
+    return verdict(call, Operation.CREATE, kind, name)
+
+
+def _refuse(call: Call, request: MetadataRequest, error: ErrorCode) -> MetadataResponse:
+    """It gives neither the name for an id, nor the id for a name."""
+    refused = []
+    for name, topic_id in dict.fromkeys((t.name or "", t.topic_id) for t in request.topics or ()):
+        if topic_id != NO_UUID and call.version >= _TOPIC_IDS_SINCE:
+            refused.append(MetadataResponseTopic(error, None, topic_id))
+        else:
+            # Whoever may describe it was refused its creation.
+            is_internal = name in INTERNAL_TOPICS and call.may(
+                Operation.DESCRIBE, ResourceType.TOPIC, name
+            )
+            refused.append(MetadataResponseTopic(error, name, is_internal=is_internal))
+    return MetadataResponse(topics=refused)
+
+
+_NEEDS = (
+    Each("topics", _judge, "topics", _refuse, lambda call, request: _respond(call, request, [])),
+    Listed("topics", ResourceType.TOPIC, "name"),
+)
+
+
+API = Api(MetadataRequest, range(0, 14), handle, _NEEDS)

@@ -10,6 +10,9 @@ from floodmark.protocol.messages.offset_commit import (
     OffsetCommitResponsePartition,
     OffsetCommitResponseTopic,
 )
+from floodmark.security.acls import Operation, ResourceType
+from floodmark.server import access
+from floodmark.server.access import Each, On
 from floodmark.server.api import Api, Call, Reply
 
 
@@ -59,4 +62,10 @@ def _resolve(
     return OffsetCommitResponse(topics=topics), commits, undecided
 
 
-API = Api(OffsetCommitRequest, range(2, 11), handle)
+_NEEDS = (
+    On(Operation.READ, ResourceType.GROUP, "group_id"),
+    Each("topics", access.topics(Operation.READ), "topics"),
+)
+
+
+API = Api(OffsetCommitRequest, range(2, 11), handle, _NEEDS)

@@ -8,6 +8,9 @@ from floodmark.protocol.messages.offset_delete import (
     OffsetDeleteResponsePartition,
     OffsetDeleteResponseTopic,
 )
+from floodmark.security.acls import Operation, ResourceType
+from floodmark.server import access
+from floodmark.server.access import Each, On, refuse_outright
 from floodmark.server.api import Api, Call, Reply
 
 
@@ -40,4 +43,10 @@ def _refuse(error: ErrorCode) -> OffsetDeleteResponse:
     return OffsetDeleteResponse(error_code=error)
 
 
-API = Api(OffsetDeleteRequest, range(0, 1), handle)
+_NEEDS = (
+    On(Operation.DELETE, ResourceType.GROUP, "group_id", refuse_outright),
+    Each("topics", access.topics(Operation.READ), "topics", otherwise=handle),
+)
+
+
+API = Api(OffsetDeleteRequest, range(0, 1), handle, _NEEDS)

@@ -1,7 +1,10 @@
 """OffsetFetch. Requests for one group, before version 8, are served as a batch of one."""
 
 import asyncio
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from floodmark.coordinators.groups.core import GroupCore
 from floodmark.coordinators.groups.records import OffsetValue
@@ -17,6 +20,8 @@ from floodmark.protocol.messages.offset_fetch import (
     OffsetFetchResponseTopic,
     OffsetFetchResponseTopics,
 )
+from floodmark.security.acls import Operation, ResourceType
+from floodmark.server.access import Each, On, Redacted, When, verdict
 from floodmark.server.api import Api, Call
 
 _NO_OFFSET = OffsetValue(offset=-1)
@@ -26,13 +31,20 @@ async def handle(call: Call, request: OffsetFetchRequest) -> OffsetFetchResponse
     if call.version >= 8:
         groups = await asyncio.gather(*(_submit(call, request, g) for g in request.groups))
         return OffsetFetchResponse(groups=groups)
+    return _as_only_group(await _submit(call, request, _only_group(request)))
+
+
+def _only_group(request: OffsetFetchRequest) -> OffsetFetchRequestGroup:
     asked = OffsetFetchRequestGroup(request.group_id, topics=None)
     if request.topics is not None:
         asked.topics = [
             OffsetFetchRequestTopics(topic.name, partition_indexes=topic.partition_indexes)
             for topic in request.topics
         ]
-    group = await _submit(call, request, asked)
+    return asked
+
+
+def _as_only_group(group: OffsetFetchResponseGroup) -> OffsetFetchResponse:
     topics = [
         OffsetFetchResponseTopic(topic.name, [_in_old_form(p) for p in topic.partitions])
         for topic in group.topics
@@ -112,4 +124,51 @@ def _in_old_form(p: OffsetFetchResponsePartitions) -> OffsetFetchResponsePartiti
     )
 
 
-API = Api(OffsetFetchRequest, range(1, 11), handle)
+def _refuse_groups(
+    call: Call, request: OffsetFetchRequest, error: ErrorCode
+) -> OffsetFetchResponse:
+    if call.version >= 8:
+        return OffsetFetchResponse(groups=[_refuse(call, each, error) for each in request.groups])
+    return _as_only_group(_refuse(call, _only_group(request), error))
+
+
+def _judge_group(
+    call: Call, request: OffsetFetchRequest, asked: OffsetFetchRequestGroup
+) -> ErrorCode:
+    return verdict(call, Operation.DESCRIBE, ResourceType.GROUP, asked.group_id)
+
+
+def _hide_topics(call: Call, request: OffsetFetchRequest, response: OffsetFetchResponse) -> None:
+    if call.version < 8 and not response.error_code:
+        response.topics = _visible(call, response.topics, are_named=request.topics is not None)
+    for asked, group in zip(request.groups, response.groups, strict=True):
+        group.topics = _visible(call, group.topics, are_named=asked.topics is not None)
+
+
+def _visible(call: Call, topics: Sequence[Any], *, are_named: bool) -> list[Any]:
+    """A hidden topic is refused if the client named it, and otherwise left out."""
+    visible, refused = [], []
+    may = call.demand if are_named else call.may
+    for topic in topics:
+        is_unknown_id = call.version >= 10 and not topic.name
+        if is_unknown_id or may(Operation.DESCRIBE, ResourceType.TOPIC, topic.name):
+            visible.append(topic)
+        elif are_named:
+            error = ErrorCode.TOPIC_AUTHORIZATION_FAILED
+            blank = [_partition(p.partition_index, _NO_OFFSET, error) for p in topic.partitions]
+            partitions = blank if call.version >= 8 else [_in_old_form(p) for p in blank]
+            refused.append(replace(topic, partitions=partitions))
+    return visible + refused
+
+
+_NEEDS = (
+    When(
+        lambda call, request: call.version < 8,
+        On(Operation.DESCRIBE, ResourceType.GROUP, "group_id", _refuse_groups),
+    ),
+    Each("groups", _judge_group, "groups", _refuse_groups),
+    Redacted(_hide_topics),
+)
+
+
+API = Api(OffsetFetchRequest, range(1, 11), handle, _NEEDS)

@@ -9,6 +9,9 @@ from floodmark.protocol.messages.offset_for_leader_epoch import (
     OffsetForLeaderTopicResult,
 )
 from floodmark.replication.offsets import end_of_epoch
+from floodmark.security.acls import Operation
+from floodmark.server import access
+from floodmark.server.access import Each, Unless
 from floodmark.server.api import Api, Call
 
 
@@ -28,4 +31,9 @@ def _look_up(call: Call, topic: str, wanted: OffsetForLeaderPartition) -> EpochE
     return EpochEndOffset(0, wanted.partition, *end_of_epoch(replica, wanted.leader_epoch))
 
 
-API = Api(OffsetForLeaderEpochRequest, range(2, 5), handle)
+_NEEDS = Unless(
+    Operation.CLUSTER_ACTION, Each("topics", access.topics(Operation.DESCRIBE, "topic"), "topics")
+)
+
+
+API = Api(OffsetForLeaderEpochRequest, range(2, 5), handle, _NEEDS)

@@ -25,6 +25,9 @@ from floodmark.protocol.messages.produce import (
 from floodmark.protocol.validation import BadRecords, NotOneBatch
 from floodmark.replication.replica import Replica
 from floodmark.replication.transactions import Ticket
+from floodmark.security.acls import Operation, ResourceType
+from floodmark.server import access
+from floodmark.server.access import Each, Whole, verdict
 from floodmark.server.api import Api, Call, CloseConnection, Reply
 from floodmark.server.deadlines import Deadlines
 from floodmark.server.redirection import current_leader
@@ -236,13 +239,44 @@ def _refuse(
         answer.log_start_offset = _leader(call, topic, data).log.start_offset
     if isinstance(error, BadRecords):
         answer.record_errors = [BatchIndexAndErrorMessage(i, error.message) for i in error.indexes]
-    if found := current_leader(call.broker.view.image, key, partition, error.code):
+    if found := current_leader(call, key, partition, error.code):
         leader, epoch = found
         answer.current_leader = LeaderIdAndEpoch(leader.node_id, epoch)
-        endpoint = NodeEndpoint(leader.node_id, leader.host, leader.port, leader.rack)
+        endpoint = NodeEndpoint(*leader)
         if endpoint not in whole.node_endpoints:
             whole.node_endpoints = [*whole.node_endpoints, endpoint]
     return answer
 
 
-API = Api(ProduceRequest, range(3, 14), handle)
+def _judge_transaction(call: Call, request: ProduceRequest) -> ErrorCode:
+    for topic in request.topic_data:
+        for data in topic.partition_data:
+            if _attributes(data) & batches.TRANSACTIONAL:
+                if (name := request.transactional_id) is None:
+                    return ErrorCode.TRANSACTIONAL_ID_AUTHORIZATION_FAILED
+                return verdict(call, Operation.WRITE, ResourceType.TRANSACTIONAL_ID, name)
+    return ErrorCode.NONE
+
+
+def _refuse_all(call: Call, request: ProduceRequest, code: ErrorCode) -> ProduceResponse:
+    if request.acks == 0 and code == ErrorCode.TRANSACTIONAL_ID_AUTHORIZATION_FAILED:
+        raise CloseConnection(f"a produce request with acks=0 failed: {code.name}")
+    response, error = ProduceResponse(), KafkaError(code)
+    response.responses = [
+        TopicProduceResponse(
+            topic.name,
+            topic.topic_id,
+            [_refuse(call, topic, data, error, response) for data in topic.partition_data],
+        )
+        for topic in request.topic_data
+    ]
+    return response
+
+
+_NEEDS = (
+    Whole(_judge_transaction, _refuse_all),
+    Each("topic_data", access.topics(Operation.WRITE), "responses", _refuse_all, handle),
+)
+
+
+API = Api(ProduceRequest, range(3, 14), handle, _NEEDS)

@@ -6,6 +6,8 @@ from functools import partial
 from floodmark.coordinators.shards import resolve
 from floodmark.protocol.errors import ErrorCode, KafkaError
 from floodmark.protocol.messages.sync_group import SyncGroupRequest, SyncGroupResponse
+from floodmark.security.acls import Operation, ResourceType
+from floodmark.server.access import On, refuse_outright
 from floodmark.server.api import Api, Call
 
 
@@ -26,4 +28,7 @@ async def handle(call: Call, request: SyncGroupRequest) -> SyncGroupResponse:
     return await answer
 
 
-API = Api(SyncGroupRequest, range(0, 6), handle)
+_NEEDS = On(Operation.READ, ResourceType.GROUP, "group_id", refuse_outright)
+
+
+API = Api(SyncGroupRequest, range(0, 6), handle, _NEEDS)

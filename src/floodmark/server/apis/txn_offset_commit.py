@@ -14,6 +14,9 @@ from floodmark.protocol.messages.txn_offset_commit import (
     TxnOffsetCommitResponsePartition,
     TxnOffsetCommitResponseTopic,
 )
+from floodmark.security.acls import Operation, ResourceType
+from floodmark.server import access
+from floodmark.server.access import Each, On
 from floodmark.server.api import Api, Call
 
 
@@ -77,4 +80,11 @@ async def _verified_writer(call: Call, request: TxnOffsetCommitRequest) -> Write
     return Writer(producer.producer_id, producer.epoch, ticket)
 
 
-API = Api(TxnOffsetCommitRequest, range(0, 5), handle)
+_NEEDS = (
+    On(Operation.WRITE, ResourceType.TRANSACTIONAL_ID, "transactional_id"),
+    On(Operation.READ, ResourceType.GROUP, "group_id"),
+    Each("topics", access.topics(Operation.READ), "topics"),
+)
+
+
+API = Api(TxnOffsetCommitRequest, range(0, 5), handle, _NEEDS)

@@ -5,6 +5,8 @@ from floodmark.protocol.messages.unregister_broker import (
     UnregisterBrokerRequest,
     UnregisterBrokerResponse,
 )
+from floodmark.security.acls import Operation
+from floodmark.server.access import OnCluster
 from floodmark.server.api import Api, Call
 
 
@@ -16,4 +18,4 @@ async def handle(call: Call, request: UnregisterBrokerRequest) -> UnregisterBrok
     return UnregisterBrokerResponse(error_message=None)
 
 
-API = Api(UnregisterBrokerRequest, range(0, 1), handle)
+API = Api(UnregisterBrokerRequest, range(0, 1), handle, OnCluster(Operation.ALTER))

@@ -2,6 +2,8 @@
 
 from floodmark.coordinators.transactions.marking import MarkerWrite
 from floodmark.coordinators.transactions.messages import MarkersRequest
+from floodmark.security.acls import Operation
+from floodmark.server.access import OnCluster
 from floodmark.server.api import Api, Call, Reply
 
 
@@ -9,4 +11,4 @@ def handle(call: Call, request: MarkersRequest) -> Reply:
     return MarkerWrite(call.broker.replicas, request.markers).response
 
 
-API = Api(MarkersRequest, range(1, 2), handle)
+API = Api(MarkersRequest, range(1, 2), handle, OnCluster(Operation.CLUSTER_ACTION, Operation.ALTER))
