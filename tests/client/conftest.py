@@ -3,9 +3,12 @@
 A test that kills one starts it again before it ends.
 """
 
+from contextlib import closing
+
 import pytest
 
 from harness.databases import MariaDbProcess, PostgresProcess, RedisProcess
+from tests.client.links import Link
 
 
 @pytest.fixture(scope="session")
@@ -32,3 +35,9 @@ def database_url(request, tmp_path):
     if request.param == "sqlite":
         return f"sqlite:///{tmp_path / 'test.db'}"
     return request.getfixturevalue(request.param).create_database()
+
+
+@pytest.fixture
+def link(database_url):
+    with closing(Link(database_url)) as link:
+        yield link

@@ -262,6 +262,18 @@ def test_order_holds_while_relays_and_the_database_are_paused_and_killed(app, po
     assert not any(postgres.password in relay.output() for relay in relays)
 
 
+@servers
+def test_the_relay_starts_though_its_connection_is_cut_at_any_answer(app, link, monkeypatch):
+    monkeypatch.setattr("floodmark.client.relay._PAUSE_MIN_S", 0)
+    # With the lease another's, a relay that finds nothing to do ends before it needs the cluster.
+    app.drain()
+    app.sql(f"UPDATE floodmark_outbox_relay SET owner = 'other', expires_at_ms = {2**62}")
+    app.url = link.url
+    rounds = [app.drain() for _ in link.cut_each_answer()]
+    assert len(rounds) > 10
+    assert app.sql("SELECT owner FROM floodmark_outbox_relay") == [("other",)]
+
+
 @pytest.mark.floodmark_only
 @on_sqlite
 def test_the_relay_outlasts_a_broker_outage(database_url, start_broker, command):

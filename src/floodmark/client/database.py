@@ -75,9 +75,11 @@ def display_name(url: URL) -> str:
     return str(URL.create(url.get_backend_name(), None, None, url.host, url.port, url.database))
 
 
-def make_engine(url: URL, connections: int, idle_limit: float | None = None) -> Engine:
+def make_engine(
+    url: URL, connections: int, idle_limit: float | None = None, **options: Any
+) -> Engine:
     """With `idle_limit`, the server ends a transaction that is silent for that many seconds."""
-    engine: Engine = _make(url, connections, idle_limit, is_async=False)
+    engine: Engine = _make(url, connections, idle_limit, is_async=False, **options)
     return engine
 
 
@@ -86,11 +88,13 @@ def make_async_engine(url: URL, connections: int, idle_limit: float | None = Non
     return engine
 
 
-def _make(url: URL, connections: int, idle_limit: float | None, is_async: bool) -> Any:
+def _make(
+    url: URL, connections: int, idle_limit: float | None, is_async: bool, **options: Any
+) -> Any:
     kind, _, driver = url.drivername.partition("+")
     if not driver or (driver in ASYNC_ONLY_DRIVERS) != is_async:
         driver = _DRIVERS[kind][is_async]
-    options: dict[str, Any] = {"pool_size": connections, "max_overflow": 0, "pool_timeout": WAIT_S}
+    options |= {"pool_size": connections, "max_overflow": 0, "pool_timeout": WAIT_S}
     options["poolclass"] = sqlalchemy.AsyncAdaptedQueuePool if is_async else sqlalchemy.QueuePool
     arguments: dict[str, object] = {"connect_timeout": _CONNECT_TIMEOUT_S}
     session = []

@@ -40,7 +40,8 @@ class RelayStore:
             # Or a server that has vanished would be waited on for ever.
             url = url.update_query_dict({"read_timeout": str(2 * WAIT_S)})
         self.url = url
-        self._engine = engine = make_engine(url, connections=1)
+        # Set on a connection instead, its failure would be the driver's error, not SQLAlchemy's.
+        self._engine = engine = make_engine(url, connections=1, isolation_level="AUTOCOMMIT")
         self._dialect = engine.dialect.name.replace("mariadb", "mysql")
         self._messages, self._lease = define_tables(table, schema)
         self._now = sa.literal_column(_NOW_MS[self._dialect], sa.BigInteger())
@@ -176,7 +177,6 @@ class RelayStore:
     def _connect(self) -> sa.Connection:
         if self._connection is None:
             self._connection = self._engine.connect()
-            self._connection.execution_options(isolation_level="AUTOCOMMIT")
             driver: Any = self._connection.connection.driver_connection
             if self._engine.driver == "psycopg":
                 # A plan that was prepared for the empty table would scan the whole of a backlog.

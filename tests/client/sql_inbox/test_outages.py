@@ -1,53 +1,45 @@
 """A database that dies, or a connection to it that is cut."""
 
-import contextlib
-import socket
-import threading
-
 import pytest
 import sqlalchemy
 
 from floodmark.client import DoNotRetry, SqlInbox
 from floodmark.client.inbox.interface import InboxUnavailable
-from floodmark.testing.ports import HOST
-from harness import free_port
 from tests.client.sql_inbox.bank import message, on_servers, pay
 
 
-@contextlib.contextmanager
-def link_that_loses_an_answer(port, armed):
-    """Passes bytes on. Once `armed` is set, it hangs up in place of the answer to one COMMIT."""
-
-    def carry(source, sink, cut, upstream):
-        with contextlib.suppress(OSError), source:
-            while (data := source.recv(65536)) and (upstream or not cut.is_set()):
-                if upstream and armed.is_set() and b"COMMIT" in data:
-                    armed.clear()
-                    cut.set()
-                sink.sendall(data)
-            sink.shutdown(socket.SHUT_RDWR)
-
-    def accept():
-        with contextlib.suppress(OSError):
-            while client := listener.accept()[0]:
-                server, cut = socket.create_connection((HOST, port)), threading.Event()
-                for way in ((client, server, cut, True), (server, client, cut, False)):
-                    threading.Thread(target=carry, args=way, daemon=True).start()
-
-    with socket.create_server((HOST, free_port())) as listener:
-        threading.Thread(target=accept, daemon=True).start()
-        yield listener.getsockname()[1]
+@on_servers
+def test_a_commit_whose_answer_is_lost_is_not_applied_again(bank, link):
+    inbox, claim = bank.owner(link.url)
+    paid = []
+    link.cuts = lambda request: b"COMMIT" in request and paid
+    with pytest.raises(InboxUnavailable):
+        inbox.run(claim, message(1), lambda *arguments: paid.append(pay(*arguments)))
+    paid.clear()
+    assert inbox.run(claim, message(1), pay) is False
+    assert bank.paid() == [1]
 
 
 @on_servers
-def test_a_commit_whose_answer_is_lost_is_not_applied_again(bank):
-    url, armed = sqlalchemy.make_url(bank.url), threading.Event()
-    with link_that_loses_an_answer(url.port, armed) as port:
-        inbox, claim = bank.owner(url.set(port=port))
-        with pytest.raises(InboxUnavailable):
-            inbox.run(claim, message(1), lambda *arguments: (pay(*arguments), armed.set()))
-        assert inbox.run(claim, message(1), pay) is False
-    assert bank.paid() == [1]
+@pytest.mark.parametrize("given", ["url", "engine"])
+def test_a_connection_that_is_cut_at_any_answer_is_an_outage(bank, link, given):
+    # SQLAlchemy sets and resets this option without wrapping the driver's errors.
+    engine = sqlalchemy.create_engine(link.url).execution_options(isolation_level="SERIALIZABLE")
+    inbox = bank.open(engine if given == "engine" else link.url)
+
+    def patiently(call, *arguments):
+        try:
+            return call(*arguments)
+        except InboxUnavailable:
+            return call(*arguments)
+
+    for number in link.cut_each_answer():
+        claim = patiently(inbox.claim, "billing", "orders", 0)
+        patiently(inbox.run, claim, message(number), pay)
+        patiently(inbox.advance, claim, number + 1)
+    engine.dispose()
+    assert number > 10
+    assert bank.paid() == list(range(number + 1))
 
 
 @on_servers

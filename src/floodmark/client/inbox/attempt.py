@@ -5,7 +5,7 @@ The steps are plain functions of a connection, so that plain and async handlers 
 
 from typing import NoReturn
 
-from sqlalchemy import Connection, exc
+from sqlalchemy import Connection, Dialect, exc
 
 from floodmark.client import database
 from floodmark.client.inbox import tables
@@ -13,7 +13,10 @@ from floodmark.client.inbox.interface import Claim
 from floodmark.client.inbox.tables import TransactionBroken
 from floodmark.client.message import Message
 
-STORE_ERRORS = (exc.SQLAlchemyError, OSError)
+
+def store_errors(dialect: Dialect) -> tuple[type[Exception], ...]:
+    """With the driver's own, which SQLAlchemy lets by when it sets or resets an isolation level."""
+    return exc.SQLAlchemyError, OSError, dialect.loaded_dbapi.Error
 
 
 class StoreFailed(Exception):
@@ -32,7 +35,7 @@ class Attempt:
         try:
             if not tables.begin_message(connection, self._claim, self._message, self._digest):
                 return False
-        except STORE_ERRORS as error:
+        except store_errors(connection.dialect) as error:
             raise StoreFailed from error
         # An AsyncConnection calls these too. What gets past them, `commit` and `begin` notice.
         vars(connection).update(commit=_refuse, close=_refuse, rollback=self._refuse_rollback)
@@ -69,7 +72,7 @@ class Attempt:
             # After a COMMIT that failed, SQLite's transaction is open, and SQLAlchemy's is not.
             connection.connection.rollback()
             tables.check_after_failure(connection, self._claim, self._digest)
-        except STORE_ERRORS as second:
+        except store_errors(connection.dialect) as second:
             raise StoreFailed from second
         raise error
 

@@ -44,6 +44,7 @@ class Connections:
         else:
             self._handlers = source
             self._own = _twin(source) if isinstance(source, AsyncEngine) else source
+        self.dialect = self._handlers.dialect
         if is_async:
             # The blocking calls come from any thread, but a connection belongs to one loop.
             self._loop = asyncio.new_event_loop()

@@ -13,7 +13,7 @@ from sqlalchemy.ext.asyncio import AsyncEngine
 from floodmark.client import database
 from floodmark.client.errors import ConfigError
 from floodmark.client.inbox import checks, tables
-from floodmark.client.inbox.attempt import STORE_ERRORS, Attempt, StoreFailed
+from floodmark.client.inbox.attempt import Attempt, StoreFailed, store_errors
 from floodmark.client.inbox.connections import Connections
 from floodmark.client.inbox.identity import scope_of
 from floodmark.client.inbox.interface import Claim, InboxUnavailable
@@ -45,6 +45,7 @@ class SqlStore:
     def __init__(self, source: Source, size: int, idle_limit: float, is_async: bool) -> None:
         self.connections = Connections(source, size, idle_limit, is_async)
         self._url = self.connections.url
+        self._errors = store_errors(self.connections.dialect)
         try:
             self._transact(tables.prepare, starting=True)
         except BaseException:
@@ -106,7 +107,7 @@ class SqlStore:
             return True
         finally:
             attempt.lift_guard(connection)
-            with suppress(*STORE_ERRORS):  # A rollback that fails has lost its connection.
+            with suppress(*self._errors):  # A rollback that fails has lost its connection.
                 connection.close()
 
     async def _try_async(
@@ -128,7 +129,7 @@ class SqlStore:
         finally:
             assert connection.sync_connection is not None
             attempt.lift_guard(connection.sync_connection)
-            with suppress(*STORE_ERRORS):
+            with suppress(*self._errors):
                 await asyncio.shield(connection.close())
 
     def _transact(self, work: Callable[..., T], *arguments: object, starting: bool = False) -> T:
@@ -139,7 +140,7 @@ class SqlStore:
         while True:
             try:
                 return self.connections.transact(step)
-            except STORE_ERRORS as error:
+            except self._errors as error:
                 if starting and database.is_lasting(error):
                     raise ConfigError(self._complaint(error)) from None
                 tries += 1
