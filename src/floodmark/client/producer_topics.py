@@ -28,6 +28,7 @@ class Topics:
         refresh_s: float,
         on_answer: Callable[[], None],
     ) -> None:
+        self._handle = handle
         self._missing_after_s = missing_after_s
         self._refresh_s = refresh_s or float("inf")
         self._known: dict[str, tuple[int, float]] = {}
@@ -37,7 +38,7 @@ class Topics:
         self._wake = threading.Event()
         self._ending = False
         self.thread = threading.Thread(
-            target=self._serve, args=(handle, on_answer), name="floodmark-topics", daemon=True
+            target=self._serve, args=[on_answer], name="floodmark-topics", daemon=True
         )
         self.thread.start()
 
@@ -68,14 +69,21 @@ class Topics:
         self._ending = True
         self._wake.set()
 
-    def _serve(self, handle: Producer, on_answer: Callable[[], None]) -> None:
+    def _serve(self, on_answer: Callable[[], None]) -> None:
+        try:
+            self._ask_until_ended(on_answer)
+        finally:
+            # It is in no local variable, since a receipt's error keeps this thread's frames.
+            del self._handle
+
+    def _ask_until_ended(self, on_answer: Callable[[], None]) -> None:
         while self._wake.wait() and not self._ending:
             self._wake.clear()
             found_all = True
             for topic in list(self._wanted):
                 if self._ending:
                     return
-                found_all &= self._ask(handle, topic)
+                found_all &= self._ask(topic)
                 del self._wanted[topic]
                 on_answer()
             if self._ending:
@@ -83,10 +91,10 @@ class Topics:
             if not found_all:
                 time.sleep(_ASK_AGAIN_S)
 
-    def _ask(self, handle: Producer, topic: str) -> bool:
+    def _ask(self, topic: str) -> bool:
         asked_at = time.monotonic()
         try:
-            found = handle.list_topics(topic, timeout=_ASK_TIMEOUT_S).topics.get(topic)
+            found = self._handle.list_topics(topic, timeout=_ASK_TIMEOUT_S).topics.get(topic)
         except KafkaException:
             return False
         if found is not None and found.partitions:

@@ -77,12 +77,14 @@ class LetterWriter:
         self._problems = problems
         self._refused = refused
         settings = producer_config(options.bootstrap, options.side_config() | _SETTINGS)
-        self._producer = Producer(settings | {"logger": librdkafka_log})
-        self._closed = False
-        threading.Thread(target=self._serve, name="floodmark-letters", daemon=True).start()
+        self._producer: Producer | None = Producer(settings | {"logger": librdkafka_log})
+        threading.Thread(
+            target=self._serve, args=[self._producer], name="floodmark-letters", daemon=True
+        ).start()
 
     def close(self) -> None:
-        self._closed = True
+        """librdkafka's threads and connections end with the last reference to the producer."""
+        self._producer = None
 
     def write(
         self, task: Task, error: BaseException | None, parks: bool, then: Callable[[], None]
@@ -128,17 +130,17 @@ class LetterWriter:
                 self._refused(task, f"Cannot write to {topic}: {error.str()}.{remedy}")
 
         try:
-            if not self._closed:
-                self._producer.produce(**forms[0], on_delivery=report)
+            if (producer := self._producer) is not None:
+                producer.produce(**forms[0], on_delivery=report)
         except KafkaException as error:
             self._refused(task, f"Cannot write to {topic}: {error.args[0].str()}.")
 
-    def _serve(self) -> None:
-        while not self._closed:
-            self._producer.poll(0.1)
+    def _serve(self, producer: Producer) -> None:
+        while self._producer is not None:
+            producer.poll(0.1)
         # What is unanswered is uncommitted too, and so is the next owner's to write.
-        self._producer.purge()
-        self._producer.poll(0)
+        producer.purge()
+        producer.poll(0)
 
 
 def load_parked(options: Options, assignments: Collection[Assignment]) -> None:
