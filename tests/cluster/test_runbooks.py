@@ -105,7 +105,7 @@ def test_unclean_election_revives_a_partition_with_no_leader(cluster, orders):
     wait_until(lambda: leaders() == {-1}, TIMEOUT_S, "the leases to end")
     (described,) = cli(cluster).json("topics", "describe", TOPIC)["partitions"]
     assert described["leader"] is None
-    assert "ISR [], eligible [" in stale.output()
+    wait_until(lambda: "[] (below its minimum, eligible [" in stale.output(), TIMEOUT_S, "the log")
     cli(cluster).output("partitions", "elect", "--unclean", "--topic", TOPIC, "--topic", OFFSETS)
     wait_until(lambda: leaders() == {stale.node_id}, TIMEOUT_S, "the election")
 

@@ -23,7 +23,6 @@ from floodmark.metadata.model import (
 from floodmark.metadata.stores.interface import OPERATIONS_MAX, Applied
 from floodmark.metadata.view import ClusterView
 from floodmark.protocol.identifiers import PartitionId
-from floodmark.runtime.meters import Meters
 from floodmark.runtime.tasks import wait_for_event
 
 logger = logging.getLogger(__name__)
@@ -32,10 +31,8 @@ _PARTITIONS_PER_PASS = 2 * OPERATIONS_MAX
 
 
 class Controller:
-    def __init__(
-        self, view: ClusterView, membership: Membership, chronicle: Chronicle | None = None
-    ) -> None:
-        self._chronicle = chronicle or Chronicle(view, Meters())
+    def __init__(self, view: ClusterView, membership: Membership, chronicle: Chronicle) -> None:
+        self._chronicle = chronicle
         self._view = view
         self._membership = membership
         self._woken = asyncio.Event()

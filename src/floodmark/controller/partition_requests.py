@@ -20,7 +20,6 @@ from floodmark.metadata.stores.interface import OPERATIONS_MAX, Applied, Guard, 
 from floodmark.metadata.view import ClusterView
 from floodmark.protocol.errors import ErrorCode, KafkaError
 from floodmark.protocol.identifiers import PartitionId
-from floodmark.runtime.meters import Meters
 
 #: A partition and its leader's registration take two guards.
 _PARTITIONS_PER_COMMIT = OPERATIONS_MAX // 2 - 1
@@ -38,8 +37,8 @@ _Decide = Callable[[TopicPartition, PartitionState], Transition]
 
 
 class PartitionRequests:
-    def __init__(self, view: ClusterView, chronicle: Chronicle | None = None) -> None:
-        self._chronicle = chronicle or Chronicle(view, Meters())
+    def __init__(self, view: ClusterView, chronicle: Chronicle) -> None:
+        self._chronicle = chronicle
         self._view = view
 
     def everything(self) -> list[TopicPartition]:

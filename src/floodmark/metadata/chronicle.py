@@ -59,6 +59,7 @@ class Chronicle:
         self._view = view
         self._meters = meters
         self._unwritten: dict[_Event, list[_Subject]] = {}
+        self._named: set[PartitionId] = set()
         self._woken = asyncio.Event()
         #: Those that the store may have applied, or may yet.
         self._in_doubt: dict[PartitionId, Transition] = {}
@@ -114,6 +115,8 @@ class Chronicle:
             name = "offline"
         elif has_shrunk or has_grown:
             name = "isr_change"
+        elif len(new.last_known) > len(old.last_known):
+            name = "disqualification"
         else:
             return
         event = _Event(
@@ -127,12 +130,16 @@ class Chronicle:
             len(new.isr) < new.min_isr,
             reason,
         )
+        if new.partition_id in self._named:
+            self._write()  # Sharing an earlier line would put its changes out of order.
+        self._named.add(new.partition_id)
         subject = _Subject(topic.name, new.partition, new.leader_epoch)
         self._unwritten.setdefault(event, []).append(subject)
         self._woken.set()
 
     def _write(self) -> None:
         unwritten, self._unwritten = self._unwritten, {}
+        self._named.clear()
         for event, subjects in unwritten.items():
             level = self._level(event)
             if not logger.isEnabledFor(level):
@@ -182,7 +189,7 @@ def _describe(event: _Event) -> str:
     if event.event == "isr_change":
         text = f"ISR change under leader {new}"
     else:
-        text = f"{'Election' if event.election else 'Offline'}, leader {old} -> {new}"
+        text = f"{event.event.capitalize()}, leader {old} -> {new}"
     text += f", ISR {list(event.old_isr)} -> {list(event.new_isr)}"
     if event.below_min_isr:
         text += f" (below its minimum, eligible {list(event.eligible)})"

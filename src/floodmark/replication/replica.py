@@ -14,6 +14,7 @@ from floodmark.metadata.model import INTERNAL_TOPICS, PartitionState
 from floodmark.metadata.settings import TopicSettings
 from floodmark.protocol import batches, validation
 from floodmark.protocol.batches import BatchHeader
+from floodmark.protocol.compression import ExpandsTooFar
 from floodmark.protocol.errors import ErrorCode, KafkaError
 from floodmark.protocol.markers import Marker, build_marker
 from floodmark.protocol.schema import Buffer
@@ -22,6 +23,7 @@ from floodmark.replication.leadership import Leadership
 from floodmark.replication.throttle import is_listed
 from floodmark.replication.transactions import Ticket
 from floodmark.runtime.environment import Clock
+from floodmark.runtime.meters import Meters
 from floodmark.storage.log import Log, LogPolicy
 from floodmark.storage.producers import WrittenBatch
 from floodmark.storage.reading import Span
@@ -43,6 +45,7 @@ class Host(Protocol):
     node_id: int
     incarnation: int
     clock: Clock
+    meters: Meters
     storage: Storage
 
     def role_changed(self, replica: "Replica") -> None: ...
@@ -212,7 +215,11 @@ class Replica:
         leadership = self.leadership or self.check_leader()
         log = self.log
         now_ms = self._host.clock.wall_ms()
-        header = validation.admit(batch, self._rules, now_ms)
+        try:
+            header = validation.admit(batch, self._rules, now_ms)
+        except ExpandsTooFar:
+            self._host.meters.refusals["decompressed_bytes"] += 1
+            raise
         if header.producer_id >= 0:
             producers = log.producers
             if header.base_sequence < 0:

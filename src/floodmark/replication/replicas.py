@@ -36,6 +36,7 @@ class Replicas:
     ) -> None:
         self._view = view
         self.clock = environment.clock
+        self.meters = environment.meters
         self.storage = storage
         self.node_id = view.node_id
         self.incarnation = incarnation

@@ -1,0 +1,38 @@
+"""Reads what `/metrics` says, with Prometheus's own parser."""
+
+import http.client
+
+from prometheus_client.parser import text_string_to_metric_families
+
+
+class Samples:
+    def __init__(self, text):
+        self.text = text
+        self.families = list(text_string_to_metric_families(text))
+
+    def all(self, name, **labels):
+        return [
+            sample
+            for family in self.families
+            for sample in family.samples
+            if sample.name.removeprefix("floodmark_") == name
+            and labels.items() <= sample.labels.items()
+        ]
+
+    def __call__(self, name, **labels):
+        """The sum of the matching series, or None if there are none."""
+        found = self.all(name, **labels)
+        return sum(sample.value for sample in found) if found else None
+
+
+def scrape(address):
+    connection = http.client.HTTPConnection(address, timeout=60)
+    try:
+        connection.request("GET", "/metrics")
+        response = connection.getresponse()
+        text = response.read().decode()
+    finally:
+        connection.close()
+    assert response.status == 200, text
+    assert response.headers["Content-Type"].startswith("text/plain; version=0.0.4")
+    return Samples(text)
