@@ -5,6 +5,8 @@ from collections.abc import AsyncIterator
 
 from aiohttp import web
 
+from floodmark.console.lookups import Lookups
+from floodmark.console.metrics import metrics_handler
 from floodmark.runtime.network import Listener
 from floodmark.server.broker import Broker
 
@@ -21,6 +23,7 @@ async def serving_http(broker: Broker, listener: Listener) -> AsyncIterator[None
     application = web.Application()
     application.router.add_get("/healthz", health)
     application.router.add_get("/readyz", readiness)
+    application.router.add_get("/metrics", metrics_handler(broker, Lookups(broker)))
     runner = web.AppRunner(application, access_log=None, shutdown_timeout=1)
     await runner.setup()
     try:
