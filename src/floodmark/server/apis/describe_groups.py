@@ -17,9 +17,11 @@ from floodmark.server import access
 from floodmark.server.access import Each
 from floodmark.server.api import Api, Call
 from floodmark.server.cluster_facts import group_operations
+from floodmark.server.repeats import check_repeats
 
 
 async def handle(call: Call, request: DescribeGroupsRequest) -> DescribeGroupsResponse:
+    check_repeats(request.groups)
     answers = [
         call.broker.groups.submit(name, partial(_describe, name), partial(_refuse, call, name))
         for name in request.groups

@@ -13,9 +13,11 @@ from floodmark.security.acls import Operation
 from floodmark.server import access
 from floodmark.server.access import Each
 from floodmark.server.api import Api, Call
+from floodmark.server.repeats import check_repeats
 
 
 def handle(call: Call, request: DescribeProducersRequest) -> DescribeProducersResponse:
+    check_repeats([(t.name, index) for t in request.topics for index in {*t.partition_indexes}])
     topics = []
     for asked in request.topics:
         indexes = dict.fromkeys(asked.partition_indexes)

@@ -14,9 +14,11 @@ from floodmark.security.acls import Operation, ResourceType
 from floodmark.server import access
 from floodmark.server.access import Each, Redacted
 from floodmark.server.api import Api, Call
+from floodmark.server.repeats import check_repeats
 
 
 async def handle(call: Call, request: DescribeTransactionsRequest) -> DescribeTransactionsResponse:
+    check_repeats(request.transactional_ids)
     states = await asyncio.gather(*(_describe(call, name) for name in request.transactional_ids))
     return DescribeTransactionsResponse(transaction_states=states)
 

@@ -24,7 +24,7 @@ async def handle(call: Call, request: FetchRequest) -> FetchResponse:
     if request.cluster_id is not None and request.cluster_id != broker.storage.identity.cluster_id:
         return FetchResponse(error_code=ErrorCode.INCONSISTENT_CLUSTER_ID)
     try:
-        session = broker.fetch_sessions.resolve(request, call.version)
+        session = broker.fetch_sessions.resolve(request, call.version, call.session.principal)
         answers = await _serve(call, request, session)
     except KafkaError as error:
         return FetchResponse(error_code=error.code)
@@ -56,7 +56,8 @@ async def _serve(call: Call, request: FetchRequest, session: FetchSession) -> An
     read_committed = request.isolation_level == _READ_COMMITTED and not session.follower
     bytes_min = min(request.min_bytes, bytes_max)
     limits = FetchLimits(request.max_wait_ms / 1000, bytes_min, bytes_max, read_committed)
-    fetch = Fetch(call.broker.replicas, session, limits)
+    reader = call.broker.admission.connections.get(call.connection)
+    fetch = Fetch(call.broker.replicas, session, limits, reader)
     denied = _set_aside(call, request, session) if call.broker.authorizer.is_on else {}
     if denied and len(denied) == len(session.interests):
         fetch.hurry()

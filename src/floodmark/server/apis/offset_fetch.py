@@ -23,15 +23,24 @@ from floodmark.protocol.messages.offset_fetch import (
 from floodmark.security.acls import Operation, ResourceType
 from floodmark.server.access import Each, On, Redacted, When, verdict
 from floodmark.server.api import Api, Call
+from floodmark.server.repeats import check_repeats
 
 _NO_OFFSET = OffsetValue(offset=-1)
 
 
 async def handle(call: Call, request: OffsetFetchRequest) -> OffsetFetchResponse:
+    _check_repeats(request.groups or [_only_group(request)])
     if call.version >= 8:
         groups = await asyncio.gather(*(_submit(call, request, g) for g in request.groups))
         return OffsetFetchResponse(groups=groups)
     return _as_only_group(await _submit(call, request, _only_group(request)))
+
+
+def _check_repeats(groups: Sequence[OffsetFetchRequestGroup]) -> None:
+    check_repeats([group.group_id for group in groups])
+    for group in groups:
+        topics = group.topics or ()
+        check_repeats([(t.name, t.topic_id, i) for t in topics for i in t.partition_indexes])
 
 
 def _only_group(request: OffsetFetchRequest) -> OffsetFetchRequestGroup:

@@ -4,7 +4,7 @@ A transaction's first batch for a partition waits for its coordinator's word bef
 """
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from floodmark.coordinators.transactions.core import Producer
 from floodmark.coordinators.transactions.verification import Vocabulary
@@ -31,6 +31,7 @@ from floodmark.server.access import Each, Whole, verdict
 from floodmark.server.api import Api, Call, CloseConnection, Reply
 from floodmark.server.deadlines import Deadlines
 from floodmark.server.redirection import current_leader
+from floodmark.server.slow_lane import TURN_S
 
 _ATTRIBUTES_POSITION = 22
 _REASONS = {
@@ -57,11 +58,13 @@ class _Unverified(KafkaError):
 class _Reply:
     """A response that waits for some of its partitions."""
 
-    __slots__ = ("deadlines", "future", "response", "waiting")
+    __slots__ = ("deadlines", "future", "refusal", "response", "waiting")
 
     def __init__(self, response: ProduceResponse, deadlines: Deadlines) -> None:
         self.response = response
         self.deadlines = deadlines
+        #: Not the error, whose traceback would keep a decompressed batch alive.
+        self.refusal = ""
         self.waiting: dict[_Commit, None] = {}
         self.future: asyncio.Future[ProduceResponse] | None = None
 
@@ -134,25 +137,51 @@ async def _verify_and_produce(
         errors = await call.broker.verifier.verify(producer, list(tickets), vocabulary)
         for (replica, ticket), error in zip(tickets.items(), errors, strict=True):
             verdicts[replica] = error or ticket
-    return _produce(call, request, verdicts)
+    reply = _produce(call, request, verdicts)
+    return await reply if asyncio.iscoroutine(reply) else reply
 
 
 def _produce(call: Call, request: ProduceRequest, verdicts: _Verdicts | None) -> Reply:
+    reply = _Reply(ProduceResponse(), call.broker.deadlines)
+    turns = _append_all(call, request, verdicts, reply)
+    for _ in turns:
+        return _produce_slowly(call, request, reply, turns)
+    return _conclude(request, reply)
+
+
+async def _produce_slowly(
+    call: Call, request: ProduceRequest, reply: _Reply, turns: Iterator[None]
+) -> Reply:
+    await call.broker.admission.slow_lane.finish(turns)
+    return _conclude(request, reply)
+
+
+def _append_all(
+    call: Call, request: ProduceRequest, verdicts: _Verdicts | None, reply: _Reply
+) -> Iterator[None]:
+    """Yields when its turn is over. A short request can hold minutes of decompression."""
+    now = call.broker.environment.clock.monotonic
+    turn_end = now() + TURN_S
     topics: list[TopicProduceResponse] = []
-    reply = _Reply(ProduceResponse(topics), call.broker.deadlines)
-    refusal: KafkaError | None = None
     for topic in request.topic_data:
         answers = []
         for data in topic.partition_data:
+            if now() > turn_end:
+                yield
+                turn_end = now() + TURN_S
             try:
                 answers.append(_append(call, request, topic, data, verdicts, reply))
             except KafkaError as error:
-                refusal = error
+                reply.refusal = str(error)
                 answers.append(_refuse(call, topic, data, error, reply.response))
         topics.append(TopicProduceResponse(topic.name, topic.topic_id, answers))
+    reply.response.responses = topics
+
+
+def _conclude(request: ProduceRequest, reply: _Reply) -> Reply:
     if request.acks == 0:
-        if refusal:
-            raise CloseConnection(f"a produce request with acks=0 failed: {refusal}")
+        if reply.refusal:
+            raise CloseConnection(f"a produce request with acks=0 failed: {reply.refusal}")
         return None
     if not reply.waiting:
         return reply.response
