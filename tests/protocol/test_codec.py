@@ -8,7 +8,7 @@ import pytest
 
 from floodmark.protocol import codec, varints
 from floodmark.protocol.codec import MalformedMessage
-from floodmark.protocol.compiler import ELEMENTS_MAX
+from floodmark.protocol.compiler import REQUEST_ELEMENTS_MAX
 from floodmark.protocol.messages.api_versions import ApiVersionsResponse
 from floodmark.protocol.messages.delete_topics import DeleteTopicsRequest
 from floodmark.protocol.messages.metadata import MetadataRequest, MetadataRequestTopic
@@ -98,7 +98,7 @@ def test_required_field_may_not_be_null():
 
 
 def test_number_of_elements_is_bounded_even_if_the_bytes_are_there():
-    count = ELEMENTS_MAX + 1
+    count = REQUEST_ELEMENTS_MAX + 1
     with pytest.raises(MalformedMessage, match="too many"):
         codec.decode(
             DeleteTopicsRequest, 4, varints.write_unsigned(count + 1) + b"\x01" * count + bytes(5)

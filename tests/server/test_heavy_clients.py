@@ -4,23 +4,18 @@ import asyncio
 import contextlib
 import socket
 import sys
-from types import SimpleNamespace
-from unittest import mock
 
 import pytest
 
-from floodmark.protocol import framing
 from floodmark.protocol.errors import ErrorCode
 from floodmark.protocol.messages.api_versions import ApiVersionsRequest
 from floodmark.protocol.messages.fetch import FetchRequest, FetchResponse
 from floodmark.protocol.messages.metadata import MetadataRequest, MetadataResponse
 from floodmark.protocol.messages.produce import ProduceRequest, ProduceResponse
-from floodmark.server import registry
-from floodmark.server.api import Api
-from floodmark.server.connection import Connection
-from floodmark.server.session import Session
 from floodmark.testing.wire import HungUp
 from harness import wait_until
+from simulation import loop
+from tests.server.bare import BareBroker, frames
 from tests.wire.driver import Driver, batch_of, values_in
 
 pytestmark = pytest.mark.floodmark_only
@@ -71,24 +66,7 @@ def test_crowd_of_connections_leaves_descriptors_for_the_logs(start_broker):
 
 
 def connect(monkeypatch, handlers):
-    """A connection outside any broker, so that a test decides when a produce commits."""
-    for kind, handle in handlers.items():
-        monkeypatch.setitem(registry.APIS, kind.API_KEY, Api(kind, range(12, 13), handle))
-    broker = SimpleNamespace(
-        view=SimpleNamespace(settings=SimpleNamespace(socket_request_max_bytes=1000)),
-        handlers=SimpleNamespace(spawn=asyncio.create_task),
-        connections={},
-    )
-    transport = mock.Mock(asyncio.Transport)
-    transport.get_extra_info.return_value = None
-    transport.is_closing.return_value = False
-    connection = Connection(broker, Session("PLAINTEXT", ""))
-    connection.connection_made(transport)
-    return connection
-
-
-def frames(request, count=1):
-    return framing.write_request(request, 12, 1, "") * count
+    return BareBroker(monkeypatch, handlers).connect().connection
 
 
 async def settle():
@@ -96,8 +74,8 @@ async def settle():
         await asyncio.sleep(0)
 
 
-@pytest.mark.parametrize(("asked", "held_max"), [(FetchRequest(), 1), (MetadataRequest([]), 16)])
-def test_replies_do_not_pile_up_behind_a_slow_commit(monkeypatch, asked, held_max):
+@pytest.mark.parametrize("asked", [FetchRequest(), MetadataRequest([])])
+def test_replies_do_not_pile_up_behind_a_slow_commit(monkeypatch, asked):
     built = []
 
     async def fetch(call, request):
@@ -114,12 +92,12 @@ def test_replies_do_not_pile_up_behind_a_slow_commit(monkeypatch, asked, held_ma
         connection = connect(monkeypatch, {ProduceRequest: lambda *_: commit, **handlers})
         connection.data_received(frames(PRODUCE) + frames(asked, 100))
         await settle()
-        assert 1 <= len(built) <= held_max
+        assert len(built) == 1
         commit.set_result(ProduceResponse())
         await settle()
         assert len(built) == 100
 
-    asyncio.run(story())
+    loop.run(story())
 
 
 def test_flood_of_small_requests_takes_turns_with_other_connections(monkeypatch):
@@ -133,6 +111,6 @@ def test_flood_of_small_requests_takes_turns_with_other_connections(monkeypatch)
             connection.data_received(frames(PRODUCE, 500))
         await settle()
 
-    asyncio.run(story())
+    loop.run(story())
     assert served.index("other") <= 200
     assert served.count("flood") == 5000

@@ -1,14 +1,11 @@
 """No reply leaves after one that could not be made, since a client matches them by their order."""
 
 import asyncio
-from types import SimpleNamespace
 
 from floodmark.protocol import framing
 from floodmark.protocol.messages.heartbeat import HeartbeatRequest, HeartbeatResponse
-from floodmark.server import registry
-from floodmark.server.api import Api, CloseConnection
-from floodmark.server.connection import Connection
-from floodmark.server.session import Session
+from floodmark.server.api import CloseConnection
+from tests.server.bare import BareBroker
 
 
 def test_connection_closes_at_the_first_reply_that_failed(monkeypatch):
@@ -16,12 +13,7 @@ def test_connection_closes_at_the_first_reply_that_failed(monkeypatch):
         loop = asyncio.get_running_loop()
         replies = [loop.create_future() for _ in range(3)]
         unused = iter(replies)
-        api = Api(HeartbeatRequest, range(1), lambda call, request: next(unused))
-        monkeypatch.setitem(registry.APIS, HeartbeatRequest.API_KEY, api)
-        view = SimpleNamespace(settings=SimpleNamespace(socket_request_max_bytes=1000))
-        broker = SimpleNamespace(view=view, connections={}, deadlines=set())
-        broker.admission = SimpleNamespace(leave=lambda host: None)
-        connection = Connection(broker, Session("PLAINTEXT", ""))
+        connection = BareBroker(monkeypatch, {HeartbeatRequest: lambda *_: next(unused)}).accept()
         async with await loop.create_server(lambda: connection, "127.0.0.1", 0) as server:
             reader, writer = await asyncio.open_connection(*server.sockets[0].getsockname())
             replies[0].set_result(HeartbeatResponse())

@@ -7,6 +7,7 @@ Any broker does this itself, by a commit that is guarded on what it read. A refu
 import asyncio
 import contextlib
 import re
+from collections import Counter
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import replace
 
@@ -62,6 +63,7 @@ class Administration:
         self, environment: Environment, view: ClusterView, default_replication_factor: int
     ) -> None:
         self._random = environment.random
+        self._refusals = environment.meters.refusals
         self._view = view
         self._default_replication_factor = default_replication_factor
 
@@ -94,6 +96,8 @@ class Administration:
                 else:
                     replicas = self._place(partitions, replication_factor)
                 topic = _within_limits(Topic(name, topic_id, replicas, dict(settings or {})))
+                if name not in INTERNAL_TOPICS:
+                    self._check_room(replicas)
                 if validate_only or await self._put(topic):
                     return topic
 
@@ -138,6 +142,7 @@ class Administration:
                 else:
                     added = self._checked(assignment, replication_factor)
                 grown = _within_limits(replace(topic, assignment=topic.assignment + added))
+                self._check_room(added)
                 if validate_only:
                     return grown
                 outcome = await self._view.commit([topic.guard()], [grown.put()])
@@ -236,6 +241,21 @@ class Administration:
                 if len(other) == len(name) and other.replace(".", "_") == flattened:
                     reason = f"Topic '{name}' differs from topic '{other}' only in '.' and '_'."
                     raise KafkaError(ErrorCode.INVALID_TOPIC_EXCEPTION, reason)
+
+    def _check_room(self, added: Assignment) -> None:
+        image, limit = self._view.image, self._view.settings.max_broker_partitions
+        if sum(len(topic.assignment) for topic in image.topics.values()) + len(added) <= limit:
+            return
+        states = (state for topic in image.topics.values() for state in image.states(topic))
+        held = Counter(node for state in states for node in state.replicas)
+        for node, count in Counter(node for replicas in added for node in replicas).items():
+            if held[node] + count > limit:
+                self._refusals["partitions"] += 1
+                reason = (
+                    f"Broker {node} would hold {held[node] + count} partitions, and"
+                    f" max.broker.partitions is {limit}."
+                )
+                raise KafkaError(ErrorCode.POLICY_VIOLATION, reason)
 
     def _place(
         self, partitions: int | None, replication_factor: int | None

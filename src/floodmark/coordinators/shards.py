@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import functools
 import struct
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sized
 from typing import Generic, TypeVar
 
 from floodmark.coordinators.machine import Host, Machine
@@ -55,6 +55,10 @@ class Shards(Generic[M]):
         self._clock = clock
         self._tasks = tasks
         self._new_machine = new_machine
+
+    def count(self, keys: Callable[[M], Sized]) -> int:
+        """How many keys the shards that are loaded have together."""
+        return sum(len(keys(shard.machine)) for shard in self.led.values() if not shard.refusal)
 
     def follow_leadership(self, replica: Replica) -> None:
         if replica.topic_name != self.topic_name:

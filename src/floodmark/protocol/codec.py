@@ -5,7 +5,7 @@ import struct
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from floodmark.protocol.compiler import compile_reader, compile_writer
+from floodmark.protocol.compiler import OverBudget, compile_reader, compile_writer
 from floodmark.protocol.schema import Buffer, Message
 
 M = TypeVar("M", bound=Message)
@@ -19,6 +19,10 @@ class MalformedMessage(Exception):
     """Bytes that are not the frame or message that they claim to be."""
 
 
+class TooManyElements(MalformedMessage):
+    pass
+
+
 def decode(kind: type[M], version: int, data: Buffer, position: int = 0) -> M:
     """Records are slices of `data`. Trailing bytes are ignored, as librdkafka sends some."""
     message: M
@@ -29,7 +33,8 @@ def decode(kind: type[M], version: int, data: Buffer, position: int = 0) -> M:
     except (IndexError, OverflowError, struct.error):
         raise MalformedMessage(f"{kind.__name__} v{version} ends too early") from None
     except ValueError as error:
-        raise MalformedMessage(f"{kind.__name__} v{version} is invalid: {error}") from None
+        refusal = TooManyElements if isinstance(error, OverBudget) else MalformedMessage
+        raise refusal(f"{kind.__name__} v{version} is invalid: {error}") from None
     return message
 
 

@@ -10,10 +10,12 @@ from contextlib import contextmanager
 from typing import Any
 
 from floodmark.protocol import varints
-from floodmark.protocol.schema import Buffer, Kind, Layout, Message, fields_of
+from floodmark.protocol.schema import Buffer, Kind, Layout, Message, Request, fields_of
 
 #: A few bytes on the wire can stand for an object, so the objects need their own bound.
 ELEMENTS_MAX = 1_000_000
+#: Anybody may send a request, and each of its elements costs the handler more than the decoder.
+REQUEST_ELEMENTS_MAX = 200_000
 
 _STRING_BYTES_MAX = 2**15 - 1
 
@@ -27,6 +29,10 @@ _FIXED = {
     "float64": "d",
     "uuid": "16s",
 }
+
+
+class OverBudget(ValueError):
+    pass
 
 
 def _check_string(data: Buffer) -> None:
@@ -51,6 +57,7 @@ class _Source:
         self._depth = 1
         self._variables = 0
         self._scope: dict[str, Any] = {
+            "OverBudget": OverBudget,
             "check_string": _check_string,
             "read_unsigned": varints.read_unsigned,
             "unsigned": varints.write_unsigned,
@@ -101,6 +108,11 @@ class _Source:
 
 
 class _Reader(_Source):
+    def __init__(self, message: type[Message], version: int) -> None:
+        budget = REQUEST_ELEMENTS_MAX if issubclass(message, Request) else ELEMENTS_MAX
+        super().__init__(message, version, f"data, at, budget={budget}")
+        self._excess = f"it has too many elements: its arrays may hold {budget} in all"
+
     def _transfer(self, packing: struct.Struct, expressions: str) -> str:
         unpack = self.constant(packing.unpack_from)
         return f"{expressions}, = {unpack}(data, at); at += {packing.size}"
@@ -156,7 +168,7 @@ class _Reader(_Source):
 
     def spend(self, count: str) -> None:
         self.line(f"budget -= {count}")
-        self.line("if budget < 0: raise ValueError('it has too many elements')")
+        self.line(f"if budget < 0: raise OverBudget({self._excess!r})")
 
     def structure(self, kind: type, target: str) -> None:
         arguments = []
@@ -186,6 +198,8 @@ class _Reader(_Source):
             for name, layout, _ in known:
                 with self.block(f"if {tag} == {layout.tag}:"):
                     self.value(layout.kind, self.version >= layout.null_since, name)
+                    # Or each of many fields could have the same long stretch decoded again.
+                    self.line(f"if at > {end}: raise ValueError('a tagged field is too long')")
             self.line(f"at = {end}")
 
 
@@ -261,7 +275,7 @@ class _Writer(_Source):
 
 def compile_reader(message: type[Message], version: int) -> Callable[..., Any]:
     """A function `(data, position) -> (message, position)`. The caller checks the position."""
-    source = _Reader(message, version, f"data, at, budget={ELEMENTS_MAX}")
+    source = _Reader(message, version)
     source.structure(message, "message")
     source.line("return message, at")
     return source.finish()

@@ -24,6 +24,10 @@ _LZ4_CONTENT_CHECKSUM = 0x04
 _LZ4_DICTIONARY = 0x01
 
 
+class ExpandsTooFar(KafkaError):
+    """A batch that holds more than the broker will look at."""
+
+
 class Compression(enum.IntEnum):
     NONE = 0
     GZIP = 1
@@ -117,4 +121,4 @@ def _decompress_snappy(data: Buffer) -> bytearray:
 
 def _too_large() -> KafkaError:
     reason = f"The batch decompresses to more than {DECOMPRESSED_BYTES_MAX} bytes."
-    return KafkaError(ErrorCode.MESSAGE_TOO_LARGE, reason)
+    return ExpandsTooFar(ErrorCode.MESSAGE_TOO_LARGE, reason)

@@ -13,6 +13,13 @@ _LENGTH = struct.Struct(">i")
 _REQUEST_HEADER = struct.Struct(">hhih")
 _RESPONSE_START = struct.Struct(">ii")
 _TAGGED_FIELDS_MAX = 1000
+#: A client id comes back in member ids and descriptions, whose strings hold 32,767 bytes. A byte
+#: that is not UTF-8 is read as three.
+CLIENT_ID_BYTES_MAX = 10_000
+
+
+class FrameTooLarge(MalformedMessage):
+    pass
 
 
 class FrameSplitter:
@@ -21,14 +28,19 @@ class FrameSplitter:
     def __init__(self, frame_bytes_max: int) -> None:
         self._frame_bytes_max = frame_bytes_max
         self._buffer = bytearray()
-        self._needed = _LENGTH.size
+        #: The size of the frame that is arriving, with its length field, as far as that is known.
+        self.needed = _LENGTH.size
+
+    @property
+    def buffered(self) -> int:
+        return len(self._buffer)
 
     def feed(self, data: Buffer) -> list[memoryview]:
         """Return the frames that `data` completes. They are writable, and the caller's to keep."""
         buffer = self._buffer
         buffer += data
         available = len(buffer)
-        if available < self._needed:
+        if available < self.needed:
             return []
         frames = []
         start = 0
@@ -38,15 +50,14 @@ class FrameSplitter:
                 break
             (size,) = _LENGTH.unpack_from(buffer, start)
             if not 0 < size <= self._frame_bytes_max:
-                raise MalformedMessage(
-                    f"a frame claims {size} bytes, and the limit is {self._frame_bytes_max}"
-                )
+                kind = FrameTooLarge if size > 0 else MalformedMessage
+                raise kind(f"a frame claims {size} bytes, and the limit is {self._frame_bytes_max}")
             end += size
             if end > available:
                 break
             frames.append(memoryview(buffer)[end - size : end])
             start = end
-        self._needed = end - start
+        self.needed = end - start
         if frames:
             self._buffer = buffer[start:]
         return frames
@@ -66,6 +77,8 @@ def read_request_header(frame: memoryview) -> RequestHeader:
         raise MalformedMessage("the frame is shorter than a request header")
     api_key, version, correlation_id, length = _REQUEST_HEADER.unpack_from(frame)
     end = _REQUEST_HEADER.size + (length if length > 0 else 0)
+    if length > CLIENT_ID_BYTES_MAX:
+        raise MalformedMessage(f"the client id has more than {CLIENT_ID_BYTES_MAX} bytes")
     if end > len(frame):
         raise MalformedMessage("the client id runs past the end of the frame")
     client_id = str(frame[_REQUEST_HEADER.size : end], "utf-8", "replace")

@@ -1,7 +1,7 @@
 """Checks a produced batch, so that nothing is stored that a consumer could not read."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from floodmark.protocol import batches, compression
@@ -9,10 +9,14 @@ from floodmark.protocol.batches import HEADER_BYTES, NO_TIMESTAMP, BatchHeader
 from floodmark.protocol.errors import ErrorCode, KafkaError
 from floodmark.protocol.varints import read_unsigned
 
+#: Checking a batch takes time by its records and headers, and compression hides how many they are.
+ENTRIES_MAX = 500_000
+
 _INT64_MAX = 2**63 - 1
 _MAGIC_POSITION = 16
 _NULL = 1
 _RECORDS_NAMED_MAX = 1000
+_RECORDS_SEARCHED_MAX = 20_000
 #: By a length's first byte: the size of the whole field, or 0 if that byte does not settle it.
 _FIELD_BYTES = tuple(
     1 if byte == _NULL else 0 if byte & 0x81 else 1 + (byte >> 1) for byte in range(256)
@@ -57,7 +61,7 @@ def admit(batch: memoryview, rules: BatchRules, now_ms: int) -> BatchHeader:
         reason = "they end too early" if isinstance(error, IndexError) else error
         raise _invalid(f"The batch's records are malformed: {reason}.") from None
     if is_keyless and rules.needs_keys:
-        keyless = (i for i, record in enumerate(batches.read_records(batch)) if record.key is None)
+        keyless = (i for i, record in enumerate(_first_records(batch)) if record.key is None)
         reason = "A compacted topic takes no record without a key."
         raise BadRecords(ErrorCode.INVALID_RECORD, reason, keyless)
 
@@ -70,13 +74,17 @@ def admit(batch: memoryview, rules: BatchRules, now_ms: int) -> BatchHeader:
         attributes &= ~batches.LOG_APPEND_TIME
         max_timestamp = header.base_timestamp + delta_max
         if problem := _untimely(header.base_timestamp + delta_min, max_timestamp, rules, now_ms):
-            times = enumerate(record.timestamp for record in batches.read_records(batch))
+            times = enumerate(record.timestamp for record in _first_records(batch))
             untimely = (index for index, time in times if _untimely(time, time, rules, now_ms))
             raise BadRecords(ErrorCode.INVALID_TIMESTAMP, problem, untimely)
     if max_timestamp != header.max_timestamp or attributes != header.attributes:
         mended = header._replace(max_timestamp=max_timestamp, attributes=attributes)
         return batches.rewrite_header(batch, mended)
     return header
+
+
+def _first_records(batch: memoryview) -> Iterator[batches.Record]:
+    return itertools.islice(batches.read_records(batch), _RECORDS_SEARCHED_MAX)
 
 
 def _check_envelope(batch: memoryview, rules: BatchRules) -> BatchHeader:
@@ -117,6 +125,8 @@ def _check_records(data: bytes | bytearray, count: int) -> tuple[int, int, bool]
     This is the broker's hottest loop, so varints of one and two bytes are read inline, and values
     stay zigzag-encoded: twice the number, or odd if it is negative.
     """
+    if (room := ENTRIES_MAX - count) < 0:
+        raise _too_many() if count <= len(data) else IndexError()
     field_bytes = _FIELD_BYTES
     at = 0
     previous_delta = -1
@@ -184,7 +194,10 @@ def _check_records(data: bytes | bytearray, count: int) -> tuple[int, int, bool]
         else:
             at = _skip_bytes(data, at)
 
-        at = _skip_headers(data, at) if data[at] else at + 1
+        if data[at]:
+            at, room = _skip_headers(data, at, room)
+        else:
+            at += 1
         if at != end:
             raise ValueError("one's fields do not add up to its length")
     if at != len(data):
@@ -206,10 +219,13 @@ def _skip_bytes(data: bytes | bytearray, at: int) -> int:
     return at + (value >> 1)
 
 
-def _skip_headers(data: bytes | bytearray, at: int) -> int:
+def _skip_headers(data: bytes | bytearray, at: int, room: int) -> tuple[int, int]:
+    """The position after them, and how many more the batch may have."""
     count, at = (data[at], at + 1) if data[at] < 128 else _read_varint(data, at)
     if count & 1:
         raise ValueError("one has a negative number of headers")
+    if (room := room - (count >> 1)) < 0:
+        raise _too_many() if count <= len(data) - at else IndexError()
     for _ in range(count >> 1):
         size, start = (data[at], at + 1) if data[at] < 128 else _read_varint(data, at)
         if size & 1:
@@ -220,7 +236,7 @@ def _skip_headers(data: bytes | bytearray, at: int) -> int:
         except UnicodeDecodeError:
             raise ValueError("a header's name is not UTF-8") from None
         at = at + size if (size := _FIELD_BYTES[data[at]]) else _skip_bytes(data, at)
-    return at
+    return at, room
 
 
 def _untimely(earliest: int, latest: int, rules: BatchRules, now_ms: int) -> str | None:
@@ -233,6 +249,11 @@ def _untimely(earliest: int, latest: int, rules: BatchRules, now_ms: int) -> str
     if latest - now_ms > rules.after_max_ms or latest > _INT64_MAX:
         return f"Timestamp {latest} is later than message.timestamp.after.max.ms allows."
     return None
+
+
+def _too_many() -> KafkaError:
+    reason = f"The batch has more than {ENTRIES_MAX} records and headers. Send smaller batches."
+    return compression.ExpandsTooFar(ErrorCode.MESSAGE_TOO_LARGE, reason)
 
 
 def _invalid(reason: str) -> KafkaError:

@@ -18,6 +18,7 @@ PARTITIONS_MAX = 200_000
 IDLE_MAX_S = 120.0
 
 _NO_SESSION = -1
+_NAME_LENGTH_MAX = 249
 _EPOCH_MAX = 2**31 - 1
 
 #: A topic's name or, in later versions, its id.
@@ -59,8 +60,14 @@ class Interest:
 
 
 class FetchSession:
-    def __init__(self, follower: Follower | None, *, uses_topic_ids: bool) -> None:
+    def __init__(self, follower: Follower | None, owner: str = "", *, uses_topic_ids: bool) -> None:
         self.session_id = 0
+        #: The principal that made it. For any other, it does not exist.
+        self.owner = owner
+        #: What its partitions were last authorised against.
+        self.checked_for: object = None
+        #: Not if it has a name that no topic can have, since such names can be very long.
+        self.may_be_kept = True
         self.follower = follower
         self.uses_topic_ids = uses_topic_ids
         self.next_epoch = 1
@@ -74,6 +81,8 @@ class FetchSession:
     def update(self, request: FetchRequest) -> None:
         for topic in request.topics:
             key = topic.topic_id if self.uses_topic_ids else topic.topic
+            if len(key) > _NAME_LENGTH_MAX:
+                self.may_be_kept = False
             for wanted in topic.partitions:
                 interest = self.interests.get((key, wanted.partition))
                 if interest is None:
@@ -104,18 +113,21 @@ class FetchSessions:
         self._sessions: dict[int, FetchSession] = {}
         self._partitions = 0
 
-    def resolve(self, request: FetchRequest, version: int) -> FetchSession:
+    def resolve(self, request: FetchRequest, version: int, owner: str = "") -> FetchSession:
         """The request's session, brought up to date. One with id 0 is the caller's to close."""
         uses_topic_ids = version >= 13
+        found = self._sessions.get(request.session_id)
+        if found and found.owner != owner:
+            found = None
         if request.session_epoch in (0, _NO_SESSION):
-            self._close(request.session_id)
-            session = FetchSession(_follower(request), uses_topic_ids=uses_topic_ids)
+            if found:
+                self._close(found.session_id)
+            session = FetchSession(_follower(request), owner, uses_topic_ids=uses_topic_ids)
             session.update(request)
-            if request.session_epoch == 0 and session.interests:
+            if request.session_epoch == 0 and session.interests and session.may_be_kept:
                 self._admit(session)
             return session
 
-        found = self._sessions.get(request.session_id)
         if found is None or found.follower != _follower(request):
             raise KafkaError(ErrorCode.FETCH_SESSION_ID_NOT_FOUND)
         if request.session_epoch != found.next_epoch:
@@ -126,7 +138,7 @@ class FetchSessions:
         found.next_epoch = found.next_epoch % _EPOCH_MAX + 1
         found.update(request)
         self._list(found)
-        if not found.follower and self._partitions > PARTITIONS_MAX:
+        if not found.may_be_kept or (not found.follower and self._partitions > PARTITIONS_MAX):
             self._close(found.session_id)
             raise KafkaError(ErrorCode.FETCH_SESSION_ID_NOT_FOUND)
         return found

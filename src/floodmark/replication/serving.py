@@ -4,7 +4,7 @@ A consumer reads up to the high watermark, or the last stable offset. A follower
 log's end, synced or not, so that its sync can overlap the leader's.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from floodmark.protocol.errors import ErrorCode, KafkaError
 from floodmark.protocol.messages.fetch import AbortedTransaction, EpochEndOffset, PartitionData
@@ -29,8 +29,35 @@ class FetchLimits(NamedTuple):
     read_committed: bool = False
 
 
+class Room(Protocol):
+    """The memory for replies, which all who fetch share."""
+
+    is_full: bool
+
+    @property
+    def room(self) -> int: ...
+
+    async def wait_for_room(self) -> None: ...
+
+
+class Reader(Protocol):
+    """The connection that a fetch came on."""
+
+    @property
+    def replies(self) -> Room: ...
+
+    def hold_for_reply(self, size: int) -> None: ...
+
+
 class Fetch:
-    def __init__(self, replicas: Replicas, session: FetchSession, limits: FetchLimits) -> None:
+    def __init__(
+        self,
+        replicas: Replicas,
+        session: FetchSession,
+        limits: FetchLimits,
+        reader: Reader | None = None,
+    ) -> None:
+        self._reader = reader
         self._replicas = replicas
         self._session = session
         self._limits = limits
@@ -53,9 +80,14 @@ class Fetch:
             self._examine()
             is_due = self._is_due or bool(self._refusals)
             if is_due or self._may_be_enough():
+                if self._readable and self._reader and self._reader.replies.is_full:
+                    await self._reader.replies.wait_for_room()
+                    continue
                 answers, is_enough = await self._read()
                 if is_due or is_enough:
                     return self._conclude(answers)
+                del answers
+                self._hold(0)
             left_s = deadline - clock.monotonic()
             pause_s = self._throttled_s()
             if pause_s is not None and pause_s < left_s:
@@ -166,11 +198,13 @@ class Fetch:
     async def _read(self) -> tuple[Answers, bool]:
         reads, throttle = self._replicas.storage.reads, self._replicas.throttle
         answers: Answers = {}
-        total = 0
+        total, bytes_max = 0, self._limits.bytes_max
+        if self._reader:
+            bytes_max = min(bytes_max, self._reader.replies.room)
         is_cut_short = False
         for interest, replica in list(self._readable.items()):
             log, wanted = replica.log, interest.wanted
-            room = min(wanted.partition_max_bytes, self._limits.bytes_max - total)
+            room = min(wanted.partition_max_bytes, bytes_max - total)
             if is_throttled := self._is_throttled(replica):
                 if throttle.wait_s():
                     continue
@@ -184,8 +218,10 @@ class Fetch:
                 answer = _answer(interest, log)
                 span = Span(wanted.fetch_offset, self._end_offset(log), room, not total)
                 if room > 0 or not total:
-                    found = reads.cached(log, span) or await reads.read(log, span)
-                    answer.records = found.records
+                    if not (found := reads.cached(log, span)):
+                        self._hold(total + max(room, 0))
+                        found = await reads.read(log, span)
+                    answer.records = found.records or b""  # An empty view keeps its buffer.
                     if self._limits.read_committed:
                         answer.aborted_transactions = _aborted(log, span.offset, found.next_offset)
                     elif log.purged_offset and self._session.follower:
@@ -198,7 +234,13 @@ class Fetch:
             except KafkaError as error:
                 del self._readable[interest]
                 self._refuse(interest, error)
-        return answers, is_cut_short or total >= self._limits.bytes_min or bool(self._refusals)
+        self._hold(total)
+        is_enough = is_cut_short or total >= min(self._limits.bytes_min, bytes_max)
+        return answers, is_enough or bool(self._refusals)
+
+    def _hold(self, size: int) -> None:
+        if self._reader:
+            self._reader.hold_for_reply(size)
 
     def _conclude(self, read: Answers) -> Answers:
         for interest, replica in self._current.items():
@@ -215,7 +257,9 @@ class Fetch:
             told = answer.high_watermark, answer.log_start_offset
             if answer.records:
                 # To the back of the queue, so that a busy partition cannot starve the others.
-                self._readable[interest] = self._readable.pop(interest)
+                replica = self._readable[interest] = self._readable.pop(interest)
+                if not self._session.follower:
+                    replica.bytes_out += len(answer.records)
             if answer.records or interest.told != told:
                 interest.told, answers[interest] = told, answer
         for interest, answer in self._refusals.items():

@@ -22,6 +22,8 @@ Limit = Literal[
     "buffered_bytes",
     "partitions",
     "group_size",
+    "groups",
+    "transactional_ids",
 ]
 #: The `method` label of `floodmark_failed_logins_total`.
 LoginMethod = Literal["sasl", "tls", "http"]

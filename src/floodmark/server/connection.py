@@ -1,22 +1,32 @@
 """One client's connection. Requests take effect in order, and replies leave in that order.
 
 It goes on reading and appending while earlier replies wait for a sync, or a commit round would have
-nothing to group. Budgets bound what waits, and past them the socket is left unread.
+nothing to group. What waits is bounded for the connection, and counts in the budgets of all.
 """
 
 import asyncio
 import collections
 import itertools
 import logging
+import re
+from collections.abc import Coroutine
 from typing import TYPE_CHECKING, Any, cast
 
 from floodmark.protocol import framing
-from floodmark.protocol.codec import MalformedMessage
-from floodmark.protocol.messages.produce import ProduceResponse
+from floodmark.protocol.codec import MalformedMessage, TooManyElements
+from floodmark.protocol.messages.fetch import FetchRequest
+from floodmark.protocol.messages.join_group import JoinGroupRequest
+from floodmark.protocol.messages.produce import ProduceRequest
+from floodmark.protocol.messages.sync_group import SyncGroupRequest
 from floodmark.protocol.schema import Buffer, Response
+from floodmark.runtime.meters import Histogram, Limit
+from floodmark.security.acls import Operation
 from floodmark.server import registry
 from floodmark.server.api import Call, CloseConnection
+from floodmark.server.budget import FREE_BYTES
+from floodmark.server.outlet import Encoded, Outlet
 from floodmark.server.session import Session
+from floodmark.server.slow_lane import TURN_S
 
 if TYPE_CHECKING:
     from floodmark.server.broker import Broker
@@ -30,119 +40,189 @@ UNANSWERED_MAX = 1024
 BACKLOG_BYTES_MAX = 1 << 20
 #: Requests begun in a row, before other connections get a turn.
 TURN_REQUESTS_MAX = 128
-#: How long a handler may go on waiting for a client that has closed its side.
+#: How long a handler may go on waiting for a client that has closed its side, and how long a
+#: connection beyond a limit has to show that it is a broker's.
 LINGER_S = 3.0
 
-#: What a reply counts for while it waits behind a commit. A short request can have a long one.
-_HELD_REPLY_BYTES = 1 << 20
-_JOIN_BYTES_MAX = 64 << 10
-#: Only their order counts, so the brokers of one process can share them.
-_numbers = itertools.count()
+#: What a frame takes besides its bytes, and how many times its size a decoded request takes,
+#: unless it is mostly opaque bytes.
+_FRAME_OVERHEAD_BYTES = 200
+_DECODED_GROWTH = 16
+_OPAQUE = (ProduceRequest, JoinGroupRequest, SyncGroupRequest)
+#: Making a reply of this size was slow work, though a handler's task cannot be timed.
+_SLOW_REPLY_BYTES = 256 << 10
+_BROKER_CLIENT_ID = re.compile(r"floodmark-[0-9]+")
+#: Only their order counts, so the brokers of one process can share them. 0 is no connection's.
+_numbers = itertools.count(1)
 
-#: The response or its future, the version, the correlation id, and its share of the budget.
-_Unanswered = tuple[Response | asyncio.Future[Any], int, int, int]
+#: The response or its future, the version, the correlation id, its share of the budget, and where
+#: and from when its time is counted.
+_Unanswered = tuple[Response | asyncio.Future[Any], int, int, int, Histogram, float]
 
 
 class Connection(asyncio.Protocol):
+    _outlet: Outlet
+
     def __init__(self, broker: "Broker", session: Session) -> None:
         self._broker = broker
+        self._admission = broker.admission
+        self._requests, self.replies = broker.admission.for_clients
+        self._now = broker.environment.clock.monotonic
+        self._meters = broker.environment.meters
         self.session = session
+        self.number = next(_numbers)
+        self.progress_at = self._now()
         self._splitter = framing.FrameSplitter(broker.view.settings.socket_request_max_bytes)
         self._transport: asyncio.Transport | None = None
-        self.number = next(_numbers)
         self._backlog: collections.deque[memoryview] = collections.deque()
         self._backlog_bytes = 0
         self._unanswered: collections.deque[_Unanswered] = collections.deque()
         self._unanswered_bytes = 0
         #: The request that the next one must wait for, until its reply has left.
         self._blocking: tuple[Call, asyncio.Task[Any]] | None = None
+        #: The size of the last unanswered request's reply, as far as that has been made.
+        self._made_bytes = 0
+        #: What the two budgets were last told.
+        self._request_share = self._reply_share = 0
+        #: The limit that it is beyond, until its first request.
+        self._excess: tuple[Limit, str] | None = None
+        self._is_broker: bool | None = None
         self._is_reading = True
-        self._is_writable = True
         self._is_ending = False
         self._is_yielding = False
+        self._is_slow = False
 
     @property
     def is_open(self) -> bool:
         return self._transport is not None
 
+    @property
+    def is_receiving(self) -> bool:
+        return self._splitter.buffered > 0 and self._backlog_bytes < BACKLOG_BYTES_MAX
+
+    @property
+    def is_sending(self) -> bool:
+        return self._outlet.is_stuck
+
+    @property
+    def may_be_idle(self) -> bool:
+        """A client that waits for the broker is not."""
+        return self.is_sending or not (self._unanswered or self._backlog or self._is_broker)
+
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
+        self._outlet = Outlet(self._transport)
         self._broker.connections[self] = None
+        self._excess = self._admission.seat(self)
+        if self._excess:
+            self._broker.deadlines.add(self, LINGER_S)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._broker.connections.pop(self, None)
-        self._broker.admission.leave(self.session.host)
         self._broker.deadlines.discard(self)
+        self._admission.unseat(self)
         self._transport = None
-        self._backlog.clear()
-        self._unanswered.clear()
-        if self._blocking:
-            self._blocking[1].cancel()
+        self._let_go()
+        self._outlet.clear()
+        self.replies.hold(self, 0)
 
     def data_received(self, data: bytes) -> None:
         if self._is_ending:
             return
+        self._meters.received_bytes += len(data)
+        if not (self._unanswered or self._splitter.buffered or self._outlet.is_stuck):
+            self.progress_at = self._now()
         try:
             frames = self._splitter.feed(data)
         except MalformedMessage as error:
             self._hang_up(error)
             return
-        if frames:
-            self._backlog.extend(frames)
-            self._backlog_bytes += sum(map(len, frames))
-            self._advance()
+        if not frames:
+            self._regulate()
+            return
+        if self._request_share:
+            self._requests.note_finished(self)
+        self._backlog.extend(frames)
+        self._backlog_bytes += sum(map(len, frames))
+        self._advance()
 
     def eof_received(self) -> bool:
         # A producer with acks=0 may leave as soon as it has sent, and its requests still count.
         # Another client may have closed only its own side, and still be reading.
         self._is_ending = True
-        if not (self._backlog or self._unanswered):
-            return False
+        if self._outlet.is_encrypted or not (self._backlog or self._unanswered):
+            return False  # TLS has no connection that is half closed.
         self._broker.deadlines.add(self, LINGER_S)
         return True
 
     def expire(self) -> None:
-        """The client has most likely gone, and a long poll could keep its socket for weeks."""
-        if self._blocking and not self._blocking[1].done():
-            self.end()
+        if self._excess:
+            self.refuse(*self._excess)
+        elif self._blocking and not self._blocking[1].done():
+            self.end()  # The client has most likely gone, and a long poll could last for weeks.
         else:
             self._broker.deadlines.add(self, LINGER_S)
 
     def pause_writing(self) -> None:
-        self._is_writable = False
+        self._outlet.pause()
 
     def resume_writing(self) -> None:
-        self._is_writable = True
-        asyncio.get_running_loop().call_soon(self._advance)
+        self._outlet.resume()
+        asyncio.get_running_loop().call_soon(self._flush)
+
+    def wake(self) -> None:
+        asyncio.get_running_loop().call_soon(self._regulate)
+
+    def hold_for_reply(self, size: int) -> None:
+        """Count the reply that is being made, before the next handler makes its own."""
+        self._made_bytes = size
+        if (size > FREE_BYTES or self._reply_share) and self._transport:
+            self._count_replies()
 
     def end(self) -> None:
         """Take no more requests, and close once the acknowledgements that are due have left."""
         self._is_ending = True
         self._backlog.clear()
+        self._backlog_bytes = 0
+        self._splitter = framing.FrameSplitter(0)
         if self._blocking:
             self._blocking[1].cancel()
         self._advance()
 
+    def refuse(self, limit: Limit, cause: str) -> None:
+        self._admission.end_trial(self)
+        if self._transport:
+            self._admission.report(self.session.host, limit, cause)
+            self.abort()
+
     def abort(self) -> None:
         if transport := self._transport:
             self._transport = None
+            self._let_go()
             transport.abort()
 
-    def _advance(self, _finished: object = None) -> None:
+    def _let_go(self) -> None:
+        self._is_ending = True
+        self._splitter = framing.FrameSplitter(0)
+        self._backlog.clear()
+        self._give_up_replies()
+        self._blocking = None
+        self._requests.note_finished(self)
+        self._requests.hold(self, 0)
+
+    def _flush(self) -> None:
+        self._outlet.flush()
+        if not self._outlet.is_stuck:
+            self.progress_at = self._now()
+        self._advance()
+
+    def _advance(self, _finished: object = None, *, has_waited: bool = False) -> None:
         if _finished and not (self._unanswered or self._backlog):
             return  # Its reply left with an earlier one of the same commit round.
         try:
             self._send_ready()
-            begun = 0
-            while self._backlog and self._may_begin():
-                if begun == TURN_REQUESTS_MAX:
-                    self._is_yielding = True
-                    asyncio.get_running_loop().call_soon(self._take_turn)
-                    break
-                begun += 1
-                frame = self._backlog.popleft()
-                self._backlog_bytes -= len(frame)
-                self._begin(frame)
+            if self._backlog and self._may_begin():
+                self._take_turn(has_waited)
         except (MalformedMessage, CloseConnection) as error:
             self._hang_up(error)
         except Exception:
@@ -150,68 +230,162 @@ class Connection(asyncio.Protocol):
                 "Closing the connection from %s after an internal error", self.session.host
             )
             self.abort()
-        transport = self._transport
-        if transport is None:
-            return
         if self._blocking and self._backlog:
             call = self._blocking[0]
             call.is_followed = True
             if call.on_followed:
                 call.on_followed()
-        if self._is_ending:
-            if not self._backlog and not self._unanswered:
-                transport.close()
-        elif self._is_reading != (self._backlog_bytes < BACKLOG_BYTES_MAX):
-            self._is_reading = not self._is_reading
-            transport.resume_reading() if self._is_reading else transport.pause_reading()
+        self._regulate()
 
-    def _take_turn(self) -> None:
+    def _take_turn(self, has_waited: bool) -> None:
+        backlog = self._backlog
+        if has_waited or not (self._is_slow or self.replies.is_full):
+            self._is_slow = False
+            now = self._now()
+            turn_end = now + TURN_S
+            for _ in range(TURN_REQUESTS_MAX):
+                frame = backlog.popleft()
+                self._backlog_bytes -= len(frame)
+                self.progress_at = now
+                self._begin(frame, now)
+                if (now := self._now()) > turn_end:
+                    self._is_slow = not self._is_broker
+                    break
+                if not (backlog and self._may_begin()):
+                    return
+        if backlog:
+            self._is_yielding = True
+            if self._is_slow or self.replies.is_full:
+                self._admission.slow_lane.join(self._resume_turn)
+            else:
+                asyncio.get_running_loop().call_soon(self._resume_turn)
+
+    def _resume_turn(self) -> None:
         self._is_yielding = False
-        self._advance()
+        self._advance(has_waited=True)
+
+    def _regulate(self) -> None:
+        """Tell the budgets what it holds, and read only if there is room for more."""
+        transport = self._transport
+        if transport is None:
+            return
+        if self._reply_share or self._outlet.is_stuck:
+            self._count_replies()
+        held = self._splitter.buffered + self._unanswered_bytes
+        if backlog := self._backlog:
+            # A frame keeps alive all that was received with it.
+            held += max(self._backlog_bytes, len(cast(bytearray, backlog[0].obj)))
+            held += _FRAME_OVERHEAD_BYTES * len(backlog)
+        may_read = self._backlog_bytes < BACKLOG_BYTES_MAX
+        if held > FREE_BYTES or self._request_share:
+            self._request_share = held if held > FREE_BYTES else 0
+            self._requests.hold(self, held)
+            may_read = self._requests.may_read(self) and may_read
+        if self._is_ending:
+            if not (backlog or self._unanswered or self._outlet.has_pieces):
+                transport.close()
+        elif self._is_reading != may_read:
+            self._is_reading = may_read
+            transport.resume_reading() if may_read else transport.pause_reading()
+
+    def _count_replies(self) -> None:
+        self._reply_share = self._made_bytes + self._outlet.stuck_bytes
+        self.replies.hold(self, self._reply_share)
 
     def _may_begin(self) -> bool:
         return (
             self._blocking is None
-            and not self._is_yielding
+            and not (self._is_yielding or self._made_bytes or self._outlet.is_stuck)
             and self._transport is not None
-            and self._is_writable
             and self._unanswered_bytes < UNANSWERED_BYTES_MAX
             and len(self._unanswered) < UNANSWERED_MAX
         )
 
-    def _begin(self, frame: memoryview) -> None:
+    def _begin(self, frame: memoryview, began: float) -> None:
         header = framing.read_request_header(frame)
         api_key, version, correlation_id, client_id, _ = header
+        call = Call(self._broker, version, client_id, self.session, self.number)
+        if self._is_broker is None and not self._recognise(call):
+            return
         api = registry.APIS.get(api_key)
         size = len(frame)
         reply: Any
         if api is None or version not in api.versions:
             reply, version = registry.refuse(api_key, version), 0
         else:
-            call = Call(self._broker, version, client_id, self.session, self.number)
-            reply = api.handle(call, framing.read_request(api.request, header, frame))
-            if reply is None:
-                return
-            if not isinstance(reply, Response):
-                if not isinstance(reply, asyncio.Future):
+            reply = api.serve(call, framing.read_request(api.request, header, frame))
+        timer = self._meters.request_seconds[api_key]
+        if reply is None:
+            timer.observe(self._now() - began)
+            return
+        if isinstance(reply, Response):
+            if api_key != ProduceRequest.API_KEY:
+                reply = self._encode(reply, version, correlation_id)
+        else:
+            if not isinstance(reply, asyncio.Future):
+                if api_key in (FetchRequest.API_KEY, ProduceRequest.API_KEY):
                     reply = self._broker.handlers.spawn(reply)
-                    self._blocking = call, reply
-                reply.add_done_callback(self._advance)
-            elif not isinstance(reply, ProduceResponse):
-                size += _HELD_REPLY_BYTES
-        self._unanswered.append((reply, version, correlation_id, size))
+                else:
+                    work = reply
+                    reply = self._broker.handlers.spawn(self._run(work, version, correlation_id))
+                    reply.add_done_callback(lambda _: work.close())  # It may never have begun.
+                self._blocking = call, reply
+                if api and api.request not in _OPAQUE:
+                    size *= _DECODED_GROWTH
+            reply.add_done_callback(self._advance)
+        self._unanswered.append((reply, version, correlation_id, size, timer, began))
         self._unanswered_bytes += size
         if isinstance(reply, Response):
             self._send_ready()
 
+    def _recognise(self, call: Call) -> bool:
+        """Tell a broker from a client by the first request, and say whether it may stay."""
+        is_named_so = bool(_BROKER_CLIENT_ID.fullmatch(call.client_id))
+        self._is_broker = is_named_so and call.may(Operation.CLUSTER_ACTION)
+        if self._is_broker:
+            self._requests.note_finished(self)
+            self._requests.hold(self, 0)
+            self._requests, self.replies = self._admission.for_brokers
+            self._admission.end_trial(self)
+            if self._excess and not self._is_ending:
+                self._broker.deadlines.discard(self)
+            self._excess = None
+        elif self._excess:
+            self.refuse(*self._excess)
+        return self.is_open
+
+    async def _run(self, work: Coroutine[Any, Any, Any], version: int, correlation_id: int) -> Any:
+        """A short request can have a long reply, and many handlers run before one is written."""
+        await self.replies.wait_for_room()
+        reply = await work
+        if isinstance(reply, Response):
+            return self._encode(reply, version, correlation_id)
+        return reply
+
+    def _encode(self, response: Response, version: int, correlation_id: int) -> Encoded:
+        encoded = Encoded(framing.write_response(response, version, correlation_id))
+        settings = self._broker.view.settings
+        size_max = max(settings.queued_max_response_bytes, settings.socket_request_max_bytes)
+        if encoded.size > size_max:
+            cause = f"its reply of {encoded.size} bytes is larger than queued.max.response.bytes"
+            self._admission.report(self.session.host, "buffered_bytes", cause)
+            raise CloseConnection
+        self._is_slow |= encoded.size > _SLOW_REPLY_BYTES
+        encoded.compact()
+        self.hold_for_reply(encoded.size)
+        return encoded
+
     def _send_ready(self) -> None:
         unanswered = self._unanswered
+        if not unanswered:
+            return
         parts: list[Buffer] = []
         if self._blocking and self._blocking[1].done():
             self._unblock(self._blocking[1])
+        now = self._now()
         try:
             while unanswered:
-                reply, version, correlation_id, size = unanswered[0]
+                reply, version, correlation_id, size, timer, began = unanswered[0]
                 if not isinstance(reply, Response) and not reply.done():
                     break
                 unanswered.popleft()
@@ -222,12 +396,20 @@ class Connection(asyncio.Protocol):
                     if reply.cancelled():
                         raise CloseConnection
                     reply = cast(Response, reply.result())
-                parts += framing.write_response(reply, version, correlation_id)
+                if type(reply) is Encoded:
+                    parts += reply.parts
+                else:
+                    parts += framing.write_response(reply, version, correlation_id)
+                timer.observe(now - began)
         finally:
             if not unanswered:
-                self._blocking = None  # Nothing is begun after it, so its reply was the last.
-            if parts and self._transport and not self._transport.is_closing():
-                self._transport.writelines(_gathered(parts))
+                # Nothing is begun after either, so its reply was the last.
+                self._blocking, self._made_bytes = None, 0
+            if parts and self._transport:
+                if not self._outlet.is_stuck:
+                    self.progress_at = now
+                self._meters.sent_bytes += (size := sum(map(len, parts)))
+                self._outlet.write(parts, size)
 
     def _give_up_replies(self) -> None:
         """A client would take the next reply for the one that is missing."""
@@ -242,28 +424,20 @@ class Connection(asyncio.Protocol):
             return
         if not isinstance(reply := handler.result(), Response):
             self._blocking = None
-            _, version, correlation_id, size = self._unanswered.pop()
+            _, version, correlation_id, size, timer, began = self._unanswered.pop()
             if reply is None:
                 self._unanswered_bytes -= size
+                timer.observe(self._now() - began)
             else:
-                self._unanswered.append((reply, version, correlation_id, size))
+                self._unanswered.append((reply, version, correlation_id, size, timer, began))
                 reply.add_done_callback(self._advance)
 
     def _hang_up(self, error: Exception) -> None:
         """Drop the later requests. The earlier ones were sound, and still get their replies."""
-        if str(error):
-            logger.warning("Closing the connection from %s: %s", self.session.host, error)
+        host = self.session.host
+        if isinstance(error, framing.FrameTooLarge):
+            self._admission.report(host, "request_bytes", f"{error} (socket.request.max.bytes)")
+        elif str(error):
+            is_too_long = isinstance(error, TooManyElements)
+            self._admission.report(host, "array_length" if is_too_long else None, error)
         self.end()
-
-
-def _gathered(parts: list[Buffer]) -> list[Buffer]:
-    """Join the small parts, and leave large ones uncopied."""
-    if sum(map(len, parts)) <= _JOIN_BYTES_MAX:
-        return [b"".join(parts)]
-    gathered: list[Buffer] = []
-    start = 0
-    for index, part in enumerate(parts):
-        if len(part) > _JOIN_BYTES_MAX:
-            gathered += b"".join(parts[start:index]), part
-            start = index + 1
-    return [*gathered, b"".join(parts[start:])]

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 
+from floodmark.coordinators.capacity import Capacity
 from floodmark.coordinators.groups.core import GroupCore
 from floodmark.coordinators.shards import Shards
 from floodmark.metadata.model import OFFSETS_TOPIC, Deletion, Record
@@ -16,12 +17,13 @@ class GroupCoordinator(Shards[GroupCore]):
     def __init__(
         self, environment: Environment, view: ClusterView, replicas: Replicas, tasks: TaskScope
     ) -> None:
+        capacity = Capacity(environment, view, "groups", lambda: self.count(lambda c: c.groups))
         super().__init__(
             OFFSETS_TOPIC,
             view,
             environment.clock,
             tasks,
-            lambda host: GroupCore(host, view, environment.random.randbytes),
+            lambda host: GroupCore(host, view, environment.random.randbytes, capacity),
         )
         replicas.leadership_listeners.append(self.follow_leadership)
         view.listeners.append(self._forget_deleted_topics)

@@ -8,6 +8,7 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from floodmark.coordinators.capacity import Capacity
 from floodmark.coordinators.encoding import fits
 from floodmark.coordinators.groups import joining, records, retention
 from floodmark.coordinators.groups.group import Group, State, SyncReply
@@ -57,7 +58,14 @@ class Commit(NamedTuple):
 
 
 class GroupCore:
-    def __init__(self, host: Host, view: ClusterView, random_bytes: Callable[[int], bytes]) -> None:
+    def __init__(
+        self,
+        host: Host,
+        view: ClusterView,
+        random_bytes: Callable[[int], bytes],
+        capacity: Capacity | None = None,
+    ) -> None:
+        self._capacity = capacity
         self.ledger = Ledger()
         self.groups: dict[str, Group] = {}
         self._host = host
@@ -91,9 +99,11 @@ class GroupCore:
         """Handle a request that has passed `Join.check`."""
         group_id = join.request.group_id
         if not join.request.member_id and group_id not in self.groups:
-            self.groups[group_id] = Group(group_id, self._host)
+            self.groups[group_id] = self._new_group(group_id)
         group = self.group(group_id, ErrorCode.UNKNOWN_MEMBER_ID)
-        joining.admit(group, join, self._view.settings, self._random_bytes)
+        had_room = joining.admit(group, join, self._view.settings, self._random_bytes)
+        if not had_room and self._capacity:
+            self._capacity.refusals["group_size"] += 1
 
     def sync(self, request: SyncGroupRequest, reply: SyncReply) -> None:
         self.group(request.group_id, ErrorCode.UNKNOWN_MEMBER_ID).sync(request, reply)
@@ -130,7 +140,7 @@ class GroupCore:
         if not fits(group_id):
             raise KafkaError(ErrorCode.INVALID_GROUP_ID)
         if committer.generation < 0 and group_id not in self.groups:
-            group = Group(group_id, self._host)
+            group = self._new_group(group_id)
         else:
             group = self.group(group_id)
         if writer:
@@ -211,6 +221,11 @@ class GroupCore:
         has_offsets = group_id in self.ledger.offsets or group_id in self.ledger.pending
         if group.state is State.EMPTY and not group.pending and not has_offsets:
             self.delete_group(group_id)
+
+    def _new_group(self, group_id: str) -> Group:
+        if self._capacity:
+            self._capacity.check_room()
+        return Group(group_id, self._host)
 
     def _is_current(self, topic_name: str, value: OffsetValue) -> bool:
         """Whether the offset belongs to the topic that has this name now."""

@@ -13,6 +13,9 @@ from floodmark.protocol.messages.join_group import JoinGroupRequest
 
 #: Beyond this, the oldest unused member id is forgotten, and its owner has to ask again.
 PENDING_MEMBERS_MAX = 10_000
+#: A member's protocols, and their names and metadata together, stay in memory with it.
+PROTOCOLS_MAX = 100
+PROTOCOL_BYTES_MAX = 4 << 20
 #: How long a member may wait for its first generation, whatever its session time-out.
 NEW_MEMBER_TIMEOUT_MS = 5 * 60 * 1000
 
@@ -44,6 +47,9 @@ class Join:
         names = [request.protocol_type, request.group_instance_id or ""]
         if not all(map(fits, names + [protocol.name for protocol in request.protocols])):
             raise KafkaError(ErrorCode.INVALID_REQUEST)
+        size = sum(len(protocol.name) + len(protocol.metadata) for protocol in request.protocols)
+        if len(request.protocols) > PROTOCOLS_MAX or size > PROTOCOL_BYTES_MAX:
+            raise KafkaError(ErrorCode.MESSAGE_TOO_LARGE)
 
     def as_member(self) -> Member:
         request = self.request
@@ -63,13 +69,16 @@ class Join:
 
 def admit(
     group: Group, join: Join, settings: BrokerSettings, random_bytes: Callable[[int], bytes]
-) -> None:
-    """Either raise `KafkaError`, or see to it that `join.reply` is called, now or later."""
+) -> bool:
+    """Either raise `KafkaError`, or see to it that `join.reply` is called, now or later.
+
+    Returns whether the group had room.
+    """
     applicant = join.as_member()
     if not _has_room(group, applicant, settings.group_max_size):
         _turn_away(group, applicant)
         join.reply(join_refusal(ErrorCode.GROUP_MAX_SIZE_REACHED))
-        return
+        return False
     if not _is_compatible(group, join.request.protocol_type, applicant):
         raise KafkaError(ErrorCode.INCONSISTENT_GROUP_PROTOCOL)
     if not applicant.member_id:
@@ -85,6 +94,7 @@ def admit(
         _add(group, join, applicant, settings)
     else:
         _rejoin(group, join, applicant)
+    return True
 
 
 def _has_room(group: Group, applicant: Member, size_max: int) -> bool:

@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
+from floodmark.coordinators.capacity import Capacity
 from floodmark.coordinators.machine import Host
 from floodmark.coordinators.shards import Shards
 from floodmark.coordinators.transactions.core import Producer, TransactionCore
@@ -33,6 +34,9 @@ class TransactionCoordinator(Shards[TransactionCore]):
     ) -> None:
         super().__init__(TRANSACTIONS_TOPIC, view, environment.clock, tasks, self._new_core)
         self._courier = Courier(environment.network, view, replicas, tasks)
+        self._capacity = Capacity(
+            environment, view, "transactional_ids", lambda: self.count(lambda c: c.transactions)
+        )
         self._finished: dict[str, asyncio.Event] = {}
         #: By partition. They outlast a shard, since a connection outlasts a leader epoch.
         self._connections: dict[int, dict[str, int]] = {}
@@ -98,7 +102,7 @@ class TransactionCoordinator(Shards[TransactionCore]):
 
     def _new_core(self, host: Host) -> TransactionCore:
         connections = self._connections.setdefault(host.partition, {})
-        return TransactionCore(host, self._view, self, connections)
+        return TransactionCore(host, self._view, self, connections, self._capacity)
 
     async def _run(self, transactional_id: str, operation: Callable[[TransactionCore], R]) -> R:
         outcome: R | KafkaError = await self.submit(transactional_id, operation, KafkaError)

@@ -14,6 +14,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, NoReturn, Protocol
 
+from floodmark.coordinators.capacity import Capacity
 from floodmark.coordinators.encoding import fits
 from floodmark.coordinators.machine import Entry, Host
 from floodmark.coordinators.transactions import records
@@ -70,8 +71,14 @@ class Outside(Protocol):
 
 class TransactionCore:
     def __init__(
-        self, host: Host, view: ClusterView, outside: Outside, connections: dict[str, int]
+        self,
+        host: Host,
+        view: ClusterView,
+        outside: Outside,
+        connections: dict[str, int],
+        capacity: Capacity | None = None,
     ) -> None:
+        self._capacity = capacity
         #: Changed by `replay` and in no other way.
         self.transactions: dict[str, Transaction] = {}
         self.coordinator_epoch = host.leader_epoch
@@ -147,6 +154,8 @@ class TransactionCore:
             if self.is_finishing(name):
                 raise KafkaError(ErrorCode.CONCURRENT_TRANSACTIONS)
             producer_id, epoch = old.producer_id, old.producer_epoch + (not is_retry)
+        elif self._capacity:
+            self._capacity.check_room()
         if epoch > EPOCH_MAX:
             if spare_producer_id is None:
                 return None

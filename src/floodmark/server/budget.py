@@ -1,0 +1,182 @@
+"""A number of bytes that all connections share: for requests on their way in, or for replies.
+
+From half of it the budget is tight, and connections take less. At all of it, it is full. Nobody
+waits on it for ever, because whoever holds a part and gets nowhere is closed.
+"""
+
+import asyncio
+from collections.abc import Callable
+from typing import Protocol
+
+from floodmark.runtime.environment import Clock
+
+#: What a connection may hold without being counted, slowed or closed for it.
+FREE_BYTES = 16 << 10
+#: How long a holder may go without finishing a request or a reply while the budget is tight.
+TIGHT_GRACE_S = 5.0
+#: And how long it may take over a reply while the budget is full.
+FULL_GRACE_S = 1.0
+
+_REVIEW_INTERVAL_S = 0.1
+_WOKEN_AT_ONCE = 16
+_REPLY_ROOM_MIN = 64 << 10
+
+
+class Holder(Protocol):
+    #: When it last began a request or got rid of a reply.
+    progress_at: float
+
+    @property
+    def is_open(self) -> bool: ...
+
+    @property
+    def is_receiving(self) -> bool:
+        """Whether it has the beginning of a request, and lacks the rest."""
+
+    @property
+    def is_sending(self) -> bool:
+        """Whether it has a reply that its client has not taken."""
+
+    def wake(self) -> None: ...
+
+
+class _Budget:
+    def __init__(self, clock: Clock, limit: int, evict: Callable[[Holder], None]) -> None:
+        self.used = 0
+        self.is_tight = False
+        self.is_full = False
+        self._clock = clock
+        self._limit = self._ceiling = limit
+        self._evict = evict
+        self._held: dict[Holder, int] = {}
+        self._review_timer: asyncio.TimerHandle | None = None
+
+    def hold(self, holder: Holder, size: int) -> None:
+        """Say how much `holder` has now, in all."""
+        self.used -= self._held.pop(holder, 0)
+        if size > FREE_BYTES:
+            self._held[holder] = size
+            self.used += size
+        if self.is_tight or self.used > self._limit // 2:
+            self.is_tight, self.is_full = self.used > self._limit // 2, self.used > self._ceiling
+            if self.is_tight and self._review_timer is None:
+                self._plan_review()
+            self._on_pressure(holder)
+
+    def _plan_review(self) -> None:
+        loop = asyncio.get_running_loop()
+        self._review_timer = loop.call_later(_REVIEW_INTERVAL_S, self._review)
+
+    def _review(self) -> None:
+        now = self._clock.monotonic()
+        self._shed(lambda holder: now - holder.progress_at > self._grace_s(holder))
+        self._review_timer = None
+        if self.is_tight:
+            self._plan_review()
+
+    def _shed(self, may_go: Callable[[Holder], bool]) -> None:
+        """Close holders until the budget is loose: first those that wait for their clients."""
+        excess = sum(size for h, size in self._held.items() if h.is_open) - self._limit // 2
+        candidates = [holder for holder in self._held if holder.is_open and may_go(holder)]
+        candidates.sort(key=lambda h: (not (h.is_receiving or h.is_sending), h.progress_at))
+        for holder in candidates:
+            if excess <= 0:
+                break
+            excess -= self._held[holder]
+            self._evict(holder)
+
+    def _grace_s(self, holder: Holder) -> float:
+        return TIGHT_GRACE_S
+
+    def _on_pressure(self, changed: Holder) -> None:
+        raise NotImplementedError
+
+
+class RequestBudget(_Budget):
+    """While it is tight, those who hold a part are left unread.
+
+    That alone could leave all with half a request, so one at a time may finish. And it cannot keep
+    each of thousands from its first read, so a full budget closes holders at once.
+    """
+
+    def __init__(
+        self, clock: Clock, limit: int, request_bytes_max: int, evict: Callable[[Holder], None]
+    ) -> None:
+        super().__init__(clock, limit, evict)
+        self._ceiling = limit + request_bytes_max
+        self._paused: dict[Holder, None] = {}
+        self._finishing: Holder | None = None
+        self._is_shedding = False
+
+    def may_read(self, holder: Holder) -> bool:
+        """If not, it is woken when it may ask again."""
+        if self.is_tight and holder in self._held:
+            if self._finishing is None and holder.is_receiving and self.used <= self._limit:
+                self._finishing = holder
+            if holder is not self._finishing:
+                self._paused[holder] = None
+                return False
+        self._paused.pop(holder, None)
+        return True
+
+    def note_finished(self, holder: Holder) -> None:
+        """It has a whole request, or is gone."""
+        if holder is self._finishing:
+            self._finishing = None
+        self._paused.pop(holder, None)
+
+    def _on_pressure(self, changed: Holder) -> None:
+        if self.is_full and not self._is_shedding:
+            self._is_shedding = True
+            self._shed(lambda holder: holder is not changed)
+            self._is_shedding = False
+        if self._finishing not in self._held:
+            self._finishing = None
+        if not self.is_tight:
+            paused, self._paused, self._finishing = self._paused, {}, None
+            for holder in paused:
+                holder.wake()
+        elif self._finishing is None and self.used <= self._limit:
+            self._finishing = next((h for h in self._paused if h.is_receiving), None)
+            if self._finishing:
+                self._finishing.wake()
+
+
+class ReplyBudget(_Budget):
+    """Fetches shrink as it fills, and while it is full no long reply is begun."""
+
+    def __init__(self, clock: Clock, limit: int, evict: Callable[[Holder], None]) -> None:
+        super().__init__(clock, limit, evict)
+        self._waiting: dict[asyncio.Future[None], None] = {}
+        self._is_waking = False
+
+    @property
+    def room(self) -> int:
+        """How large the next fetch may be, unless its first batch is larger."""
+        return max((self._limit - self.used) // 4, _REPLY_ROOM_MIN)
+
+    async def wait_for_room(self) -> None:
+        while self.is_full:
+            woken = asyncio.get_running_loop().create_future()
+            self._waiting[woken] = None
+            try:
+                await woken
+            finally:
+                self._waiting.pop(woken, None)
+
+    def _grace_s(self, holder: Holder) -> float:
+        return FULL_GRACE_S if self.is_full and holder.is_sending else TIGHT_GRACE_S
+
+    def _on_pressure(self, changed: Holder) -> None:
+        if not self._is_waking:
+            self._wake_some()
+
+    def _wake_some(self) -> None:
+        """The newest first: a client that reads asks again and again, and so passes a crowd."""
+        self._is_waking = bool(self._waiting) and not self.is_full
+        if self._is_waking:
+            for _ in range(min(_WOKEN_AT_ONCE, len(self._waiting))):
+                woken, _ = self._waiting.popitem()
+                if not woken.done():
+                    woken.set_result(None)
+            asyncio.get_running_loop().call_soon(self._wake_some)

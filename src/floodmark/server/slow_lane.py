@@ -1,0 +1,66 @@
+"""Where work waits that has shown itself slow. One piece runs between two polls of the sockets.
+
+However many connections send such work, the others wait for one piece of it at a time.
+"""
+
+import asyncio
+import collections
+from collections.abc import Callable, Iterator
+
+from floodmark.runtime.environment import Clock
+
+#: A connection's turn ends after this long, and its next one is in the lane.
+TURN_S = 0.02
+
+#: A request takes several rounds of the loop. After a piece this long, the lane leaves some free.
+_REST_AFTER_S = 0.1
+_REST_SHARE = 0.25
+_REST_MAX_S = 0.25
+
+
+class SlowLane:
+    def __init__(self, clock: Clock) -> None:
+        self._now = clock.monotonic
+        self._queue: collections.deque[Callable[[], None]] = collections.deque()
+        self._is_running = False
+
+    def join(self, piece: Callable[[], None]) -> None:
+        self._queue.append(piece)
+        if not self._is_running:
+            self._is_running = True
+            asyncio.get_running_loop().call_soon(self._run_one)
+
+    async def finish(self, steps: Iterator[None]) -> None:
+        """Take the remaining steps, one in each turn. Cancelling stops between two."""
+        done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+        def step() -> None:
+            if done.cancelled():
+                return
+            try:
+                next(steps)
+            except StopIteration:
+                done.set_result(None)
+            except Exception as error:
+                done.set_exception(error)
+            else:
+                self.join(step)
+
+        self.join(step)
+        await done
+
+    def _run_one(self) -> None:
+        if not self._queue:
+            self._is_running = False
+            return
+        began = self._now()
+        try:
+            self._queue.popleft()()
+        finally:
+            loop = asyncio.get_running_loop()
+            if (took_s := self._now() - began) > _REST_AFTER_S:
+                # From the next round, as a loop may count a delay from the beginning of this one.
+                rest_s = min(took_s * _REST_SHARE, _REST_MAX_S)
+                loop.call_soon(loop.call_later, rest_s, self._run_one)
+            else:
+                loop.call_soon(self._run_one)
