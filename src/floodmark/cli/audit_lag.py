@@ -13,11 +13,11 @@ from confluent_kafka import (
     TopicPartition,
 )
 
-from floodmark.audit.model import Backlog, Purpose, Topic
+from floodmark.audit import live
+from floodmark.audit.model import Backlog, Topic
 from floodmark.cli.connection import Connection, Partition
 from floodmark.cli.failures import explain
 
-_NEAR = 0.8
 _READ_TIMEOUT_S = 5
 
 
@@ -27,8 +27,7 @@ def find_backlogs(
     served = {
         (name, partition.index)
         for name, topic in topics.items()
-        if topic.purpose is Purpose.RECORDS
-        and "delete" in (topic.settings.text("cleanup.policy") or "")
+        if live.expires(topic)
         for partition in topic.partitions
         if partition.leader is not None
     }
@@ -63,16 +62,12 @@ def _backlogs(
     for group, offsets in groups.items():
         near = {}
         for partition, offset in sorted(offsets.items()):
-            settings = topics[partition[0]].settings
-            start, end = starts[partition], ends[partition]
-            # A log that has lost its start to a size limit is about as long as it can get.
-            is_full = start > 0 and (settings.number("retention.bytes") or -1) > 0
-            is_old = offset < old_ends.get(partition, 0)
-            limit = settings["retention.bytes" if is_full and not is_old else "retention.ms"]
-            if offset < start:
-                yield Backlog(group, *partition, limit, deleted=start - offset)
-            elif is_old or (is_full and end - offset > _NEAR * (end - start)):
-                near[partition] = Backlog(group, *partition, limit)
+            extent = live.Extent(starts[partition], ends[partition], old_ends.get(partition, 0))
+            found = live.backlog(group, partition, offset, topics[partition[0]], extent)
+            if found and found.deleted:
+                yield found
+            elif found:
+                near[partition] = found
         caught_up = _at_their_ends(connection, {p: offsets[p] for p in near})
         yield from (backlog for partition, backlog in near.items() if partition not in caught_up)
 
@@ -81,14 +76,13 @@ def _ends_of_old_records(
     connection: Connection, topics: Mapping[str, Topic], ends: Mapping[Partition, int]
 ) -> dict[Partition, int]:
     """The offset below which records have used up most of their time."""
-    by_retention: dict[int, list[Partition]] = defaultdict(list)
+    by_moment: dict[int, list[Partition]] = defaultdict(list)
+    now_ms = int(time.time() * 1000)
     for partition in ends:
-        retention_ms = topics[partition[0]].settings.number("retention.ms")
-        if retention_ms is not None and retention_ms >= 0:
-            by_retention[retention_ms].append(partition)
+        if (moment := live.old_before_ms(topics[partition[0]], now_ms)) is not None:
+            by_moment[moment].append(partition)
     found = {}
-    for retention_ms, partitions in by_retention.items():
-        since_ms = max(0, int(time.time() * 1000 - _NEAR * retention_ms))
+    for since_ms, partitions in by_moment.items():
         for partition, offset in connection.offsets_at(partitions, since_ms).items():
             found[partition] = offset if offset >= 0 else ends[partition]
     return found
