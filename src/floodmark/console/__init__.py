@@ -1,1 +1,1 @@
-"""The broker's HTTP routes."""
+"""The broker's HTTP routes: probes, metrics and the read-only console."""

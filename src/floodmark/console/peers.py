@@ -12,6 +12,7 @@ from typing import Any
 from floodmark.protocol.errors import KafkaError
 from floodmark.protocol.schema import Request
 from floodmark.rpc.peer import Peer
+from floodmark.security.authorizer import ITSELF
 from floodmark.server.api import Call
 from floodmark.server.broker import Broker
 from floodmark.server.registry import APIS
@@ -56,8 +57,9 @@ class Peers:
     async def _ask_itself(self, request: Request, version: int) -> Any:
         if not self._broker.is_serving:
             return None
-        call = Call(self._broker, version, _CLIENT_ID, Session("", "127.0.0.1"))
-        reply = APIS[request.API_KEY].handle(call, request)
+        session = Session(self._broker.inter_broker_listener, "127.0.0.1", ITSELF)
+        call = Call(self._broker, version, _CLIENT_ID, session)
+        reply = APIS[request.API_KEY].serve(call, request)
         while inspect.isawaitable(reply):
             reply = await reply
         return reply
@@ -69,9 +71,7 @@ class Peers:
                 return None
             peer = self._open.get(node_id)
             if peer is None or not peer.is_open:
-                network = self._broker.environment.network
-                peer = await Peer.connect(
-                    network, registration.host, registration.port, _CLIENT_ID, _RESPONSE_BYTES_MAX
-                )
+                dialer = self._broker.dialer
+                peer = await dialer.connect(registration, _CLIENT_ID, _RESPONSE_BYTES_MAX)
                 self._open[node_id] = peer
             return peer

@@ -1,0 +1,108 @@
+"""Bounds the HTTP connections in number and in time, and puts TLS on them.
+
+When all places are taken, the connection that has been quiet for longest makes way, so sockets
+that only sit there cannot keep a probe or a scrape out.
+"""
+
+import asyncio
+import ssl
+from collections.abc import Callable
+from typing import cast
+
+from floodmark.runtime.network import Socket, accept_tls, detach
+from floodmark.runtime.tasks import TaskScope
+
+CONNECTIONS_MAX = 128
+#: To finish the handshake and send a request, or to take a response and send the next one.
+QUIET_MAX_S = 45.0
+
+
+class Door:
+    def __init__(self, tls: ssl.SSLContext | None, tasks: TaskScope) -> None:
+        self.tls = tls
+        self.tasks = tasks
+        #: The longest quiet comes first.
+        self.links: dict[Link, None] = {}
+
+    def admit(self, serve: Callable[[], asyncio.Protocol]) -> asyncio.Protocol:
+        return Link(self, serve)
+
+    def note_progress(self, transport: asyncio.BaseTransport | None) -> None:
+        if transport and (link := transport.get_protocol()) in self.links:
+            link.renew()
+
+    def close(self) -> None:
+        for link in list(self.links):
+            link.drop()
+
+
+class Link(asyncio.Protocol):
+    """Stands between a connection and the HTTP server's protocol."""
+
+    def __init__(self, door: Door, serve: Callable[[], asyncio.Protocol]) -> None:
+        self._door = door
+        self._serve = serve
+        self._server = asyncio.Protocol()
+        self._transport: asyncio.Transport | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._handshake: asyncio.Task[None] | None = None
+        #: The socket, until the handshake has taken it over.
+        self._socket: Socket | None = None
+
+    def renew(self) -> None:
+        self._forget()
+        self._door.links[self] = None
+        self._timer = asyncio.get_running_loop().call_later(QUIET_MAX_S, self.drop)
+
+    def drop(self) -> None:
+        self._forget()
+        if self._transport:
+            self._transport.abort()
+        if self._handshake:
+            self._handshake.cancel()
+        if self._socket:
+            self._socket.close()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        """Called for the TCP connection, and again once TLS runs over it."""
+        door, transport = self._door, cast(asyncio.Transport, transport)
+        if self._handshake is None:
+            if len(door.links) >= CONNECTIONS_MAX:
+                next(iter(door.links)).drop()
+            self.renew()
+            if door.tls:
+                self._socket = detach(transport)
+                self._handshake = door.tasks.spawn(self._shake_hands(door.tls))
+                return
+        elif self not in door.links:
+            transport.abort()
+            return
+        self._transport, self._server = transport, self._serve()
+        self._server.connection_made(transport)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._forget()
+        self._server.connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        self._server.data_received(data)
+
+    def pause_writing(self) -> None:
+        self._server.pause_writing()
+
+    def resume_writing(self) -> None:
+        self._server.resume_writing()
+
+    async def _shake_hands(self, context: ssl.SSLContext) -> None:
+        accepted, self._socket = self._socket, None
+        try:
+            if accepted is None:
+                raise ConnectionError("descriptors have run out")
+            await accept_tls(accepted, self, context)
+        except OSError:
+            self._forget()
+
+    def _forget(self) -> None:
+        self._door.links.pop(self, None)
+        if self._timer:
+            self._timer.cancel()

@@ -1,0 +1,151 @@
+"""The last hour of traffic and lag in the whole cluster, sampled into memory of a bounded size.
+
+The more partitions and offsets there are, the less often they are sampled, so the share of a core
+that it takes has a bound too. An idle partition takes no room in a sample.
+"""
+
+import asyncio
+import heapq
+from collections import deque
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from floodmark.console.lookups import Lookups, Offsets, Position
+from floodmark.runtime.tasks import Pacer
+from floodmark.server.broker import Broker
+
+SPAN_MS = 3_600_000
+#: A point is a number in a sample, and takes up to about 100 bytes.
+POINTS_MAX = 200_000
+_INTERVAL_MIN_S = 5.0
+_INTERVAL_PER_OFFSET_S = 0.003
+_BEHIND_KEPT = 200
+
+#: A group's lag in each topic, or None for a topic with a partition that could not be asked.
+Lags = tuple[tuple[str, int | None], ...]
+
+
+class Sample(NamedTuple):
+    time_ms: int
+    #: Since the sample before, and 0 for the first.
+    seconds: float
+    #: By topic id, the records that were committed in that time: in all, and by partition.
+    totals: dict[bytes, int]
+    records: dict[bytes, dict[int, int]]
+    #: A group whose coordinator did not answer is missing.
+    lags: dict[str, Lags]
+    points: int
+
+
+def lags_of(committed: Offsets, high_watermarks: Offsets) -> Lags:
+    lags: dict[str, int | None] = {}
+    for position, offset in committed.items():
+        so_far, end = lags.get(position[0], 0), high_watermarks.get(position)
+        if offset >= 0:
+            lags[position[0]] = (
+                None if so_far is None or end is None else so_far + max(end - offset, 0)
+            )
+    return tuple(lags.items())
+
+
+class History:
+    def __init__(self, broker: Broker, lookups: Lookups) -> None:
+        self.samples: deque[Sample] = deque()
+        #: The groups and partitions with the most lag in the last sample.
+        self.behind: list[tuple[str, Position]] = []
+        self._broker = broker
+        self._lookups = lookups
+        self._points = 0
+        self._sampled_at: float | None = None
+        self._ends: dict[bytes, list[int | None]] = {}
+        self._interruptions = deque([broker.view.interruptions], maxlen=2)
+
+    @property
+    def has_lost_the_store(self) -> bool:
+        """Whether following the metadata has failed since the sample before last."""
+        return self._broker.view.interruptions > self._interruptions[0]
+
+    async def run(self) -> None:
+        while self._broker.is_serving:
+            offsets = await self.sample()
+            await asyncio.sleep(max(_INTERVAL_MIN_S, offsets * _INTERVAL_PER_OFFSET_S))
+
+    async def sample(self) -> int:
+        """Take a sample, and say how many offsets that took."""
+        view, clock = self._broker.view, self._broker.environment.clock
+        self._interruptions.append(view.interruptions)
+        committed = await self._lookups.committed_offsets()
+        topics = list(view.image.topics.values())
+        ends = await self._lookups.high_watermarks(
+            (topic.name, index) for topic in topics for index in range(len(topic.assignment))
+        )
+        now, time_ms, pacer = clock.monotonic(), clock.wall_ms(), Pacer(clock)
+
+        before, self._ends = self._ends, {}
+        records: dict[bytes, dict[int, int]] = {}
+        for topic in topics:
+            if pacer.is_due():
+                await pacer.rest()
+            new = [ends.get((topic.name, index)) for index in range(len(topic.assignment))]
+            self._ends[topic.topic_id], old = new, before.get(topic.topic_id, [])
+            if self._sampled_at is not None and new != old and (grown := _growth(old, new)):
+                records[topic.topic_id] = grown
+
+        lags = await self._lags(committed, ends, pacer)
+        points = 1 + sum(len(grown) + 4 for grown in records.values())
+        points += sum(1 + len(each) for each in lags.values())
+        seconds = 0 if self._sampled_at is None else now - self._sampled_at
+        totals = {topic_id: sum(grown.values()) for topic_id, grown in records.items()}
+        self._sampled_at = now
+        self.keep(Sample(time_ms, seconds, totals, records, lags, points))
+        return len(ends) + sum(len(offsets) + 1 for offsets in committed.values())
+
+    def keep(self, sample: Sample) -> None:
+        samples = self.samples
+        if samples and sample.time_ms < samples[-1].time_ms:  # The clock was set back.
+            samples.clear()
+            self._points = 0
+        samples.append(sample)
+        self._points += sample.points
+        while len(samples) > 2 and (
+            self._points > POINTS_MAX or samples[0].time_ms < sample.time_ms - SPAN_MS
+        ):
+            self._points -= samples.popleft().points
+
+    def recent(self, span_s: float) -> list[Sample]:
+        """The samples that cover the last stretch of about this length, newest first."""
+        found = []
+        for sample in reversed(self.samples):
+            if span_s <= 0 or not sample.seconds:
+                break
+            found.append(sample)
+            span_s -= sample.seconds
+        return found
+
+    async def _lags(
+        self, committed: Mapping[str, Offsets], ends: Offsets, pacer: Pacer
+    ) -> dict[str, Lags]:
+        before = self.samples[-1].lags if self.samples else {}
+        lags: dict[str, Lags] = {}
+        behind: list[tuple[int, str, Position]] = []
+        for group_id, offsets in committed.items():
+            if pacer.is_due():
+                await pacer.rest()
+            new = lags_of(offsets, ends)
+            lags[group_id] = before[group_id] if before.get(group_id) == new else new
+            for position, offset in offsets.items():
+                if 0 <= offset < ends.get(position, 0):
+                    put = heapq.heappush if len(behind) < _BEHIND_KEPT else heapq.heappushpop
+                    put(behind, (ends[position] - offset, group_id, position))
+        self.behind = [(group_id, position) for _, group_id, position in behind]
+        return lags
+
+
+def _growth(old: list[int | None], new: list[int | None]) -> dict[int, int]:
+    """A partition that was not there before has grown from nothing."""
+    old = old + [0] * (len(new) - len(old))
+    return {
+        index: end - start
+        for index, (start, end) in enumerate(zip(old, new, strict=False))
+        if start is not None and end is not None and end > start
+    }

@@ -1,0 +1,62 @@
+"""The first page: whether the data is safe, and what to look at if it is not."""
+
+import heapq
+
+from floodmark.console import health
+from floodmark.console.health import Condition
+from floodmark.console.pages.groups import visible_lag
+from floodmark.console.pages.visit import Content, Visit
+from floodmark.runtime.tasks import Pacer
+
+_LISTED = 5
+_FINDINGS_MAX = 30
+
+
+async def overview(visit: Visit) -> Content:
+    broker, viewer, survey = visit.broker, visit.viewer, visit.survey()
+    await survey.examine_brokers()
+    await survey.examine_topics()
+    survey.examine_defaults()
+    await survey.examine_backlogs(visit.history.behind)
+
+    image = broker.view.image
+    verdict = health.verdict(
+        survey.topics,
+        is_stale=visit.history.has_lost_the_store or not broker.membership.is_registered,
+        silent=len(survey.silent),
+        errors=survey.errors,
+        is_synced=survey.is_synced,
+    )
+    ailing = [topic for topic in survey.topics if topic.condition is not Condition.IN_SYNC]
+    ailing.sort(key=lambda each: (each.condition, each.topic.is_internal, each.topic.name))
+    topic_ids = [each.topic.topic_id for each in survey.topics if not each.topic.is_internal]
+    content: Content = {
+        "verdict": verdict,
+        "conditions": sorted(health.tally(survey.topics).items()),
+        "topic_count": len(topic_ids),
+        "ailing": ailing[:_LISTED],
+        "ailing_count": len(ailing),
+        "findings": survey.findings[:_FINDINGS_MAX],
+        "finding_count": len(survey.findings),
+        "is_partly_audited": survey.is_synced is None or not viewer.sees_cluster_settings(),
+        "rate": visit.rate(topic_ids),
+        "traffic": visit.traffic(topic_ids),
+        "members": None,
+        **await _lagging(visit),
+    }
+    if viewer.sees_cluster():
+        down = [node for node in image.members if node not in image.brokers]
+        content |= {"members": image.members, "down": down, "silent": survey.silent}
+    return content
+
+
+async def _lagging(visit: Visit) -> Content:
+    samples, pacer = visit.history.samples, Pacer(visit.broker.environment.clock)
+    lags = {}
+    for group_id, each in (samples[-1].lags if samples else {}).items():
+        if pacer.is_due():
+            await pacer.rest()
+        if visit.viewer.sees_group(group_id):
+            lags[group_id] = visible_lag(visit.viewer, each)
+    worst = heapq.nlargest(_LISTED, lags.items(), key=lambda each: each[1] or 0)
+    return {"lagging": worst, "group_count": len(lags)}

@@ -1,0 +1,121 @@
+"""Serves the pages: a few at a time, each in bounded time, and rendered off the event loop."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from typing import NamedTuple
+
+from aiohttp import web
+
+from floodmark import __version__
+from floodmark.console.history import History
+from floodmark.console.lookups import Lookups
+from floodmark.console.pages import brokers, groups, messages, overview, topics
+from floodmark.console.pages.visit import Content, Refusal, Visit, link
+from floodmark.console.viewer import Viewer
+from floodmark.runtime.environment import Workers
+from floodmark.server.broker import Broker
+
+logger = logging.getLogger(__name__)
+
+_AT_ONCE = 2
+_WAITING_MAX = 16
+_TIMEOUT_S = 20.0
+_REFRESH_S = 10
+
+
+class Page(NamedTuple):
+    template: str
+    section: str
+    gather: Callable[[Visit], Awaitable[Content]]
+
+
+PAGES = {
+    "/": Page("overview", "/", overview.overview),
+    "/brokers": Page("brokers", "/brokers", brokers.brokers),
+    "/topics": Page("topics", "/topics", topics.topics),
+    "/topics/{topic}": Page("topic", "/topics", topics.topic),
+    "/topics/{topic}/messages": Page("messages", "/topics", messages.messages),
+    "/groups": Page("groups", "/groups", groups.groups),
+    # The name is in the query, since browsers would resolve one like ".." in a path.
+    "/group": Page("group", "/groups", groups.group),
+}
+
+
+class Site:
+    def __init__(
+        self, broker: Broker, lookups: Lookups, history: History, workers: Workers
+    ) -> None:
+        self._broker = broker
+        self._lookups = lookups
+        self.history = history
+        self._workers = workers
+        self._turns = asyncio.Semaphore(_AT_ONCE)
+        self._visits = 0
+
+    async def serve(self, page: Page | None, request: web.Request, viewer: Viewer) -> web.Response:
+        if self._visits >= _AT_ONCE + _WAITING_MAX:
+            text = "The console is busy. Try again in a moment.\n"
+            return web.Response(status=503, text=text, headers={"Retry-After": "2"})
+        self._visits += 1
+        try:
+            async with self._turns:
+                return await self._respond(page, request, viewer)
+        finally:
+            self._visits -= 1
+
+    async def _respond(
+        self, page: Page | None, request: web.Request, viewer: Viewer
+    ) -> web.Response:
+        broker, query = self._broker, dict(request.query)
+        visit = Visit(
+            *(broker, self._lookups, self.history, self._workers, viewer),
+            path=request.rel_url.raw_path,
+            topic_name=request.match_info.get("topic", ""),
+            query=query,
+        )
+        template, content = await self._gather(page, visit)
+        is_live = "refresh" in query
+        content |= {
+            "section": page and page.section,
+            "node_id": broker.node_id,
+            "version": __version__,
+            "now_ms": broker.environment.clock.wall_ms(),
+            "principal": viewer.principal,
+            "sees_cluster": viewer.sees_cluster(),
+            "is_stale": self.history.has_lost_the_store or not broker.membership.is_registered,
+            "is_live": is_live,
+            "toggle_live": page
+            and link(visit.path, query | {"refresh": None if is_live else "on"}),
+        }
+        status = content.get("status", 200)
+        broker.environment.meters.denials += status == 403
+        assert isinstance(status, int)
+        return web.Response(
+            body=await self._workers.run(lambda: _render(template, content)),
+            status=status,
+            content_type="text/html",
+            charset="utf-8",
+            headers={"Refresh": str(_REFRESH_S)} if is_live else None,
+        )
+
+    async def _gather(self, page: Page | None, visit: Visit) -> tuple[str, Content]:
+        try:
+            if page is None:
+                raise Refusal(404, "No such page", "The console has nothing at this address.")
+            async with asyncio.timeout(_TIMEOUT_S):
+                return page.template, await page.gather(visit)
+        except Refusal as error:
+            refusal = error
+        except TimeoutError:
+            refusal = Refusal(503, "This page took too long", "The cluster is busy. Try again.")
+        except Exception:
+            logger.exception("The console could not make the page %r", visit.path)
+            refusal = Refusal(500, "This page failed", "The broker runs on, and its log says why.")
+        return "refusal", {"refusal": refusal, "status": refusal.status}
+
+
+def _render(template: str, content: Content) -> bytes:
+    from floodmark.console.rendering import render
+
+    return render(template, content)

@@ -1,0 +1,193 @@
+"""The health of every topic that a viewer may see, and what the audit's rules find in them.
+
+Topics with the same settings on the same brokers are judged once, and a fault that many of them
+share is one finding.
+"""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from floodmark.audit import live, model, vocabulary
+from floodmark.audit.model import Finding, Purpose, Severity
+from floodmark.audit.rules import clusters
+from floodmark.audit.rules.declaration import Rule
+from floodmark.console.health import TopicHealth, health_of
+from floodmark.console.lookups import Lookups, Offsets, Position
+from floodmark.console.viewer import Viewer
+from floodmark.controller.configuration import ResourceType
+from floodmark.metadata.model import PartitionState, Registration, Topic
+from floodmark.protocol.messages.describe_configs import (
+    DescribeConfigsRequest,
+    DescribeConfigsResource,
+)
+from floodmark.runtime.tasks import Pacer
+from floodmark.server.broker import Broker
+
+#: Replicas that are out of sync are shown as health, and not a second time as a finding.
+_RULES = [
+    rule
+    for rule in vars(clusters).values()
+    if isinstance(rule, Rule) and rule is not clusters.under_replicated
+]
+
+
+@dataclass(slots=True)
+class Subjects:
+    """What one finding applies to."""
+
+    topics: dict[str, None] = field(default_factory=dict)
+    groups: dict[str, None] = field(default_factory=dict)
+    #: Brokers whose defaults would give the fault to a topic that is yet to be made.
+    brokers: dict[int, None] = field(default_factory=dict)
+    origins: dict[str, None] = field(default_factory=dict)
+
+
+class Survey:
+    def __init__(self, broker: Broker, lookups: Lookups, viewer: Viewer) -> None:
+        self.topics: list[TopicHealth] = []
+        self.by_topic: dict[str, list[Finding]] = {}
+        #: Brokers that are registered and did not answer.
+        self.silent: list[int] = []
+        self._broker = broker
+        self._lookups = lookups
+        self._viewer = viewer
+        self._found: defaultdict[Finding, Subjects] = defaultdict(Subjects)
+        self._brokers: dict[int, model.Broker] = {}
+        self._judged: dict[Hashable, tuple[model.Topic, list[Finding]]] = {}
+        self._described: dict[Hashable, live.Entries] = {}
+        self._audited: dict[str, model.Topic] = {}
+
+    @property
+    def findings(self) -> list[tuple[Finding, Subjects]]:
+        """Errors first, and then what applies to most topics."""
+        return sorted(self._found.items(), key=lambda f: (f[0].severity, -len(f[1].topics)))
+
+    @property
+    def errors(self) -> int:
+        return sum(finding.severity is Severity.ERROR for finding in self._found)
+
+    @property
+    def is_synced(self) -> bool | None:
+        """Whether every topic syncs before it acknowledges, or None if the viewer cannot know."""
+        found = (finding for name in self._audited for finding in self.by_topic[name])
+        if any(finding.rule == clusters.no_sync.name for finding in found):
+            return False
+        return (
+            all(h.topic.name in self._audited or h.topic.is_internal for h in self.topics) or None
+        )
+
+    async def examine_brokers(self) -> None:
+        registered = list(self._broker.view.image.brokers.values())
+        await asyncio.gather(*map(self._examine_broker, registered))
+        self.silent.sort()
+
+    async def examine_topics(self, topics: Sequence[Topic] | None = None) -> None:
+        image, viewer = self._broker.view.image, self._viewer
+        for node_id, registration in image.brokers.items():
+            self._brokers.setdefault(node_id, self._audited_broker(registration, {}))
+        pacer = Pacer(self._broker.environment.clock)
+        for topic in topics or list(image.topics.values()):
+            if pacer.is_due():
+                await pacer.rest()
+            if not viewer.sees_topic(topic.name):
+                continue
+            states = list(image.states(topic))
+            self.topics.append(health_of(topic, states, image.brokers))
+            if viewer.sees_topic_settings(topic.name):
+                self._audited[topic.name], self.by_topic[topic.name] = self._judge(topic, states)
+                for finding in self.by_topic[topic.name]:
+                    self._subjects(finding).topics[topic.name] = None
+
+    def examine_defaults(self) -> None:
+        """Judge the topics that the brokers would create. It follows the other two."""
+        if not self._viewer.sees_cluster_settings():
+            return
+        present = {live.INTERNAL.get(health.topic.name, Purpose.RECORDS) for health in self.topics}
+        present |= {
+            p for name, p in live.INTERNAL.items() if name in self._broker.view.image.topics
+        }
+        for node_id, broker in sorted(self._brokers.items()):
+            for finding in self._findings(live.future_topics([broker], present)):
+                self._subjects(finding).brokers[node_id] = None
+
+    async def examine_backlogs(self, behind: Sequence[tuple[str, Position]]) -> None:
+        """See whether retention is overtaking these groups in these partitions."""
+        lookups, audited = self._lookups, self._audited
+        behind = [
+            (group, at)
+            for group, at in behind
+            if at[0] in audited and live.expires(audited[at[0]]) and self._viewer.sees_group(group)
+        ]
+        positions = list(dict.fromkeys(at for _, at in behind))
+        starts = await lookups.start_offsets(positions)
+        ends = await lookups.high_watermarks(positions)
+        old_ends = await self._old_ends(ends)
+        # Last, so that a group which has moved on meanwhile is not blamed.
+        committed = await lookups.committed_offsets(dict.fromkeys(group for group, _ in behind))
+        for group, at in behind:
+            offset = committed.get(group, {}).get(at, -1)
+            # A lag of one may be a transaction's marker, which no consumer is given.
+            if at not in starts or not 0 <= offset < ends.get(at, 0) - 1:
+                continue
+            extent = live.Extent(starts[at], ends[at], old_ends.get(at, 0))
+            if backlog := live.backlog(group, at, offset, audited[at[0]], extent):
+                for finding in self._findings([], [backlog]):
+                    subjects = self._subjects(finding)
+                    subjects.groups[group] = subjects.topics[at[0]] = None
+
+    async def _old_ends(self, ends: Offsets) -> Offsets:
+        now_ms = self._broker.environment.clock.wall_ms()
+        by_moment: defaultdict[int, list[Position]] = defaultdict(list)
+        for at in ends:
+            if (moment := live.old_before_ms(self._audited[at[0]], now_ms)) is not None:
+                by_moment[moment].append(at)
+        found: Offsets = {}
+        for moment, positions in by_moment.items():
+            for at, offset in (await self._lookups.offsets_at(positions, moment)).items():
+                found[at] = offset if offset >= 0 else ends[at]
+        return found
+
+    async def _examine_broker(self, registration: Registration) -> None:
+        node_id = registration.node_id
+        asked = DescribeConfigsResource(ResourceType.BROKER, str(node_id), list(vocabulary.BROKER))
+        response = await self._lookups.peers.ask(node_id, DescribeConfigsRequest([asked]), 4)
+        if response is None:
+            self.silent.append(node_id)
+        else:
+            entries = {
+                c.name: (c.value, c.config_source) for r in response.results for c in r.configs
+            }
+            self._brokers[node_id] = self._audited_broker(registration, entries)
+
+    def _audited_broker(self, known: Registration, entries: live.Entries) -> model.Broker:
+        is_alone = len(self._broker.view.image.members) == 1
+        return live.live_broker(known.node_id, known.host, known.rack, entries, is_alone=is_alone)
+
+    def _judge(
+        self, topic: Topic, states: Sequence[PartitionState]
+    ) -> tuple[model.Topic, list[Finding]]:
+        view, settings = self._broker.view, tuple(sorted(topic.settings.items()))
+        placements = tuple(sorted({tuple(sorted(state.replicas)) for state in states}))
+        kind = live.INTERNAL.get(topic.name), settings, placements
+        if kind not in self._judged:
+            if settings not in self._described:
+                described = view.static.describe_topic(topic.settings, *view.overrides())
+                self._described[settings] = {d.name: (d.value, d.source) for d in described}
+            partitions = [model.Partition(0, nodes[0], nodes, nodes) for nodes in placements]
+            audited = live.live_topic(topic.name, partitions, self._described[settings])
+            self._judged[kind] = audited, list(dict.fromkeys(self._findings([audited])))
+        return self._judged[kind]
+
+    def _findings(
+        self, topics: Sequence[model.Topic], backlogs: Sequence[model.Backlog] = ()
+    ) -> Iterator[Finding]:
+        size = len(self._broker.view.image.members)
+        setup = model.Setup(clusters=[model.Cluster(self._brokers, topics, size, backlogs)])
+        return (rule.finding(fault) for rule in _RULES for fault in rule.check(setup))
+
+    def _subjects(self, finding: Finding) -> Subjects:
+        subjects = self._found[replace(finding, origin="")]
+        subjects.origins[finding.origin] = None
+        return subjects
