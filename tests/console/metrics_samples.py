@@ -1,5 +1,6 @@
 """Reads what `/metrics` says, with Prometheus's own parser."""
 
+import base64
 import http.client
 
 from prometheus_client.parser import text_string_to_metric_families
@@ -25,10 +26,12 @@ class Samples:
         return sum(sample.value for sample in found) if found else None
 
 
-def scrape(address):
+def scrape(address, login=None):
+    """`login` is `USER:PASSWORD`."""
+    headers = {"Authorization": b"Basic " + base64.b64encode(login.encode())} if login else {}
     connection = http.client.HTTPConnection(address, timeout=60)
     try:
-        connection.request("GET", "/metrics")
+        connection.request("GET", "/metrics", headers=headers)
         response = connection.getresponse()
         text = response.read().decode()
     finally:

@@ -12,7 +12,7 @@ from floodmark.runtime.meters import ElectionKind
 Brokers = Mapping[int, Registration]
 
 _LONGEST_LOG = "every replica may have lost data, so the one with the longest log leads"
-_UNCLEAN = "the election was unclean, so committed records that the new leader lacks are lost"
+_UNCLEAN = "the election was unclean, so committed records that it lacks are lost"
 RISKS: dict[str, ElectionKind] = {_LONGEST_LOG: "longest_log", _UNCLEAN: "unclean"}
 
 

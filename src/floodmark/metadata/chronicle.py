@@ -79,6 +79,8 @@ class Chronicle:
         else:
             self._in_doubt |= latest if isinstance(outcome, Unknown) else earlier
             self._settle_doubts()
+        if any(transition.kind != "clean" for transition in transitions):
+            self._write()  # A crash must not take the only notice of a loss with it.
         return outcome
 
     async def keep_writing(self) -> None:
@@ -88,8 +90,9 @@ class Chronicle:
                 await wait_for_event(self._woken, None)
                 self._write()
                 await asyncio.sleep(_GATHERING_S)
-        finally:
+        except asyncio.CancelledError:
             self._write()
+            raise
 
     def _settle_doubts(self, _changed: object = None) -> None:
         for key, transition in list(self._in_doubt.items()):
