@@ -33,7 +33,8 @@ class FloodmarkProcess(BrokerProcess):
 
     def _prepare(self) -> list[str]:
         command = [*self._program, "serve", "--data-dir", str(self.data_dir)]
-        command += ["--node-id", str(self.node_id), "--listen", self.bootstrap]
+        command += ["--node-id", str(self.node_id)]
+        command += [] if "listeners" in self.settings else ["--listen", self.bootstrap]
         command += ["--http", self.http_address or "off", *self._arguments]
         for assignment in assignments(self.settings):
             command += ["--set", assignment]

@@ -169,7 +169,7 @@ def test_balance_elects_leaders_and_shows_progress_on_a_terminal(site, monkeypat
         (["elect", "--unclean"], "--topic"),
         (["reassign"], "Name a FILE"),
         (["reassign", "-"], "is empty"),
-        (["balance", "-X", "security.protocol=SSL"], "TLS or SASL"),
+        (["balance", "-X", "security.protocol=SASL_SSL"], "sasl.mechanism"),
     ],
 )
 def test_wrong_usage_is_refused(cli, arguments, problem):

@@ -13,7 +13,7 @@ from confluent_kafka.admin import AdminClient
 
 from floodmark.cli import direct
 from floodmark.cli.connection import REQUEST_TIMEOUT_S, Connection
-from floodmark.cli.failures import BadInput, Failure
+from floodmark.cli.failures import Failure
 from floodmark.cli.planner import Partition, Plan, Site
 from floodmark.protocol.errors import ErrorCode
 from floodmark.protocol.messages.alter_partition_reassignments import (
@@ -33,6 +33,7 @@ from floodmark.protocol.messages.list_partition_reassignments import (
 from floodmark.protocol.messages.metadata import MetadataRequest
 from floodmark.protocol.messages.unregister_broker import UnregisterBrokerRequest
 from floodmark.protocol.schema import Request
+from floodmark.security.dialing import LoginFailed
 
 _READ_TIMEOUT_S = 4
 _RETRY_PAUSE_S = 0.2
@@ -74,11 +75,7 @@ def by_topic(partitions: Iterable[Partition]) -> dict[str, list[int]]:
 
 class ClusterRequests:
     def __init__(self, connection: Connection) -> None:
-        if not direct.is_possible(connection.settings):
-            raise BadInput(
-                "This command cannot use TLS or SASL, since librdkafka lacks its requests.",
-                "Name a PLAINTEXT listener with -b, or use Kafka's own tools.",
-            )
+        self._identity = direct.identity_of(connection.settings)
         self._connection = connection
         self.admin = connection.admin
         nodes = connection.ask(connection.admin.describe_cluster).nodes
@@ -134,7 +131,7 @@ class ClusterRequests:
         request = DescribeLogDirsRequest(topics)
         requests = {node: (self._addresses[node], request) for node in brokers if topics}
         sizes: dict[Partition, dict[int, int]] = defaultdict(dict)
-        for node, response in direct.ask_each(requests, 2, _READ_TIMEOUT_S).items():
+        for node, response in direct.ask_each(self._identity, requests, 2, _READ_TIMEOUT_S).items():
             for directory in () if isinstance(response, OSError) else response.results:
                 for topic in directory.topics:
                     for p in topic.partitions:
@@ -167,9 +164,13 @@ class ClusterRequests:
         self, request: Request, version: int, timeout_s: float = _READ_TIMEOUT_S, harmless: int = 0
     ) -> Any:
         deadline = time.monotonic() + REQUEST_TIMEOUT_S
+        cause = "Check that the brokers are up at the addresses that they advertise."
         while True:
             for node, address in list(self._addresses.items()):
-                response = direct.ask_each({node: (address, request)}, version, timeout_s)[node]
+                asked = {node: (address, request)}
+                response = direct.ask_each(self._identity, asked, version, timeout_s)[node]
+                if isinstance(response, LoginFailed):
+                    cause = f"With broker {node}, {response}."
                 if isinstance(response, OSError) or _error_code(response) in _ASK_ANOTHER:
                     self._addresses[node] = self._addresses.pop(node)
                 elif _error_code(response) in (ErrorCode.NONE, harmless):
@@ -179,7 +180,7 @@ class ClusterRequests:
             if time.monotonic() > deadline:
                 raise NoAnswer(
                     f"No broker answered {type(request).__name__.removesuffix('Request')}.",
-                    "Check that the brokers are up at the addresses that they advertise.",
+                    cause,
                 )
             time.sleep(_RETRY_PAUSE_S)
 

@@ -101,7 +101,9 @@ class Connection:
                 # Without librdkafka's name for the connection, and its timings.
                 cause = re.sub(r"^\S+: | \(after \d+ms.*", "", self._errors[code].str())
         if "security.protocol" in self.settings:
-            remedy = "Check the address, and the security settings given with -X."
+            remedy = (
+                "Check the address, and the security settings given with -X or --client-config."
+            )
         return Failure(f"Cannot reach a broker at {self.bootstrap}: {cause.rstrip('.?')}.", remedy)
 
     def ask(self, request: Callable[..., Any], *arguments: Any) -> Any:

@@ -16,6 +16,8 @@ COMMANDS = (
     "dlq",
     "brokers",
     "partitions",
+    "users",
+    "acls",
     "metadata",
     "log",
     "outbox",

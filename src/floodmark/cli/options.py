@@ -12,6 +12,8 @@ from floodmark.cli.connection import Connection
 from floodmark.cli.failures import Failure, explain
 from floodmark.cli.terminal import visible
 
+_DEFAULT = click.core.ParameterSource.DEFAULT
+
 
 class Name(click.ParamType):  # type: ignore[type-arg]  # Not generic in click 8.2.
     """A topic or a group. Which names are legal is the broker's to say."""
@@ -57,8 +59,35 @@ def _check_bootstrap(ctx: click.Context, param: click.Parameter, value: str) -> 
     return ",".join(servers)
 
 
+def _read_client_config(
+    ctx: click.Context, param: click.Parameter, path: str | None
+) -> dict[str, str]:
+    """As librdkafka's own tools read it: a backslash is a backslash."""
+    if path is None:
+        return {}
+    from floodmark.metadata.settings import SettingError
+    from floodmark.metadata.settings.properties import decode_text, plain_name
+
+    try:
+        with open(path, "rb") as file:
+            text = decode_text(file.read(1 << 20), path)
+    except OSError as error:
+        raise click.BadParameter(f"cannot read {visible(path)}: {error.strerror}.") from None
+    except SettingError as error:
+        raise click.BadParameter(visible(str(error))) from None
+    settings = {}
+    for number, line in enumerate(re.split(r"\r\n?|\n", text.removesuffix("\x1a")), start=1):
+        key, equals, value = line.partition("=")
+        if (name := plain_name(key)).startswith("#") or not (name or equals):
+            continue
+        if not equals or not re.fullmatch(r"[\w.]+", name):
+            raise click.BadParameter(f"line {number} of {visible(path)} is not KEY=VALUE.")
+        settings[name] = value.strip()
+    return settings
+
+
 def cluster_command(function: Callable[..., None]) -> Callable[..., None]:
-    """Adds -b, -X and --json. The function takes a `Connection` first, and `as_json`."""
+    """Adds the options for a client. The function takes a `Connection` first, and `as_json`."""
 
     @click.option(
         "-b",
@@ -76,11 +105,24 @@ def cluster_command(function: Callable[..., None]) -> Callable[..., None]:
         multiple=True,
         help="A librdkafka setting; may repeat.",
     )
+    @click.option(
+        "--client-config",
+        metavar="FILE",
+        callback=_read_client_config,
+        help="A file of such settings, which keeps passwords off the command line.",
+    )
     @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
     @functools.wraps(function)
-    def command(bootstrap: str, client_settings: list[tuple[str, str]], **options: Any) -> None:
+    def command(
+        bootstrap: str,
+        client_settings: list[tuple[str, str]],
+        client_config: dict[str, str],
+        **options: Any,
+    ) -> None:
+        if click.get_current_context().get_parameter_source("bootstrap") is not _DEFAULT:
+            client_config.pop("bootstrap.servers", None)
         try:
-            function(Connection(bootstrap, dict(client_settings)), **options)
+            function(Connection(bootstrap, client_config | dict(client_settings)), **options)
         except KafkaException as error:
             raise Failure(explain(error.args[0])) from None
 

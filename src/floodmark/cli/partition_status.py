@@ -10,6 +10,7 @@ from confluent_kafka.admin import OffsetSpec  # type: ignore[attr-defined]
 
 from floodmark.cli import direct
 from floodmark.cli.connection import Connection
+from floodmark.cli.failures import BadInput
 from floodmark.protocol.messages.list_offsets import (
     ListOffsetsPartition,
     ListOffsetsRequest,
@@ -74,7 +75,9 @@ def _log_ends(
     connection: Connection, topic: str, partitions: Sequence[Any]
 ) -> dict[tuple[int, int], int]:
     """By partition and broker."""
-    if not direct.is_possible(connection.settings):
+    try:
+        identity = direct.identity_of(connection.settings)
+    except BadInput:
         return {}
     wanted = collections.defaultdict(list)
     for partition in partitions:
@@ -92,7 +95,7 @@ def _log_ends(
     }
     return {
         (answer.partition_index, node_id): answer.offset
-        for node_id, response in direct.ask_each(requests, 2, _TIMEOUT_S).items()
+        for node_id, response in direct.ask_each(identity, requests, 2, _TIMEOUT_S).items()
         if not isinstance(response, OSError)
         for found in response.topics
         for answer in found.partitions

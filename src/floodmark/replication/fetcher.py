@@ -130,6 +130,8 @@ class Fetcher:
                 self._request(session_id, epoch), _FETCH_VERSION
             )
         self._polling = None
+        if response.error_code == ErrorCode.CLUSTER_AUTHORIZATION_FAILED:
+            raise ConnectionError("its ACLs do not allow it; add this broker's user to super.users")
         if response.error_code:
             raise ConnectionError(f"it refused the fetch with error code {response.error_code}")
         now_ms = self._owner.environment.clock.wall_ms()

@@ -1,5 +1,6 @@
 """Changes to users, under Kafka's rules. One user's are made together or not at all."""
 
+import asyncio
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -13,6 +14,7 @@ ITERATIONS = 8192
 NAME_BYTES_MAX = 255
 SALT_BYTES_MAX = 256
 USERS_MAX = 10_000
+_STORE_TIMEOUT_S = 10.0
 
 #: By mechanism. None removes the credential.
 Changes = Mapping[str, Credential | None]
@@ -54,8 +56,16 @@ def check_name(name: str) -> None:
 
 
 async def change_user(view: ClusterView, name: str, changes: Changes) -> None:
-    """Tries until the store has taken the change, so the caller bounds the time."""
     check_name(name)
+    try:
+        async with asyncio.timeout(_STORE_TIMEOUT_S):
+            await _commit(view, name, changes)
+    except TimeoutError:
+        reason = "The metadata store did not answer. The user may or may not have been changed."
+        raise KafkaError(ErrorCode.REQUEST_TIMED_OUT, reason) from None
+
+
+async def _commit(view: ClusterView, name: str, changes: Changes) -> None:
     may_be_done = False
     while True:
         users = view.image.users

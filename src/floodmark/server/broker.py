@@ -188,7 +188,7 @@ class Broker:
         self.storage = await open_storage(environment, options.storage, self._fail, admit)
         resources.push_async_callback(self.storage.abandon)
         view = self.view
-        self.admission = Admission(view, environment)
+        self.admission = Admission(view, environment, self.inter_broker_listener)
         self.authorizer = Authorizer(view)
         self.passwords = Passwords(environment, view)
         resources.push_async_callback(self.passwords.close)

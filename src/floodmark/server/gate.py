@@ -5,6 +5,7 @@ No `Connection` exists before then.
 """
 
 import asyncio
+import collections
 import dataclasses
 import logging
 from typing import TYPE_CHECKING, Literal, cast
@@ -28,7 +29,9 @@ logger = logging.getLogger(__name__)
 
 #: For the TLS handshake and the login together.
 LOGIN_TIMEOUT_S = 30.0
-_LINES_PER_MINUTE_MAX = 60
+#: Lines in the log each minute, so that a flood of one cause does not hide the others.
+_LINES_PER_CAUSE_MAX = 10
+_CAUSES_MAX = 50
 _TLS_HANDSHAKE = b"\x16\x03"
 
 
@@ -38,19 +41,21 @@ class FailedLogins:
     def __init__(self, environment: Environment) -> None:
         self._environment = environment
         self._minute_end = 0.0
-        self._lines = 0
+        self._lines: collections.Counter[str] = collections.Counter()
 
     def report(self, kind: Literal["tls", "sasl"], session: Session, cause: object) -> None:
         self._environment.meters.failed_logins[kind] += 1
         if (now := self._environment.clock.monotonic()) >= self._minute_end:
-            self._minute_end, self._lines = now + 60, 0
-        self._lines += 1
-        if self._lines <= _LINES_PER_MINUTE_MAX:
-            last = self._lines == _LINES_PER_MINUTE_MAX
+            self._minute_end = now + 60
+            self._lines.clear()
+        lines, text = self._lines, str(cause)
+        if lines[text] < _LINES_PER_CAUSE_MAX and (text in lines or len(lines) < _CAUSES_MAX):
+            lines[text] += 1
+            is_last = lines[text] == _LINES_PER_CAUSE_MAX
             logger.warning(
                 "Refused %s on the %s listener: %s%s",
-                *(session.host, session.listener, cause),
-                ". Further failed logins of this minute are only counted" if last else "",
+                *(session.host, session.listener, text),
+                ". More like it are only counted, for up to a minute" if is_last else "",
             )
 
 
@@ -128,7 +133,7 @@ class Gate(asyncio.Protocol):
                 self._socket = detach(transport)
 
     async def _identify(self) -> None:
-        idle_s = getattr(self._broker.view.settings, "connections_max_idle_ms", 0) / 1000
+        idle_s = self._broker.view.settings.connections_max_idle_ms / 1000
         timeout_s = min(LOGIN_TIMEOUT_S, idle_s) if idle_s > 0 else LOGIN_TIMEOUT_S
         try:
             async with asyncio.timeout(timeout_s):

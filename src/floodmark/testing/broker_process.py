@@ -6,6 +6,7 @@ from typing import ClassVar
 
 from floodmark.testing.child_process import ChildProcess
 from floodmark.testing.ports import HOST, free_port
+from floodmark.testing.wire import Connection
 
 Settings = Mapping[str, object]
 
@@ -37,6 +38,9 @@ class BrokerProcess(ChildProcess):
     @property
     def bootstrap(self) -> str:
         return f"{self.host}:{self.port}"
+
+    def connect(self, client_id: str = "wire") -> Connection:
+        return Connection(self.bootstrap, client_id=client_id)
 
     def _is_ready(self) -> bool:
         return self._ready_text.encode() in self._output_path.read_bytes()[self._output_start :]

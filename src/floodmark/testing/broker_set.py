@@ -13,7 +13,6 @@ from floodmark.protocol.schema import Request
 from floodmark.testing.broker_process import BrokerProcess
 from floodmark.testing.control import OWN_CLIENT_ID
 from floodmark.testing.waiting import wait_until
-from floodmark.testing.wire import Connection
 
 B = TypeVar("B", bound=BrokerProcess)
 
@@ -22,7 +21,7 @@ POLL_INTERVAL_S = 0.05
 
 
 def ask(broker: BrokerProcess, request: Request, version: int) -> Any:
-    with Connection(broker.bootstrap, client_id=OWN_CLIENT_ID) as connection:
+    with broker.connect(OWN_CLIENT_ID) as connection:
         return connection.call(request, version)
 
 

@@ -6,6 +6,7 @@ monotonic clock. So reboots and clock jumps do no harm, and a lone broker never 
 
 import asyncio
 import contextlib
+import os
 import sqlite3
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
@@ -202,6 +203,8 @@ class _Database:
 
     def _connect(self) -> sqlite3.Connection:
         if self._connection is None:
+            with contextlib.suppress(OSError):  # It holds the hashes of passwords.
+                os.close(os.open(self.path, os.O_CREAT | os.O_EXCL, 0o600))
             db = sqlite3.connect(self.path, timeout=_BUSY_TIMEOUT_S, isolation_level=None)
             try:
                 self._prepare(db)
