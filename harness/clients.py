@@ -6,6 +6,7 @@ from typing import Any
 
 from confluent_kafka import (
     OFFSET_BEGINNING,
+    OFFSET_INVALID,
     Consumer,
     KafkaError,
     KafkaException,
@@ -56,11 +57,13 @@ def _offsets(admin: AdminClient, topic: str, partitions: int, which: OffsetSpec)
     wanted = {TopicPartition(topic, index): which for index in range(partitions)}
 
     def ask() -> list[int] | None:
-        try:
-            answers = admin.list_offsets(wanted, request_timeout=10)
-            return [answers[partition].result().offset for partition in wanted]
-        except KafkaException:  # A leader takes a moment after a creation or a restart.
+        answers = admin.list_offsets(wanted, request_timeout=10)
+        # A leader takes a moment after a creation or a restart. To raise its error would make a
+        # cycle that keeps the callers' clients reconnecting until the next full collection.
+        if any(answer.exception() for answer in answers.values()):
             return None
+        offsets = [answers[partition].result().offset for partition in wanted]
+        return None if OFFSET_INVALID in offsets else offsets  # Its leader did not answer.
 
     return wait_until(ask, TIMEOUT_S, f"the offsets of {topic}", interval=0.05)
 
