@@ -28,19 +28,23 @@ class FrameSplitter:
     def __init__(self, frame_bytes_max: int) -> None:
         self._frame_bytes_max = frame_bytes_max
         self._buffer = bytearray()
-        #: The size of the frame that is arriving, with its length field, as far as that is known.
-        self.needed = _LENGTH.size
+        self._needed = _LENGTH.size
 
     @property
     def buffered(self) -> int:
         return len(self._buffer)
+
+    @property
+    def missing(self) -> int:
+        """How much the frame that is arriving lacks, as far as that is known."""
+        return self._needed - len(self._buffer)
 
     def feed(self, data: Buffer) -> list[memoryview]:
         """Return the frames that `data` completes. They are writable, and the caller's to keep."""
         buffer = self._buffer
         buffer += data
         available = len(buffer)
-        if available < self.needed:
+        if available < self._needed:
             return []
         frames = []
         start = 0
@@ -57,7 +61,7 @@ class FrameSplitter:
                 break
             frames.append(memoryview(buffer)[end - size : end])
             start = end
-        self.needed = end - start
+        self._needed = end - start
         if frames:
             self._buffer = buffer[start:]
         return frames

@@ -17,6 +17,8 @@ TIGHT_GRACE_S = 5.0
 #: And how long it may take over a reply while the budget is full.
 FULL_GRACE_S = 1.0
 
+#: Room for a request of the size that clients keep to by default, and for one before it.
+_MODEST_BYTES = 2 << 20
 _REVIEW_INTERVAL_S = 0.1
 _WOKEN_AT_ONCE = 16
 _REPLY_ROOM_MIN = 64 << 10
@@ -69,7 +71,7 @@ class _Budget:
 
     def _review(self) -> None:
         now = self._clock.monotonic()
-        self._shed(lambda holder: now - holder.progress_at > self._grace_s(holder))
+        self._shed(lambda holder: now > self._deadline(holder))
         self._review_timer = None
         if self.is_tight:
             self._plan_review()
@@ -85,15 +87,15 @@ class _Budget:
             excess -= self._held[holder]
             self._evict(holder)
 
-    def _grace_s(self, holder: Holder) -> float:
-        return TIGHT_GRACE_S
+    def _deadline(self, holder: Holder) -> float:
+        raise NotImplementedError
 
     def _on_pressure(self, changed: Holder) -> None:
         raise NotImplementedError
 
 
 class RequestBudget(_Budget):
-    """While it is tight, those who hold a part are left unread.
+    """While it is tight, those who hold or want much are left unread, and at its limit all.
 
     That alone could leave all with half a request, so one at a time may finish. And it cannot keep
     each of thousands from its first read, so a full budget closes holders at once.
@@ -106,11 +108,14 @@ class RequestBudget(_Budget):
         self._ceiling = limit + request_bytes_max
         self._paused: dict[Holder, None] = {}
         self._finishing: Holder | None = None
+        self._queue_moved_at = 0.0
         self._is_shedding = False
 
-    def may_read(self, holder: Holder) -> bool:
-        """If not, it is woken when it may ask again."""
-        if self.is_tight and holder in self._held:
+    def may_read(self, holder: Holder, missing: int) -> bool:
+        """`missing` would finish its request. After a no, it is woken when it may ask again."""
+        held = self._held.get(holder, 0)
+        is_modest = held + missing <= _MODEST_BYTES and self.used + missing <= self._limit
+        if self.is_tight and held and not is_modest:
             if self._finishing is None and holder.is_receiving and self.used <= self._limit:
                 self._finishing = holder
             if holder is not self._finishing:
@@ -123,7 +128,14 @@ class RequestBudget(_Budget):
         """It has a whole request, or is gone."""
         if holder is self._finishing:
             self._finishing = None
+            if holder.is_open:
+                self._queue_moved_at = self._clock.monotonic()
         self._paused.pop(holder, None)
+
+    def _deadline(self, holder: Holder) -> float:
+        """To wait in a queue that moves is no fault."""
+        is_queued = holder in self._paused or holder is self._finishing
+        return max(holder.progress_at, self._queue_moved_at if is_queued else 0) + TIGHT_GRACE_S
 
     def _on_pressure(self, changed: Holder) -> None:
         if self.is_full and not self._is_shedding:
@@ -164,8 +176,9 @@ class ReplyBudget(_Budget):
             finally:
                 self._waiting.pop(woken, None)
 
-    def _grace_s(self, holder: Holder) -> float:
-        return FULL_GRACE_S if self.is_full and holder.is_sending else TIGHT_GRACE_S
+    def _deadline(self, holder: Holder) -> float:
+        is_urgent = self.is_full and holder.is_sending
+        return holder.progress_at + (FULL_GRACE_S if is_urgent else TIGHT_GRACE_S)
 
     def _on_pressure(self, changed: Holder) -> None:
         if not self._is_waking:

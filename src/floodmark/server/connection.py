@@ -49,8 +49,10 @@ LINGER_S = 3.0
 _FRAME_OVERHEAD_BYTES = 200
 _DECODED_GROWTH = 16
 _OPAQUE = (ProduceRequest, JoinGroupRequest, SyncGroupRequest)
-#: Making a reply of this size was slow work, though a handler's task cannot be timed.
-_SLOW_REPLY_BYTES = 256 << 10
+#: The one's reply is no longer than its request, and the other asks the budget before it reads.
+_SELF_BOUNDED = (ProduceRequest.API_KEY, FetchRequest.API_KEY)
+#: A handler's task cannot be timed, so its work is judged by the size of its reply.
+_REPLY_BYTES_PER_S = 10 << 20
 _BROKER_CLIENT_ID = re.compile(r"floodmark-[0-9]+")
 #: Only their order counts, so the brokers of one process can share them. 0 is no connection's.
 _numbers = itertools.count(1)
@@ -90,7 +92,8 @@ class Connection(asyncio.Protocol):
         self._is_reading = True
         self._is_ending = False
         self._is_yielding = False
-        self._is_slow = False
+        #: How long its last turn took, if that was too long.
+        self._slow_s = 0.0
 
     @property
     def is_open(self) -> bool:
@@ -239,8 +242,8 @@ class Connection(asyncio.Protocol):
 
     def _take_turn(self, has_waited: bool) -> None:
         backlog = self._backlog
-        if has_waited or not (self._is_slow or self.replies.is_full):
-            self._is_slow = False
+        if has_waited or not self._belongs_in_lane():
+            self._slow_s = 0.0
             now = self._now()
             turn_end = now + TURN_S
             for _ in range(TURN_REQUESTS_MAX):
@@ -249,16 +252,23 @@ class Connection(asyncio.Protocol):
                 self.progress_at = now
                 self._begin(frame, now)
                 if (now := self._now()) > turn_end:
-                    self._is_slow = not self._is_broker
+                    self._slow_s = 0.0 if self._is_broker else now - turn_end + TURN_S
                     break
                 if not (backlog and self._may_begin()):
                     return
+                if self._belongs_in_lane():
+                    break
         if backlog:
             self._is_yielding = True
-            if self._is_slow or self.replies.is_full:
-                self._admission.slow_lane.join(self._resume_turn)
+            if self._belongs_in_lane():
+                self._admission.slow_lane.join(self._resume_turn, self._slow_s)
             else:
                 asyncio.get_running_loop().call_soon(self._resume_turn)
+
+    def _belongs_in_lane(self) -> bool:
+        if self._slow_s:
+            return True
+        return self.replies.is_full and int.from_bytes(self._backlog[0][:2]) not in _SELF_BOUNDED
 
     def _resume_turn(self) -> None:
         self._is_yielding = False
@@ -280,7 +290,7 @@ class Connection(asyncio.Protocol):
         if held > FREE_BYTES or self._request_share:
             self._request_share = held if held > FREE_BYTES else 0
             self._requests.hold(self, held)
-            may_read = self._requests.may_read(self) and may_read
+            may_read = self._requests.may_read(self, self._splitter.missing) and may_read
         if self._is_ending:
             if not (backlog or self._unanswered or self._outlet.has_pieces):
                 transport.close()
@@ -323,7 +333,7 @@ class Connection(asyncio.Protocol):
                 reply = self._encode(reply, version, correlation_id)
         else:
             if not isinstance(reply, asyncio.Future):
-                if api_key in (FetchRequest.API_KEY, ProduceRequest.API_KEY):
+                if api_key in _SELF_BOUNDED:
                     reply = self._broker.handlers.spawn(reply)
                 else:
                     work = reply
@@ -370,7 +380,8 @@ class Connection(asyncio.Protocol):
             cause = f"its reply of {encoded.size} bytes is larger than queued.max.response.bytes"
             self._admission.report(self.session.host, "buffered_bytes", cause)
             raise CloseConnection
-        self._is_slow |= encoded.size > _SLOW_REPLY_BYTES
+        if encoded.size > TURN_S * _REPLY_BYTES_PER_S:
+            self._slow_s = encoded.size / _REPLY_BYTES_PER_S
         encoded.compact()
         self.hold_for_reply(encoded.size)
         return encoded

@@ -1,10 +1,12 @@
 """Where work waits that has shown itself slow. One piece runs between two polls of the sockets.
 
-However many connections send such work, the others wait for one piece of it at a time.
+However many connections send such work, the others wait for one piece of it at a time. Within
+the lane, time is shared evenly, so work that was only a little slow passes work that was very slow.
 """
 
 import asyncio
-import collections
+import heapq
+import itertools
 from collections.abc import Callable, Iterator
 
 from floodmark.runtime.environment import Clock
@@ -21,11 +23,14 @@ _REST_MAX_S = 0.25
 class SlowLane:
     def __init__(self, clock: Clock) -> None:
         self._now = clock.monotonic
-        self._queue: collections.deque[Callable[[], None]] = collections.deque()
+        #: By the time that each connection would have had, counted from a common start.
+        self._queue: list[tuple[float, int, Callable[[], None]]] = []
+        self._served_s = 0.0
+        self._order = itertools.count()
         self._is_running = False
 
-    def join(self, piece: Callable[[], None]) -> None:
-        self._queue.append(piece)
+    def join(self, piece: Callable[[], None], last_took_s: float) -> None:
+        heapq.heappush(self._queue, (self._served_s + last_took_s, next(self._order), piece))
         if not self._is_running:
             self._is_running = True
             asyncio.get_running_loop().call_soon(self._run_one)
@@ -37,6 +42,7 @@ class SlowLane:
         def step() -> None:
             if done.cancelled():
                 return
+            began = self._now()
             try:
                 next(steps)
             except StopIteration:
@@ -44,9 +50,9 @@ class SlowLane:
             except Exception as error:
                 done.set_exception(error)
             else:
-                self.join(step)
+                self.join(step, self._now() - began)
 
-        self.join(step)
+        self.join(step, TURN_S)
         await done
 
     def _run_one(self) -> None:
@@ -54,8 +60,9 @@ class SlowLane:
             self._is_running = False
             return
         began = self._now()
+        self._served_s, _, piece = heapq.heappop(self._queue)
         try:
-            self._queue.popleft()()
+            piece()
         finally:
             loop = asyncio.get_running_loop()
             if (took_s := self._now() - began) > _REST_AFTER_S:
