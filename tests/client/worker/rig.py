@@ -161,3 +161,5 @@ class Rig:
             running.worker.stop()
         for running in self._workers:
             running.end()
+        # Whatever still holds the rig must not keep them reconnecting to a broker that is gone.
+        del self.admin, self._producer
