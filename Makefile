@@ -59,7 +59,8 @@ bench-compaction: $(READY)  ## Measure how compaction scales, and the offsets to
 	$(BIN)/python -m benchmarks.compaction
 
 bench-worker: $(READY)  ## Measure the Worker beside a plain poll loop, and its memory.
-	$(BIN)/python -m benchmarks.worker $(ARGS)
+	$(BIN)/python -m benchmarks --load worker-io --load worker-empty $(ARGS)
+	$(BIN)/python -m benchmarks.worker_memory
 
 messages: $(READY)  ## Generate the protocol's message classes.
 	$(BIN)/python -m tools.generate_messages

@@ -6,13 +6,16 @@ import signal
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 
 from benchmarks.bench import Bench
 from benchmarks.disk import write_and_sync_rate
-from benchmarks.loads import CLIENTS, FLOODMARK, JAVA, LOADS, SYSTEMS, Load
-from benchmarks.report import Report, Series, figure
+from benchmarks.loads import CLIENTS, FLOODMARK, JAVA, KAFKA, LOADS, SYSTEMS, Load, Sample, figure
+from benchmarks.report import Report, Series
+from benchmarks.studies import STUDIES
+from benchmarks.study import Setup, Study
 from harness.java import kafka_version
 from harness.programs import find
 
@@ -27,7 +30,8 @@ def parse_options() -> argparse.Namespace:
     )
     add = parser.add_argument
     usual = "default: all but " + ", ".join(load.name for load in LOADS if load.on_request)
-    add("--load", action="append", choices=[load.name for load in LOADS], help=usual)
+    names = [load.name for load in LOADS] + [study.name for study in STUDIES]
+    add("--load", action="append", choices=names, help=usual)
     add("--client", action="append", choices=CLIENTS, help="default: both")
     add("--system", action="append", choices=SYSTEMS, help="default: all")
     add("--runs", type=int, default=3, help="measurements of each (default: 3)")
@@ -41,11 +45,12 @@ def parse_options() -> argparse.Namespace:
     if not all("=" in assignment for assignment in options.set):
         parser.error("--set takes KEY=VALUE")
     options.plan = plan(options)
-    if not options.plan:
+    options.studies = plan_studies(options)
+    if not options.plan and not options.studies:
         parser.error("none of these loads runs with that client on that system")
     needs_java = any(
         client == JAVA or systems != [FLOODMARK] for _, client, systems in options.plan
-    )
+    ) or any(KAFKA in cases for _, cases in options.studies)
     if needs_java and not (find("java") and kafka_version()):
         parser.error("needs a JDK (17 or later) and Apache Kafka's jars: run `make kafka`")
     return options
@@ -63,18 +68,40 @@ def plan(options: argparse.Namespace) -> list[tuple[Load, str, list[str]]]:
     ]
 
 
+def plan_studies(options: argparse.Namespace) -> list[tuple[Study, tuple[str, ...]]]:
+    """Each chosen study, with its cases."""
+    left_out = set(SYSTEMS) - set(options.system or SYSTEMS)
+    return [
+        (study, tuple(case for case in study.cases if case not in left_out))
+        for study in STUDIES
+        if (study.name in options.load if options.load else not options.client)
+        if FLOODMARK not in left_out
+    ]
+
+
 def compare(bench: Bench, load: Load, client: str, systems: list[str], runs: int) -> list[Series]:
-    """The systems take turns, so that a drift in the machine's speed falls on all alike."""
     for system in systems:
         bench.warm_up(load, system, client)
     results = [Series(load, client, system) for system in systems]
+    take_turns(results, lambda system: bench.measure(load, system, client), runs)
+    return results
+
+
+def conduct(study: Study, setup: Setup, runs: int) -> list[Series]:
+    results = [Series(study, "", case) for case in setup.cases]
+    with study.prepare(setup) as measure:
+        take_turns(results, measure, runs)
+    return results
+
+
+def take_turns(results: list[Series], measure: Callable[[str], Sample], runs: int) -> None:
+    """So that a drift in the machine's speed falls on all alike."""
     for _ in range(runs):
         for series in results:
-            sample = bench.measure(load, series.system, client)
-            series.samples.append(sample)
+            series.samples.append(sample := measure(series.system))
+            name = ", ".join(filter(None, (series.load.name, series.client, series.system)))
             figures = ", ".join(f"{figure(value)} {unit}" for unit, value in sample.items())
-            print(f"{load.name}, {client}, {series.system}: {figures}", file=sys.stderr)
-    return results
+            print(f"{name}: {figures}", file=sys.stderr)
 
 
 def main() -> None:
@@ -93,8 +120,13 @@ def main() -> None:
             for load, client, systems in options.plan:
                 report.series += compare(bench, load, client, systems, options.runs)
                 report.write(stem)  # An interrupted run keeps what it has finished.
+        for study, cases in options.studies:
+            with tempfile.TemporaryDirectory(dir=scratch) as own:
+                setup = Setup(Path(own), options.seconds, settings, cases)
+                report.series += conduct(study, setup, options.runs)
+            report.write(stem)
     print(report.markdown())
-    print(f"Written to {stem}.md and .json", file=sys.stderr)
+    print(f"Written to {stem}.md, .json and .svg", file=sys.stderr)
 
 
 if __name__ == "__main__":

@@ -23,17 +23,26 @@ CPU = "CPU s/GB"
 Sample = dict[str, float]
 
 
+def is_rate(unit: str) -> bool:
+    return unit.endswith("/s")
+
+
+def figure(value: float) -> str:
+    """Three significant digits, without an exponent."""
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
 @dataclass(frozen=True)
 class Target:
-    """Floodmark's median over the peer's: a floor for a rate, and a ceiling for the rest."""
+    """A floor for a rate, and a ceiling for the rest.
+
+    It holds for the subject's median over the peer's, or for the median itself if there is no peer.
+    """
 
     unit: str
-    peer: str
-    ratio: float
-
-    @property
-    def is_floor(self) -> bool:
-        return self.unit == RATE
+    peer: str | None
+    bound: float
+    subject: str = FLOODMARK
 
 
 @dataclass(frozen=True)
@@ -58,6 +67,10 @@ class Load:
     @property
     def clients(self) -> tuple[str, ...]:
         return CLIENTS if self.method == "produce" else (LIBRDKAFKA,)
+
+    @property
+    def units(self) -> tuple[str, ...]:
+        return self.unit, CPU, MEMORY
 
     def producer_config(self) -> dict[str, object]:
         """The settings that librdkafka and Java's producer spell alike."""

@@ -1,4 +1,4 @@
-"""Medians, spread and ratios against the targets, as JSON and as Markdown."""
+"""Medians, spread and ratios against the targets, as JSON, Markdown and a chart."""
 
 import json
 import os
@@ -12,8 +12,10 @@ from typing import Any
 import confluent_kafka
 import psutil
 
+from benchmarks.chart import draw
 from benchmarks.disk import BLOCK_BYTES
-from benchmarks.loads import CPU, FLOODMARK, MEMORY, MIB, RATE, Load, Sample
+from benchmarks.loads import MIB, RATE, Load, Sample, figure, is_rate
+from benchmarks.study import Study
 from harness.java import kafka_version
 
 
@@ -21,7 +23,7 @@ from harness.java import kafka_version
 class Series:
     """The runs of one load with one client on one system."""
 
-    load: Load
+    load: Load | Study
     client: str
     system: str
     samples: list[Sample] = field(default_factory=list)
@@ -40,7 +42,7 @@ class Report:
     series: list[Series] = field(default_factory=list)
 
     def write(self, stem: Path) -> None:
-        document = {
+        document: dict[str, Any] = {
             "command": self.command,
             "machine": _machine(),
             f"disk write-and-sync {RATE}": self.disk_rates,
@@ -49,6 +51,7 @@ class Report:
                     "load": series.load.name,
                     "client": series.client,
                     "system": series.system,
+                    "unit": series.load.units[0],
                     "median": {unit: series.median(unit) for unit in series.samples[0]},
                     "runs": series.samples,
                 }
@@ -58,6 +61,7 @@ class Report:
         }
         stem.with_suffix(".json").write_text(json.dumps(document, indent=2) + "\n")
         stem.with_suffix(".md").write_text(self.markdown())
+        stem.with_suffix(".svg").write_text(draw(document["results"]))
 
     def markdown(self) -> str:
         lines = [
@@ -67,21 +71,25 @@ class Report:
             f"The disk writes and syncs {figure(statistics.median(self.disk_rates))} {RATE}"
             f" ({_spread(self.disk_rates)}) in blocks of {BLOCK_BYTES // MIB} MiB.",
             "",
-            *_heading("Load", "Client", "System", "Median", "Range", f"Broker {CPU}", MEMORY),
+            *_heading("Load", "Client", "System", "Figures, each a median and its range"),
         ]
         for series in self.series:
-            unit = series.load.unit
-            costs = [figure(series.median(c)) if series.values(c) else "" for c in (CPU, MEMORY)]
-            result = f"{figure(series.median(unit))} {unit}", _spread(series.values(unit))
-            lines.append(_row(series.load.name, series.client, series.system, *result, *costs))
+            figures = "; ".join(
+                f"{figure(series.median(unit))} {unit} ({_spread(series.values(unit))})"
+                for unit in series.load.units
+                if series.values(unit)
+            )
+            lines.append(_row(series.load.name, series.client, series.system, figures))
         if verdicts := list(self._verdicts()):
-            lines += ["", *_heading("Load", "Client", "Figure", "Floodmark", "Target", "Verdict")]
+            names = "Load", "Client", "System", "Figure", "Result", "Target", "Verdict"
+            lines += ["", *_heading(*names)]
         for verdict in verdicts:
+            peer = verdict["peer"]
             lines.append(
                 _row(
-                    *(verdict[name] for name in ("load", "client", "unit")),
-                    f"{verdict['ratio']:.2f} x {verdict['peer']}",
-                    f"{verdict['bound']} {verdict['target']:g} x",
+                    *(verdict[name] for name in ("load", "client", "system", "unit")),
+                    f"{figure(verdict['value'])}{f' x {peer}' if peer else ''}",
+                    f"{verdict['bound']} {verdict['target']:g}{' x' if peer else ''}",
                     "met" if verdict["met"] else "**missed**",
                 )
             )
@@ -89,25 +97,24 @@ class Report:
 
     def _verdicts(self) -> Iterator[dict[str, Any]]:
         index = {(each.load.name, each.client, each.system): each for each in self.series}
-        for ours in (series for series in self.series if series.system == FLOODMARK):
+        for ours in self.series:
             for target in ours.load.targets:
-                if peer := index.get((ours.load.name, ours.client, target.peer)):
-                    ratio = ours.median(target.unit) / peer.median(target.unit)
-                    yield {
-                        "load": ours.load.name,
-                        "client": ours.client,
-                        "unit": target.unit,
-                        "peer": target.peer,
-                        "ratio": ratio,
-                        "bound": "at least" if target.is_floor else "at most",
-                        "target": target.ratio,
-                        "met": ratio >= target.ratio if target.is_floor else ratio <= target.ratio,
-                    }
-
-
-def figure(value: float) -> str:
-    """Three significant digits, without an exponent."""
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+                peer = index.get((ours.load.name, ours.client, target.peer or ""))
+                if target.subject != ours.system or (target.peer and not peer):
+                    continue
+                value = ours.median(target.unit) / (peer.median(target.unit) if peer else 1)
+                is_floor = is_rate(target.unit)
+                yield {
+                    "load": ours.load.name,
+                    "client": ours.client,
+                    "system": ours.system,
+                    "unit": target.unit,
+                    "peer": target.peer,
+                    "value": value,
+                    "bound": "at least" if is_floor else "at most",
+                    "target": target.bound,
+                    "met": value >= target.bound if is_floor else value <= target.bound,
+                }
 
 
 def _spread(values: list[float]) -> str:
