@@ -1,4 +1,4 @@
-"""Bounds the HTTP connections in number and in time, and puts TLS on them.
+"""Bounds the HTTP connections in number, time and memory, and puts TLS on them.
 
 When all places are taken, the connection that has been quiet for longest makes way, so sockets
 that only sit there cannot keep a probe or a scrape out.
@@ -15,6 +15,8 @@ from floodmark.runtime.tasks import TaskScope
 CONNECTIONS_MAX = 128
 #: To finish the handshake and send a request, or to take a response and send the next one.
 QUIET_MAX_S = 45.0
+#: Of responses that may not have been taken yet.
+UNTAKEN_BYTES_MAX = 32 << 20
 
 
 class Door:
@@ -27,9 +29,17 @@ class Door:
     def admit(self, serve: Callable[[], asyncio.Protocol]) -> asyncio.Protocol:
         return Link(self, serve)
 
-    def note_progress(self, transport: asyncio.BaseTransport | None) -> None:
-        if transport and (link := transport.get_protocol()) in self.links:
-            link.renew()
+    def note_progress(self, transport: asyncio.BaseTransport | None, sent_bytes: int = 0) -> None:
+        """A request has come, or a response of this size is going out."""
+        if not transport or (link := transport.get_protocol()) not in self.links:
+            return
+        link.renew()
+        link.untaken_bytes = sent_bytes
+        excess = sum(each.untaken_bytes for each in self.links) - UNTAKEN_BYTES_MAX
+        for other in list(self.links)[:-1] if excess > 0 else ():
+            if excess > 0 and other.untaken_bytes:
+                excess -= other.untaken_bytes
+                other.drop()
 
     def close(self) -> None:
         for link in list(self.links):
@@ -40,6 +50,7 @@ class Link(asyncio.Protocol):
     """Stands between a connection and the HTTP server's protocol."""
 
     def __init__(self, door: Door, serve: Callable[[], asyncio.Protocol]) -> None:
+        self.untaken_bytes = 0
         self._door = door
         self._serve = serve
         self._server = asyncio.Protocol()

@@ -5,6 +5,7 @@ from collections.abc import Container, Iterable, Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
+from floodmark.audit.model import Finding, Risk, Severity
 from floodmark.console.text import counted
 from floodmark.metadata.model import PartitionState, Topic
 
@@ -81,10 +82,10 @@ def verdict(
     *,
     is_stale: bool,
     silent: int,
-    errors: int,
+    findings: Sequence[Finding],
     is_synced: bool | None,
 ) -> Verdict:
-    """`silent` brokers do not answer, and the audit has `errors`. It claims only what is known."""
+    """`silent` brokers do not answer. It claims only what is known."""
     if trouble := _trouble(topics):
         return trouble
     if is_stale or silent:
@@ -96,7 +97,7 @@ def verdict(
             "Safety cannot be confirmed",
             f"{cause}. When last heard of, every replica was in sync.",
         )
-    if errors:
+    if errors := sum(finding.severity is Severity.ERROR for finding in findings):
         detail = f"Every replica is in sync, but the audit has {counted(errors, 'error')} below."
         return Verdict("warn", "Your data is at risk", detail)
     stored = [health for health in topics if not health.topic.is_internal]
@@ -104,20 +105,17 @@ def verdict(
         return Verdict("info", "Ready for data", "There are no topics to show yet.")
     copies = min(health.copies for health in stored)
     if copies == 1:
-        kept = (
-            "is synced to disk, and survives a crash or a power cut" if is_synced else "is stored"
-        )
-        return Verdict(
-            "info",
-            "Running well, with one copy of "
-            + ("your" if max(h.copies for h in stored) == 1 else "some")
-            + " data",
-            f"Every acknowledged message {kept}. What has no replica is lost with its disk.",
-        )
+        which = "some" if any(health.copies > 1 for health in stored) else "your"
+        detail = "What has no second replica is lost if its broker's disk is."
+        if is_synced:
+            detail = f"Every acknowledged message is synced, and survives a power cut. {detail}"
+        return Verdict("info", f"Running well, with one copy of {which} data", detail)
     places = f"at least {copies} brokers"
     if is_synced:
         detail = f"Every acknowledged message is synced to disk on {places}."
-        return Verdict("good", "Your data is safe", detail)
+        # Such a warning is of replicas that share a host or a rack, or of retention.
+        has_caveat = any(finding.risk is Risk.LOSS for finding in findings)
+        return Verdict("good", "Your data is safe" + " if a broker fails" * has_caveat, detail)
     detail = f"Every partition is in sync on {places}."
     if is_synced is None:
         return Verdict("good", "Your data is replicated", detail)

@@ -6,6 +6,7 @@ that it takes has a bound too. An idle partition takes no room in a sample.
 
 import asyncio
 import heapq
+import logging
 from collections import deque
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -14,11 +15,14 @@ from floodmark.console.lookups import Lookups, Offsets, Position
 from floodmark.runtime.tasks import Pacer
 from floodmark.server.broker import Broker
 
+logger = logging.getLogger(__name__)
+
 SPAN_MS = 3_600_000
 #: A point is a number in a sample, and takes up to about 100 bytes.
 POINTS_MAX = 200_000
 _INTERVAL_MIN_S = 5.0
 _INTERVAL_PER_OFFSET_S = 0.003
+_RETRY_S = 60.0
 _BEHIND_KEPT = 200
 
 #: A group's lag in each topic, or None for a topic with a partition that could not be asked.
@@ -67,8 +71,13 @@ class History:
 
     async def run(self) -> None:
         while self._broker.is_serving:
-            offsets = await self.sample()
-            await asyncio.sleep(max(_INTERVAL_MIN_S, offsets * _INTERVAL_PER_OFFSET_S))
+            try:
+                offsets = await self.sample()
+            except Exception:
+                logger.exception("The console could not take a sample")
+                await asyncio.sleep(_RETRY_S)
+            else:
+                await asyncio.sleep(max(_INTERVAL_MIN_S, offsets * _INTERVAL_PER_OFFSET_S))
 
     async def sample(self) -> int:
         """Take a sample, and say how many offsets that took."""

@@ -123,7 +123,7 @@ class _Routes:
         return self._logins, self._site
 
     async def _finish(self, request: web.Request, response: web.StreamResponse) -> None:
-        self.door.note_progress(request.transport)
+        self.door.note_progress(request.transport, response.content_length or 0)
         response.headers.update(_HEADERS)
 
     async def _guard(self, handler: _Handler, request: web.Request) -> web.Response:

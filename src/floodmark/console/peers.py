@@ -10,6 +10,9 @@ from collections import defaultdict
 from typing import Any
 
 from floodmark.protocol.errors import KafkaError
+from floodmark.protocol.messages.describe_groups import DescribeGroupsRequest
+from floodmark.protocol.messages.list_groups import ListGroupsRequest
+from floodmark.protocol.messages.offset_fetch import OffsetFetchRequest
 from floodmark.protocol.schema import Request
 from floodmark.rpc.peer import Peer
 from floodmark.security.authorizer import ITSELF
@@ -23,30 +26,39 @@ TIMEOUT_S = 2.0
 _SILENCE_S = 3.0
 _CLIENT_ID = "floodmark-console"
 _RESPONSE_BYTES_MAX = 32 << 20
+#: These wait for the coordinator's log to commit, so they have a connection of their own.
+_ABOUT_GROUPS = (
+    DescribeGroupsRequest.API_KEY,
+    ListGroupsRequest.API_KEY,
+    OffsetFetchRequest.API_KEY,
+)
+
+_Lane = tuple[int, bool]
 
 
 class Peers:
     def __init__(self, broker: Broker) -> None:
         self._broker = broker
         self._now = broker.environment.clock.monotonic
-        self._open: dict[int, Peer] = {}
-        self._dialling: defaultdict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._silent_until: dict[int, float] = {}
+        self._open: dict[_Lane, Peer] = {}
+        self._dialling: defaultdict[_Lane, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._silent_until: dict[_Lane, float] = {}
 
     async def ask(self, node_id: int, request: Request, version: int) -> Any:
         """The response, or None if the broker is down or does not answer in time."""
-        if self._now() < self._silent_until.get(node_id, 0):
+        lane = node_id, request.API_KEY in _ABOUT_GROUPS
+        if self._now() < self._silent_until.get(lane, 0):
             return None
         try:
             async with asyncio.timeout(TIMEOUT_S):
                 if node_id == self._broker.node_id:
                     return await self._ask_itself(request, version)
-                peer = await self._peer(node_id)
+                peer = await self._peer(lane)
                 return await peer.send(request, version) if peer else None
         except (OSError, KafkaError):
             if node_id != self._broker.node_id:
-                self._silent_until[node_id] = self._now() + _SILENCE_S
-            if peer := self._open.pop(node_id, None):
+                self._silent_until[lane] = self._now() + _SILENCE_S
+            if peer := self._open.pop(lane, None):
                 peer.close()
             return None
 
@@ -58,20 +70,20 @@ class Peers:
         if not self._broker.is_serving:
             return None
         session = Session(self._broker.inter_broker_listener, "127.0.0.1", ITSELF)
-        call = Call(self._broker, version, _CLIENT_ID, session)
+        call = Call(self._broker, version, _CLIENT_ID, session, connection=-1)
         reply = APIS[request.API_KEY].serve(call, request)
         while inspect.isawaitable(reply):
             reply = await reply
         return reply
 
-    async def _peer(self, node_id: int) -> Peer | None:
-        async with self._dialling[node_id]:
-            registration = self._broker.view.image.brokers.get(node_id)
+    async def _peer(self, lane: _Lane) -> Peer | None:
+        async with self._dialling[lane]:
+            registration = self._broker.view.image.brokers.get(lane[0])
             if registration is None:
                 return None
-            peer = self._open.get(node_id)
+            peer = self._open.get(lane)
             if peer is None or not peer.is_open:
                 dialer = self._broker.dialer
                 peer = await dialer.connect(registration, _CLIENT_ID, _RESPONSE_BYTES_MAX)
-                self._open[node_id] = peer
+                self._open[lane] = peer
             return peer

@@ -10,7 +10,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from floodmark.audit import live, model, vocabulary
-from floodmark.audit.model import Finding, Purpose, Severity
+from floodmark.audit.model import Finding, Purpose
 from floodmark.audit.rules import clusters
 from floodmark.audit.rules.declaration import Rule
 from floodmark.console.health import TopicHealth, health_of
@@ -63,10 +63,6 @@ class Survey:
     def findings(self) -> list[tuple[Finding, Subjects]]:
         """Errors first, and then what applies to most topics."""
         return sorted(self._found.items(), key=lambda f: (f[0].severity, -len(f[1].topics)))
-
-    @property
-    def errors(self) -> int:
-        return sum(finding.severity is Severity.ERROR for finding in self._found)
 
     @property
     def is_synced(self) -> bool | None:

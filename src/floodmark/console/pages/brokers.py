@@ -12,6 +12,15 @@ from floodmark.runtime.tasks import Pacer
 _NEARLY_FULL = 0.9
 
 
+class Disk(NamedTuple):
+    total_bytes: int
+    free_bytes: int
+
+    @property
+    def is_nearly_full(self) -> bool:
+        return self.free_bytes < (1 - _NEARLY_FULL) * self.total_bytes
+
+
 class Row(NamedTuple):
     node_id: int
     registration: Registration | None
@@ -20,16 +29,26 @@ class Row(NamedTuple):
     leads: int
     replicas: int
     out_of_sync: int
-    #: Total and free bytes, if it told.
-    disk: tuple[int, int] | None
+    disk: Disk | None
+
+
+async def disks(visit: Visit) -> dict[int, Disk | None]:
+    """For each broker that answers, its disk if it would tell."""
+    members, request = visit.broker.view.image.members, DescribeLogDirsRequest(topics=[])
+    answers = await asyncio.gather(*(visit.lookups.peers.ask(n, request, 4) for n in members))
+    return {
+        node: next(
+            (Disk(r.total_bytes, r.usable_bytes) for r in answer.results if r.total_bytes > 0), None
+        )
+        for node, answer in zip(members, answers, strict=True)
+        if answer
+    }
 
 
 async def brokers(visit: Visit) -> Content:
     if not visit.viewer.sees_cluster():
         raise forbidden("Describe on the cluster")
-    image, peers = visit.broker.view.image, visit.lookups.peers
-    members, request = image.members, DescribeLogDirsRequest(topics=[])
-    answers = await asyncio.gather(*(peers.ask(node, request, 4) for node in members))
+    image, answers = visit.broker.view.image, await disks(visit)
 
     leads: Counter[int] = Counter()
     replicas: Counter[int] = Counter()
@@ -44,17 +63,16 @@ async def brokers(visit: Visit) -> Content:
             in_sync.update(node for node in state.isr if node in image.brokers)
 
     rows = []
-    for node, answer in zip(members, answers, strict=True):
+    for node in image.members:
         registration, behind = image.brokers.get(node), replicas[node] - in_sync[node]
-        found = [r for r in (answer.results if answer else ()) if r.total_bytes > 0]
-        disk = (found[0].total_bytes, found[0].usable_bytes) if found else None
+        disk = answers.get(node)
         if registration is None:
             status = "bad", "Down"
-        elif answer is None:
+        elif node not in answers:
             status = "unknown", "Not answering"
         elif registration.stopping:
             status = "warn", "Stopping"
-        elif disk and disk[1] < (1 - _NEARLY_FULL) * disk[0]:
+        elif disk and disk.is_nearly_full:
             status = "warn", "Disk nearly full"
         else:
             status = ("warn", "Behind") if behind else ("good", "Up")

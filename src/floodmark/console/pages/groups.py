@@ -75,7 +75,12 @@ async def groups(visit: Visit) -> Content:
         if visit.matches(name) and viewer.sees_group(name):
             names.append(name)
     committed = await lookups.committed_offsets(names)
-    ends = await lookups.high_watermarks({at: None for each in committed.values() for at in each})
+    read: Offsets = {}
+    for offsets in committed.values():
+        if pacer.is_due():
+            await pacer.rest()
+        read.update(offsets)
+    ends = await lookups.high_watermarks(read)
     rows = []
     for name in names:
         if pacer.is_due():

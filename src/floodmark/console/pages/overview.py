@@ -4,6 +4,7 @@ import heapq
 
 from floodmark.console import health
 from floodmark.console.health import Condition
+from floodmark.console.pages.brokers import disks
 from floodmark.console.pages.groups import visible_lag
 from floodmark.console.pages.visit import Content, Visit
 from floodmark.runtime.tasks import Pacer
@@ -24,16 +25,18 @@ async def overview(visit: Visit) -> Content:
         survey.topics,
         is_stale=visit.history.has_lost_the_store or not broker.membership.is_registered,
         silent=len(survey.silent),
-        errors=survey.errors,
+        findings=[finding for finding, _ in survey.findings],
         is_synced=survey.is_synced,
     )
     ailing = [topic for topic in survey.topics if topic.condition is not Condition.IN_SYNC]
     ailing.sort(key=lambda each: (each.condition, each.topic.is_internal, each.topic.name))
     topic_ids = [each.topic.topic_id for each in survey.topics if not each.topic.is_internal]
+    down = [node for node in image.members if node not in image.brokers]
     content: Content = {
         "verdict": verdict,
         "conditions": sorted(health.tally(survey.topics).items()),
         "topic_count": len(topic_ids),
+        "internal_count": len(survey.topics) - len(topic_ids),
         "ailing": ailing[:_LISTED],
         "ailing_count": len(ailing),
         "findings": survey.findings[:_FINDINGS_MAX],
@@ -42,11 +45,12 @@ async def overview(visit: Visit) -> Content:
         "rate": visit.rate(topic_ids),
         "traffic": visit.traffic(topic_ids),
         "members": None,
+        "misses_brokers": bool(down or survey.silent),
         **await _lagging(visit),
     }
     if viewer.sees_cluster():
-        down = [node for node in image.members if node not in image.brokers]
-        content |= {"members": image.members, "down": down, "silent": survey.silent}
+        full = [node for node, disk in (await disks(visit)).items() if disk and disk.is_nearly_full]
+        content |= {"members": image.members, "down": down, "silent": survey.silent, "full": full}
     return content
 
 
@@ -59,4 +63,4 @@ async def _lagging(visit: Visit) -> Content:
         if visit.viewer.sees_group(group_id):
             lags[group_id] = visible_lag(visit.viewer, each)
     worst = heapq.nlargest(_LISTED, lags.items(), key=lambda each: each[1] or 0)
-    return {"lagging": worst, "group_count": len(lags)}
+    return {"lagging": worst}
