@@ -17,7 +17,7 @@ from confluent_kafka import (
 
 from benchmarks.loads import Load
 from harness import wait_until
-from harness.clients import TIMEOUT_S, group_consumer
+from harness.clients import TIMEOUT_S, Config, group_consumer
 
 _CHUNK_RECORDS = 200
 
@@ -28,7 +28,9 @@ class Producers:
     `sent` counts those first records too. A record that fails raises at once.
     """
 
-    def __init__(self, bootstrap: str, topic: str, load: Load) -> None:
+    def __init__(
+        self, bootstrap: str, topic: str, load: Load, security: Config | None = None
+    ) -> None:
         self._topic = topic
         self._load = load
         self._payloads = load.payloads()
@@ -37,6 +39,7 @@ class Producers:
             "queue.buffering.max.messages": 0,
             "socket.nagle.disable": True,
             **load.producer_config(),
+            **(security or {}),
         }
         if load.method != "latency":
             config |= {"delivery.report.only.error": True, "on_delivery": _raise_on_error}
@@ -111,7 +114,9 @@ def _raise_on_error(error: KafkaError | None, message: Message) -> None:
         raise KafkaException(error)
 
 
-def read_back(bootstrap: str, topic: str, partitions: int, records: int) -> float:
+def read_back(
+    bootstrap: str, topic: str, partitions: int, records: int, security: Config | None = None
+) -> float:
     """Read `records` from the start of a topic, or raise. Returns the seconds that it took."""
     config = {
         "enable.auto.commit": False,
@@ -119,6 +124,7 @@ def read_back(bootstrap: str, topic: str, partitions: int, records: int) -> floa
         "fetch.wait.max.ms": 10,
         # By default the client pauses for a second whenever its queue is full.
         "fetch.queue.backoff.ms": 1,
+        **(security or {}),
     }
     with closing(group_consumer(bootstrap, "never-joined", config)) as consumer:
         consumer.list_topics(topic, TIMEOUT_S)
