@@ -140,7 +140,8 @@ class Gate(asyncio.Protocol):
                 if await self._encrypt() and self._listener.has_sasl:
                     await self._log_in()
         except TimeoutError:
-            self._broker.environment.meters.refusals["unauthenticated_time"] += 1
+            cause = f"it has not finished its handshake and login within {timeout_s:g} s"
+            self._broker.admission.report(self._session.host, "unauthenticated_time", cause)
 
     async def _encrypt(self) -> bool:
         if (tls := self._entrance.tls) is None:

@@ -172,6 +172,7 @@ def test_a_silent_connection_is_counted_and_then_closed(new_secured):
     for connection in silent:
         with connection:
             assert connection.hung_up(60)
+    assert "has not finished its handshake and login within 1.5 s" in broker.output()
 
     def is_let_in():
         try:
