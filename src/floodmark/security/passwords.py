@@ -12,7 +12,7 @@ from floodmark.metadata.model import Credential, User
 from floodmark.metadata.view import ClusterView
 from floodmark.runtime.environment import Environment
 from floodmark.security import scram
-from floodmark.security.users import ITERATIONS
+from floodmark.security.users import ITERATIONS, RESERVED_NAMES
 
 #: One thread, so that a flood of guesses takes one core at most. Guesses wait their turn.
 _THREADS = 1
@@ -39,7 +39,8 @@ class Passwords:
     def credential(self, user: str, mechanism: str | None = None) -> Credential:
         """Without a mechanism, whichever the user has."""
         decoy = self._decoy(user, mechanism)
-        return _credential_of(self._view.image.users.get(user), mechanism) or decoy
+        known = None if user in RESERVED_NAMES else self._view.image.users.get(user)
+        return _credential_of(known, mechanism) or decoy
 
     async def close(self) -> None:
         await self._workers.close()

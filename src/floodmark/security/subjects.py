@@ -8,6 +8,7 @@ import ssl
 from collections.abc import Sequence
 
 from floodmark.metadata.settings.principal_rules import Rule, apply_rules
+from floodmark.security.users import RESERVED_NAMES
 
 _KEYWORDS = {
     "2.5.4.3": "CN",
@@ -31,7 +32,10 @@ def principal_of(connection: ssl.SSLObject, rules: Sequence[Rule]) -> str | None
     if not certificate:
         return None
     subject = subject_of(certificate)
-    if name := apply_rules(rules, subject):
+    name = apply_rules(rules, subject)
+    if name in RESERVED_NAMES:
+        raise ValueError(f"the subject {subject!r} is mapped to {name}, which is a reserved name")
+    if name:
         return f"User:{name}"
     raise ValueError(f"ssl.principal.mapping.rules makes no name of the subject {subject!r}")
 

@@ -14,6 +14,8 @@ ITERATIONS = 8192
 NAME_BYTES_MAX = 255
 SALT_BYTES_MAX = 256
 USERS_MAX = 10_000
+#: ACLs give these a meaning of their own, so no login or certificate may yield them.
+RESERVED_NAMES = frozenset({"ANONYMOUS", "*"})
 _STORE_TIMEOUT_S = 10.0
 
 #: By mechanism. None removes the credential.
@@ -53,6 +55,11 @@ def accept_credential(
 def check_name(name: str) -> None:
     if not 0 < len(name.encode(errors="replace")) <= NAME_BYTES_MAX or "\0" in name:
         raise _unacceptable(f"A user's name has 1 to {NAME_BYTES_MAX} bytes, and no NUL.")
+    if name in RESERVED_NAMES:
+        raise _unacceptable(
+            f"The name {name} is reserved: in ACLs, * is everyone and ANONYMOUS is whoever has not"
+            " logged in."
+        )
 
 
 async def change_user(view: ClusterView, name: str, changes: Changes) -> None:
