@@ -84,10 +84,22 @@ async def _serve(static: StaticSettings) -> None:
             _warn_of_exposure(listener)
     if http and http_listener:
         places += f", HTTP on {http._replace(port=http_listener.port)}"
+        if not (http_listener.is_loopback or broker.requires_authentication or settings.has_acls):
+            logger.warning(
+                "The HTTP listener on %s is open beyond loopback with no authentication, so anyone"
+                " who reaches it can use /metrics and the console. See docs/security.md",
+                http,
+            )
     _stop_on_signals(broker)
 
     async def announce() -> None:
         await broker.ready.wait()
+        if any(listener.has_sasl for listener in listeners) and not broker.view.image.users:
+            logger.warning(
+                "Nobody can log in with SASL, since there are no users. Add one with `floodmark"
+                " users add NAME`, and this broker's %s",
+                "--metadata" if settings.metadata_store else f"--data-dir {data_dir}",
+            )
         gc.freeze()  # What start-up made lives on, and need not be looked at by every collection.
         gc.set_threshold(_YOUNG_OBJECTS_MAX)
         line = f"Floodmark node {broker.node_id} is ready: {places}, data in {data_dir}"

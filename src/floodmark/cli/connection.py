@@ -104,6 +104,8 @@ class Connection:
             remedy = (
                 "Check the address, and the security settings given with -X or --client-config."
             )
+        elif KafkaError._RESOLVE not in self._errors and "refused" not in cause:
+            remedy += " If it needs TLS or a login, give those settings with --client-config."
         return Failure(f"Cannot reach a broker at {self.bootstrap}: {cause.rstrip('.?')}.", remedy)
 
     def ask(self, request: Callable[..., Any], *arguments: Any) -> Any:

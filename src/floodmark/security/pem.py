@@ -33,6 +33,8 @@ class Pem(NamedTuple):
             content = read_key_file(path)
         except OSError as error:
             raise SettingError(f"Cannot read {origin}: {error.strerror}.") from None
+        if not content.strip():
+            raise SettingError(f"Cannot use {origin}: the file is empty. Copy it again.")
         with contextlib.suppress(SettingError):
             if "-----BEGIN " in (text := decode_text(content, path)):
                 return cls(origin, text)

@@ -52,6 +52,8 @@ def test_a_secured_cluster_replicates_fails_over_and_keeps_impostors_out(
 
         wait_until(lambda: values() == [b"after"] * 3 + [b"before"] * 3, TIMEOUT_S, "both commits")
 
+        assert "orders" not in floodmark("topics", "list", settings=stranger)
+
         genuine = dict(victim.settings)
         if protocols[0] == "SSL":
             victim.settings["ssl.keystore.location"] = Authority(tmp_path / "x").keystore("broker")

@@ -53,6 +53,7 @@ def load(text, **sources):
         ("inter.broker.listener.name=A\nsecurity.inter.broker.protocol=SSL", "only"),
         ("advertised.listeners=OTHER://a:1", "no other"),
         ("listener.security.protocol.map=A:TLS", "NAME:PROTOCOL"),
+        ("listener.security.protocol.map=A:SSL,a:PLAINTEXT\nlisteners=A://:1", "one protocol"),
         ("authorizer.class.name=com.example.Mine", "use standard"),
         ("super.users=User:a,User:b", "semicolons"),
     ],

@@ -121,6 +121,7 @@ def test_a_keystore_that_cannot_be_used_says_why(authority, tmp_path):
     other_key = authority.issue("other").partition(marker)[0]
     for content, cause in [
         (None, "No such file"),
+        ("\n", "the file is empty"),
         ("\xfe\xed\xfe\xed\0\0\0\2", "keytool"),
         (key, "no whole certificate"),
         (marker + certificate, "no whole private key"),
@@ -148,13 +149,27 @@ def test_only_an_open_listener_beyond_loopback_is_warned_of(secured, new_secured
         "listeners": [*listeners, "PLAINTEXT://localhost:0"],
         "ssl.client.auth": "requested",
     }
-    broker = new_secured(settings | {"metadata.store": "sqlite:///dev/null/none"})
+    settings["metadata.store"] = "sqlite:///dev/null/none"
+    broker = new_secured(settings, arguments=["--http", f"0.0.0.0:{free_port()}"])
     broker.launch()  # It warns once it has bound its ports, and then stops for want of a store.
     assert broker.wait_for_exit() == 1
     [warning] = [line for line in broker.output().splitlines() if "beyond loopback" in line]
     assert "The SSL listener" in warning
     assert "no authentication" in warning
     assert "beyond loopback" not in secured.output()
+
+
+def test_an_open_console_beyond_loopback_is_warned_of(new_secured):
+    def is_warned(host):
+        settings = {"metadata.store": "sqlite:///dev/null/none"}  # So it never serves.
+        arguments = ["--http", f"{host}:{free_port()}"]
+        broker = new_secured(settings, protocols=["PLAINTEXT"], arguments=arguments)
+        broker.launch()
+        assert broker.wait_for_exit() == 1
+        return "The HTTP listener on" in broker.output()
+
+    assert is_warned("0.0.0.0")
+    assert not is_warned("localhost")
 
 
 def test_a_broker_checks_the_host_in_anothers_certificate(secured, authority):

@@ -118,6 +118,17 @@ def test_each_users_changes_succeed_or_fail_alone(secured):
         assert [r.user for r in connection.call(asked, 0).results if not r.error_code] == ["fine"]
 
 
+def test_a_first_attempt_without_users_or_settings_is_told_what_lacks(
+    secured, new_secured, floodmark
+):
+    broker = new_secured(protocols=["SASL_PLAINTEXT"])
+    broker.data_dir.mkdir(parents=True)  # Keeps the harness from adding its users.
+    broker.start()
+    assert f"users add NAME`, and this broker's --data-dir {broker.data_dir}" in broker.output()
+    assert "there are no users" not in secured.output()
+    assert "needs TLS or a login" in floodmark("users", "list", "-b", broker.bootstrap, code=1)
+
+
 def test_a_copy_of_the_metadata_has_the_users_and_the_acls(floodmark, tmp_path):
     async def records(name, *added):
         store = SqliteStore(system_environment(), str(tmp_path / name))

@@ -20,10 +20,13 @@ _AUTHORIZERS = (
 
 
 def parse_protocol_map(text: str) -> dict[str, str]:
-    pairs = (item.upper().partition(":") for item in split_list(text))
-    protocols = {name.strip(): protocol.strip() for name, _, protocol in pairs}
-    if not all(protocol in PROTOCOLS for protocol in protocols.values()):
-        raise ValueError(f"write each as NAME:PROTOCOL, with one of {', '.join(PROTOCOLS)}")
+    protocols: dict[str, str] = {}
+    for item in split_list(text):
+        name, _, protocol = map(str.strip, item.upper().partition(":"))
+        if protocol not in PROTOCOLS:
+            raise ValueError(f"write each as NAME:PROTOCOL, with one of {', '.join(PROTOCOLS)}")
+        if protocols.setdefault(name, protocol) != protocol:
+            raise ValueError("give each listener one protocol only")
     return protocols
 
 
