@@ -110,7 +110,7 @@ def replicas_together(setup: Setup) -> Iterator[Fault]:
                 settings = [cluster.brokers[node].settings for node in replicas]
                 if len(shared := {own.text(name) for own in settings}) == 1 and None not in shared:
                     why = f"One {place} holds every replica, so its loss takes all the copies."
-                    fix = f"Put brokers in three {place}s, and spread the replicas over them."
+                    fix = f"Spread the brokers, and the replicas, over three {place}s."
                     yield Fault(topic.label, settings[0][name], why, fix)
 
 
