@@ -111,3 +111,14 @@ def test_deleted_messages_are_explained_and_a_group_that_missed_them_is_a_findin
 def test_odd_addresses_get_a_plain_answer(lone, driver, topic_name, query, status, words):
     answer = get(lone, f"/topics/{driver.create(topic_name)}/messages{query}")
     assert (answer.status, words in answer.text) == (status, True)
+
+
+def test_skew_comes_first_among_topics_and_among_many_partitions(lone, driver):
+    until_it_says(lone, "/topics", "worst first")
+    driver.create("rank-a")
+    driver.create("rank-z", 60)
+    driver.write("rank-z", *[b"x"] * 200, partition=59)
+    listed = until_it_says(lone, "/topics?q=rank-", "skewed").text
+    assert listed.index("rank-z") < listed.index("rank-a")
+    shown = get(lone, "/topics/rank-z").text
+    assert shown.index("High watermark 200") < shown.index("High watermark 0")

@@ -86,6 +86,12 @@ def test_history_is_bounded_in_time_and_in_size(points, kept):
     assert past.samples[-1].time_ms == 1999 * 5000
 
 
+def test_traffic_behind_a_silent_leader_is_counted_once_it_answers():
+    ends, grown = history.growth([10, 10, None], [12, None, 900, None])
+    assert grown == {0: 2}
+    assert history.growth(ends, [12, 15, 901, 4])[1] == {1: 5, 2: 1, 3: 4}
+
+
 def test_json_is_indented_without_changing_a_token():
     raw = '{"a":1.10,"a":12345678901234567890123,"s":"x,\\"{ ","e":[ ],"n":[1e999]}'
     shown = text.show(raw.encode(), 1000)

@@ -27,6 +27,8 @@ _BEHIND_KEPT = 200
 
 #: A group's lag in each topic, or None for a topic with a partition that could not be asked.
 Lags = tuple[tuple[str, int | None], ...]
+#: The high watermark of each of a topic's partitions, where it is known.
+Ends = list[int | None]
 
 
 class Sample(NamedTuple):
@@ -57,11 +59,13 @@ class History:
         self.samples: deque[Sample] = deque()
         #: The groups and partitions with the most lag in the last sample.
         self.behind: list[tuple[str, Position]] = []
+        #: Whether a coordinator did not answer for the last sample.
+        self.misses_groups = False
         self._broker = broker
         self._lookups = lookups
         self._points = 0
         self._sampled_at: float | None = None
-        self._ends: dict[bytes, list[int | None]] = {}
+        self._ends: dict[bytes, Ends] = {}
         self._interruptions = deque([broker.view.interruptions], maxlen=2)
 
     @property
@@ -83,7 +87,7 @@ class History:
         """Take a sample, and say how many offsets that took."""
         view, clock = self._broker.view, self._broker.environment.clock
         self._interruptions.append(view.interruptions)
-        committed = await self._lookups.committed_offsets()
+        committed, has_every_group = await self._lookups.all_committed_offsets()
         topics = list(view.image.topics.values())
         ends = await self._lookups.high_watermarks(
             (topic.name, index) for topic in topics for index in range(len(topic.assignment))
@@ -96,16 +100,19 @@ class History:
             if pacer.is_due():
                 await pacer.rest()
             new = [ends.get((topic.name, index)) for index in range(len(topic.assignment))]
-            self._ends[topic.topic_id], old = new, before.get(topic.topic_id, [])
-            if self._sampled_at is not None and new != old and (grown := _growth(old, new)):
-                records[topic.topic_id] = grown
+            old = before.get(topic.topic_id, [])
+            if self._sampled_at is not None and new != old:
+                new, grown = growth(old, new)
+                if grown:
+                    records[topic.topic_id] = grown
+            self._ends[topic.topic_id] = new
 
         lags = await self._lags(committed, ends, pacer)
         points = 1 + sum(len(grown) + 4 for grown in records.values())
         points += sum(1 + len(each) for each in lags.values())
         seconds = 0 if self._sampled_at is None else now - self._sampled_at
         totals = {topic_id: sum(grown.values()) for topic_id, grown in records.items()}
-        self._sampled_at = now
+        self._sampled_at, self.misses_groups = now, not has_every_group
         self.keep(Sample(time_ms, seconds, totals, records, lags, points))
         return len(ends) + sum(len(offsets) + 1 for offsets in committed.values())
 
@@ -150,11 +157,16 @@ class History:
         return lags
 
 
-def _growth(old: list[int | None], new: list[int | None]) -> dict[int, int]:
-    """A partition that was not there before has grown from nothing."""
-    old = old + [0] * (len(new) - len(old))
-    return {
+def growth(old: Ends, new: Ends) -> tuple[Ends, dict[int, int]]:
+    """The ends as last known, and by how much each partition has grown.
+
+    One that was not there before has grown from nothing. One whose leader is silent keeps its end,
+    so its traffic is counted late rather than never.
+    """
+    pairs = list(zip(old + [0] * (len(new) - len(old)), new, strict=False))
+    grown = {
         index: end - start
-        for index, (start, end) in enumerate(zip(old, new, strict=False))
+        for index, (start, end) in enumerate(pairs)
         if start is not None and end is not None and end > start
     }
+    return [start if end is None else end for start, end in pairs], grown

@@ -108,19 +108,20 @@ class Lookups:
                 found[group_id] = {(t, p): value.offset for t, p, value in core.offsets(group_id)}
         return found
 
-    async def committed_offsets(self, group_ids: Iterable[str] | None = None) -> dict[str, Offsets]:
-        """Those of the named groups, or of all."""
+    async def all_committed_offsets(self) -> tuple[dict[str, Offsets], bool]:
+        """Those of every group that could be asked about, and whether that is all of them."""
+        found, listing = await self.own_committed_offsets(), await self.list_groups()
+        found |= await self.committed_offsets(listing.groups.keys() - found.keys())
+        return found, listing.is_complete and found.keys() >= listing.groups.keys()
+
+    async def committed_offsets(self, group_ids: Iterable[str]) -> dict[str, Offsets]:
         found: dict[str, Offsets] = {}
-        if group_ids is None:
-            found = await self.own_committed_offsets()
-            group_ids = (await self.list_groups()).groups
         by_coordinator: defaultdict[int, list[str]] = defaultdict(list)
         pacer = Pacer(self._broker.environment.clock)
         for group_id in group_ids:
             if pacer.is_due():
                 await pacer.rest()
-            if group_id not in found:
-                by_coordinator[self.coordinator(group_id)].append(group_id)
+            by_coordinator[self.coordinator(group_id)].append(group_id)
         for part in await asyncio.gather(*(self._fetch(*each) for each in by_coordinator.items())):
             found.update(part)
         return found

@@ -63,4 +63,4 @@ async def _lagging(visit: Visit) -> Content:
         if visit.viewer.sees_group(group_id):
             lags[group_id] = visible_lag(visit.viewer, each)
     worst = heapq.nlargest(_LISTED, lags.items(), key=lambda each: each[1] or 0)
-    return {"lagging": worst}
+    return {"lagging": worst, "misses_groups": visit.history.misses_groups}

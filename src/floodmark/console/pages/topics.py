@@ -9,7 +9,7 @@ from floodmark.audit.model import Severity
 from floodmark.console import charts
 from floodmark.console.health import Condition, TopicHealth, condition_of
 from floodmark.console.lookups import Offsets, Position
-from floodmark.console.pages.visit import Content, Visit, no_such
+from floodmark.console.pages.visit import ROWS_PER_PAGE, Content, Visit, no_such
 from floodmark.metadata.model import PartitionState, Topic
 from floodmark.metadata.settings import ConfigSource
 from floodmark.runtime.tasks import Pacer
@@ -59,17 +59,19 @@ async def topics(visit: Visit) -> Content:
         found = survey.by_topic.get(name, ())
         return visit.matches(name) and (not rule or any(each.rule == rule for each in found))
 
-    def rank(health: TopicHealth) -> tuple[int, bool, bool, str]:
-        name = health.topic.name
-        return health.condition, not is_at_risk(name), health.topic.is_internal, name.lower()
+    def rank(health: TopicHealth) -> tuple[int, bool, bool, bool, str]:
+        name, is_internal = health.topic.name, health.topic.is_internal
+        return health.condition, not is_at_risk(name), name not in skewed, is_internal, name.lower()
 
-    paging = visit.page_of(sorted((h for h in survey.topics if is_wanted(h.topic.name)), key=rank))
+    wanted = [health for health in survey.topics if is_wanted(health.topic.name)]
+    skewed = await _skewed(visit, [health.topic for health in wanted])
+    paging = visit.page_of(sorted(wanted, key=rank))
     rows, pacer = [], Pacer(visit.broker.environment.clock)
     for health in paging.rows:
         if pacer.is_due():
             await pacer.rest()
         topic = health.topic
-        is_skewed = bool(_hot(topic, _recent_records(visit, topic)))
+        is_skewed = topic.name in skewed
         rate, traffic = visit.rate([topic.topic_id]), visit.traffic([topic.topic_id], _SPARK_POINTS)
         rows.append(TopicRow(health, is_at_risk(topic.name), is_skewed, rate, traffic))
     return {"paging": paging, "rows": rows, "search": visit.search, "rule": rule}
@@ -87,7 +89,9 @@ async def topic(visit: Visit) -> Content:
     hot = _hot(found, records)
     states = list(view.image.states(found))
     conditions = [condition_of(state, view.image.brokers) for state in states]
-    states.sort(key=lambda state: conditions[state.partition])
+    # What needs a look must not be on a later page.
+    pulled = hot if len(states) > ROWS_PER_PAGE else set()
+    states.sort(key=lambda state: (conditions[state.partition], state.partition not in pulled))
     paging = visit.page_of(states)
 
     # The watermarks come first, so that a replica which is in sync is never drawn short of one.
@@ -131,6 +135,17 @@ async def topic(visit: Visit) -> Content:
         "may_read": visit.viewer.reads_topic(found.name),
         "watermark_x": charts.WATERMARK_X,
     }
+
+
+async def _skewed(visit: Visit, topics: Sequence[Topic]) -> set[str]:
+    busy = set[bytes]().union(*(sample.records for sample in visit.history.recent(_SKEW_SPAN_S)))
+    names, pacer = set(), Pacer(visit.broker.environment.clock)
+    for topic in topics:
+        if pacer.is_due():
+            await pacer.rest()
+        if topic.topic_id in busy and _hot(topic, _recent_records(visit, topic)):
+            names.add(topic.name)
+    return names
 
 
 def _recent_records(visit: Visit, topic: Topic) -> Counter[int]:
