@@ -235,8 +235,8 @@ class Administration:
         if name in topics:
             raise KafkaError(ErrorCode.TOPIC_ALREADY_EXISTS, f"Topic '{name}' already exists.")
         # Kafka's rule: the two characters are the same in metric names.
-        if "." in name or "_" in name:
-            flattened = name.replace(".", "_")
+        flattened = name.replace(".", "_")
+        if flattened in self._view.image.flattened_names:
             for other in topics:
                 if len(other) == len(name) and other.replace(".", "_") == flattened:
                     reason = f"Topic '{name}' differs from topic '{other}' only in '.' and '_'."
@@ -244,7 +244,7 @@ class Administration:
 
     def _check_room(self, added: Assignment) -> None:
         image, limit = self._view.image, self._view.settings.max_broker_partitions
-        if sum(len(topic.assignment) for topic in image.topics.values()) + len(added) <= limit:
+        if image.partition_count + len(added) <= limit:
             return
         states = (state for topic in image.topics.values() for state in image.states(topic))
         held = Counter(node for state in states for node in state.replicas)

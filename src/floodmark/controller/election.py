@@ -31,7 +31,8 @@ def _with_live_leader(
 ) -> tuple[PartitionState, str]:
     # Replicas that a reassignment adds do not raise the minimum until it is over.
     min_isr = min(settings.min_insync_replicas, len(state.origin or state.replicas))
-    state = replace(state, min_isr=max(min_isr, state.min_isr))
+    if min_isr > state.min_isr:
+        state = replace(state, min_isr=min_isr)
     if state.leader_epoch < 0:
         state = replace(state, isr=state.replicas)  # Nothing is written, so all have all of it.
 

@@ -4,12 +4,12 @@ Each commit is guarded on that key, so a controller that was paused past its lea
 """
 
 import asyncio
-import itertools
 import logging
-from collections.abc import Sequence
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator, Sequence
 
 from floodmark.controller.membership import Membership
-from floodmark.controller.plan import Step, plan_deletions, plan_partitions
+from floodmark.controller.plan import STEP_GUARDS_MAX, Step, plan_deletions, plan_partitions
 from floodmark.metadata.chronicle import Chronicle
 from floodmark.metadata.model import (
     Controllership,
@@ -20,7 +20,7 @@ from floodmark.metadata.model import (
     Registration,
     Topic,
 )
-from floodmark.metadata.stores.interface import OPERATIONS_MAX, Applied
+from floodmark.metadata.stores.interface import OPERATIONS_MAX, Applied, Outcome
 from floodmark.metadata.view import ClusterView
 from floodmark.protocol.identifiers import PartitionId
 from floodmark.runtime.tasks import wait_for_event
@@ -37,7 +37,8 @@ class Controller:
         self._membership = membership
         self._woken = asyncio.Event()
         self._review_all = True
-        self._to_review: dict[PartitionId, None] = {}
+        self._deleted_topics: set[bytes] = set()
+        self._to_review: OrderedDict[PartitionId, None] = OrderedDict()
         view.listeners.append(self._note)
 
     async def run(self) -> None:
@@ -67,44 +68,66 @@ class Controller:
                 self._to_review[record.partition_id] = None
             elif isinstance(record, Topic):
                 self._review_topic(record)
-            elif isinstance(record, Registration | Controllership | Overrides | Deletion):
+            elif isinstance(record, Deletion):
+                self._deleted_topics.add(record.topic_id)
+            elif isinstance(record, Registration | Controllership | Overrides):
                 self._review_all = True
 
     def _review_topic(self, topic: Topic) -> None:
         for partition in range(len(topic.assignment)):
             self._to_review[PartitionId(topic.topic_id, partition)] = None
 
-    async def _govern(self, holder: Controllership) -> bool:
-        """Make at most one commit. Return whether there may be more to do."""
+    def _review_first(self, partition_ids: Sequence[PartitionId]) -> None:
+        for partition_id in reversed(partition_ids):
+            self._to_review[partition_id] = None
+            self._to_review.move_to_end(partition_id, last=False)
+
+    def _fill_queue(self) -> None:
         image = self._view.image
         if self._review_all:
             self._review_all = False
             self._to_review.update(dict.fromkeys(image.partitions))
             for topic in image.topics.values():
                 self._review_topic(topic)
-        chosen = list(itertools.islice(self._to_review, _PARTITIONS_PER_PASS))
-        for partition_id in chosen:
-            del self._to_review[partition_id]
-        steps = list(plan_partitions(image, chosen, self._view.topic_settings))
-        if steps:
-            # Whatever comes of the commit, these are looked at again.
-            self._to_review = {**dict.fromkeys(chosen), **self._to_review}
-        elif self._to_review:
+            # A partition that has lost its leader cannot even be read, so elections go first.
+            states = image.partitions.items()
+            self._review_first([key for key, state in states if state.leader not in image.brokers])
+        if deleted := self._deleted_topics:
+            self._to_review.update((k, None) for k in image.partitions if k.topic_id in deleted)
+            deleted.clear()
+
+    async def _govern(self, holder: Controllership) -> bool:
+        """Make at most one commit. Return whether there may be more to do."""
+        image = self._view.image
+        chosen: list[PartitionId] = []
+
+        def choose() -> Iterator[PartitionId]:
+            while self._to_review and len(chosen) < _PARTITIONS_PER_PASS:
+                chosen.append(self._to_review.popitem(last=False)[0])
+                yield chosen[-1]
+
+        self._fill_queue()
+        steps = plan_partitions(image, choose(), self._view.topic_settings)
+        if outcome := await self._commit(holder, steps):
+            if not isinstance(outcome, Applied):  # Else those that changed are in the queue again.
+                self._review_first(chosen)
+            return True
+        if self._to_review:
             await asyncio.sleep(0)
             return True
-        else:
-            steps = list(itertools.islice(plan_deletions(image), OPERATIONS_MAX))
-        if steps:
-            await self._commit(holder, steps)
-        return bool(steps)
+        return await self._commit(holder, plan_deletions(image)) is not None
 
-    async def _commit(self, holder: Controllership, steps: list[Step]) -> None:
+    async def _commit(self, holder: Controllership, steps: Iterable[Step]) -> Outcome | None:
+        """Takes no more of `steps` than one commit holds. None if there are none."""
         guards = {holder.guard(): None}
         taken = []
         for step in steps:
-            if len(guards) + len(step.guards) > OPERATIONS_MAX:
-                break
             guards.update(dict.fromkeys(step.guards))
             taken.append(step)
+            if len(guards) + STEP_GUARDS_MAX > OPERATIONS_MAX:
+                break
+        if not taken:
+            return None
+        changes = [step.change for step in taken]
         transitions = [step.transition for step in taken if step.transition]
-        await self._chronicle.commit(list(guards), [step.change for step in taken], transitions)
+        return await self._chronicle.commit(list(guards), changes, transitions)

@@ -34,6 +34,7 @@ class Membership:
     def __init__(
         self, environment: Environment, view: ClusterView, data_dir: str, identity: Identity
     ) -> None:
+        self._clock = environment.clock
         self._random = environment.random
         self._view = view
         self._data_dir = data_dir
@@ -185,7 +186,8 @@ class Membership:
 
     async def _keep_session(self) -> None:
         while True:
-            pause_s = self._ttl_s / _RENEWALS_PER_TTL
+            # From before the renewal, since on a busy loop its answer is itself slow to be read.
+            due = self._clock.monotonic() + self._ttl_s / _RENEWALS_PER_TTL
             try:
                 if self._session and not await self._session.renew():
                     logger.warning("This broker's lease ran out. It registers again")
@@ -195,8 +197,8 @@ class Membership:
                     self._view.recheck()
             except StoreUnavailable as error:
                 logger.debug("Cannot renew the lease: %s", error)
-                pause_s = RETRY_INTERVAL_S
-            await asyncio.sleep(pause_s)
+                due = self._clock.monotonic() + RETRY_INTERVAL_S
+            await asyncio.sleep(max(due - self._clock.monotonic(), 0))
 
     async def _keep_registered(self) -> None:
         view = self._view

@@ -1,5 +1,6 @@
 """Chooses the brokers for new partitions. Pure: the same inputs give the same assignment."""
 
+import functools
 from collections import Counter
 from collections.abc import Iterable
 
@@ -17,33 +18,31 @@ def place(
     #: How often a broker is next in line after a leader, so that a failover spreads its load.
     succeeding: Counter[tuple[int, int]] = Counter()
 
-    def count(replicas: tuple[int, ...]) -> None:
-        leading[replicas[0]] += 1
-        holding.update(replicas)
+    def count(replicas: tuple[int, ...], times: int = 1) -> None:
+        leading[replicas[0]] += times
+        for node in replicas:
+            holding[node] += times
         if len(replicas) > 1:
-            succeeding[replicas[0], replicas[1]] += 1
+            succeeding[replicas[0], replicas[1]] += times
+
+    @functools.cache
+    def furthest_from(nodes: frozenset[int]) -> list[int]:
+        chosen = [broker for broker in candidates if broker.node_id in nodes]
+        closeness = {b.node_id: _closeness(b, chosen) for b in candidates if b.node_id not in nodes}
+        least = min(closeness.values())
+        return [node for node in closeness if closeness[node] == least]
 
     def choose() -> tuple[int, ...]:
-        chosen = [min(candidates, key=lambda b: (leading[b.node_id], holding[b.node_id]))]
-        while len(chosen) < replication_factor:
-            follower = min(
-                (broker for broker in candidates if broker not in chosen),
-                key=lambda broker: (
-                    # Once every rack has a replica, a host without one beats an even spread.
-                    any(_share_rack(broker, other) for other in chosen),
-                    sum(broker.host == other.host for other in chosen),
-                    sum(_share_rack(broker, other) for other in chosen),
-                    holding[broker.node_id],
-                    succeeding[chosen[0].node_id, broker.node_id],
-                ),
-            )
-            chosen.append(follower)
-        leader, *followers = (broker.node_id for broker in chosen)
+        leader = min(candidates, key=lambda b: (leading[b.node_id], holding[b.node_id])).node_id
+        followers: list[int] = []
+        while len(followers) + 1 < replication_factor:
+            furthest = furthest_from(frozenset((leader, *followers)))
+            followers.append(min(furthest, key=lambda n: (holding[n], succeeding[leader, n])))
         return leader, *sorted(followers, key=lambda node: succeeding[leader, node])
 
     if len(candidates) > 1:
-        for state in image.partitions.values():
-            count(state.replicas)
+        for replicas, times in image.layouts.items():
+            count(replicas, times)
         # Start from the order of the present load, but not from its size: a new broker that took
         # every leader of a topic until it had caught up would be that topic's bottleneck.
         candidates.sort(key=lambda b: (leading[b.node_id], holding[b.node_id]))
@@ -54,6 +53,12 @@ def place(
         assignment.append(replicas := choose())
         count(replicas)
     return tuple(assignment)
+
+
+def _closeness(broker: Registration, chosen: list[Registration]) -> tuple[bool, int, int]:
+    """Once every rack has a replica, a host without one beats an even spread over the racks."""
+    in_rack = sum(_share_rack(broker, other) for other in chosen)
+    return in_rack > 0, sum(broker.host == other.host for other in chosen), in_rack
 
 
 def _share_rack(one: Registration, other: Registration) -> bool:

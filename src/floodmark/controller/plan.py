@@ -12,6 +12,9 @@ from floodmark.metadata.settings import TopicSettings
 from floodmark.metadata.stores.interface import Change, Guard
 from floodmark.protocol.identifiers import PartitionId
 
+#: The partition, its topic, and its leader's registration.
+STEP_GUARDS_MAX = 3
+
 
 class Step(NamedTuple):
     """One change, and the records on which the decision rests."""

@@ -37,6 +37,12 @@ class Image:
         self.topics_by_id: dict[bytes, Topic] = {}
         self.deletions: dict[bytes, Deletion] = {}
         self.partitions: dict[PartitionId, PartitionState] = {}
+        #: Over all topics, whether or not the controller has reached them.
+        self.partition_count = 0
+        #: How many partitions have each list of replicas.
+        self.layouts: dict[tuple[int, ...], int] = {}
+        #: How many topics have each name, if "." is read as "_".
+        self.flattened_names: dict[str, int] = {}
         self.users: dict[str, User] = {}
         self.acls: dict[str, Acl] = {}
         self._overrides: dict[int | None, Overrides] = {}
@@ -91,18 +97,16 @@ class Image:
         return self.apply(Update(snapshot.revision, entries))
 
     def _index(self, record: Record, *, present: bool) -> None:
-        def place(index: dict[K, R], key: K, value: R) -> None:
-            if present:
-                index[key] = value
-            else:
-                index.pop(key, None)
-
+        place, sign = (_put, 1) if present else (_remove, -1)
         match record:
             case PartitionState():
                 place(self.partitions, record.partition_id, record)
+                _tally(self.layouts, record.replicas, sign)
             case Topic():
                 place(self.topics, record.name, record)
                 place(self.topics_by_id, record.topic_id, record)
+                _tally(self.flattened_names, record.name.replace(".", "_"), sign)
+                self.partition_count += sign * len(record.assignment)
             case Deletion():
                 place(self.deletions, record.topic_id, record)
             case Registration():
@@ -121,3 +125,18 @@ class Image:
                 self.controller = record if present else None
             case ProducerIds():
                 self.producer_ids = record if present else ProducerIds()
+
+
+def _put(index: dict[K, R], key: K, value: R) -> None:
+    index[key] = value
+
+
+def _remove(index: dict[K, R], key: K, value: R) -> None:
+    index.pop(key, None)
+
+
+def _tally(counts: dict[K, int], key: K, change: int) -> None:
+    if count := counts.get(key, 0) + change:
+        counts[key] = count
+    else:
+        del counts[key]

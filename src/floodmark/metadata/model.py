@@ -5,6 +5,7 @@ has not been stored has revision 0, which guards on the key being absent.
 """
 
 import dataclasses
+import functools
 import hashlib
 import json
 from collections.abc import Mapping
@@ -20,6 +21,13 @@ OFFSETS_TOPIC = "__consumer_offsets"
 TRANSACTIONS_TOPIC = "__transaction_state"
 INTERNAL_TOPICS = (OFFSETS_TOPIC, TRANSACTIONS_TOPIC)
 
+_to_json = json.JSONEncoder(default=id_to_text, separators=(",", ":"), check_circular=False).encode
+
+
+@functools.cache
+def _stored_fields(kind: type) -> tuple[str, ...]:
+    return tuple(each.name for each in dataclasses.fields(kind) if each.compare)
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Record:
@@ -33,8 +41,8 @@ class Record:
         return Guard(self.key, self.revision)
 
     def put(self, session_id: int = 0) -> Change:
-        content = {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.compare}
-        value = json.dumps(content, default=id_to_text, separators=(",", ":"))
+        kind: type = type(self)
+        value = _to_json({name: getattr(self, name) for name in _stored_fields(kind)})
         return Change(self.key, value.encode(), session_id)
 
     def delete(self) -> Change:
@@ -277,15 +285,21 @@ def parse(key: str, value: bytes, revision: int) -> Record | None:
     if kind is None:
         return None
     known = kind.__dataclass_fields__
-    content = {name: _frozen(item) for name, item in json.loads(value).items() if name in known}
+    content: dict[str, Any] = {
+        name: _frozen(item) if type(item) is list else item
+        for name, item in json.loads(value.decode()).items()
+        if name in known
+    }
     if "topic_id" in content:
         content["topic_id"] = id_from_text(content["topic_id"])
-    if "reports" in content:
+    if content.get("reports"):
         content["reports"] = tuple(LogReport(*report) for report in content["reports"])
     if "credentials" in content:
         content["credentials"] = tuple(Credential(*each) for each in content["credentials"])
     return kind(**content, revision=revision)
 
 
-def _frozen(item: Any) -> Any:
-    return tuple(map(_frozen, item)) if isinstance(item, list) else item
+def _frozen(items: list[Any]) -> tuple[Any, ...]:
+    if list in map(type, items):
+        return tuple(_frozen(item) if type(item) is list else item for item in items)
+    return tuple(items)

@@ -18,8 +18,8 @@ from floodmark.replication.replica import Replica
 from floodmark.runtime.tasks import wait_for_event
 from floodmark.storage.storage import Storage
 
-#: Leaves room for guards on the registrations.
-_BATCH_MAX = OPERATIONS_MAX // 2
+#: How many replicas are looked at before the loop gets on with other work.
+_REVIEWS_MAX = 4 * OPERATIONS_MAX
 
 
 class Proposals:
@@ -40,11 +40,13 @@ class Proposals:
             while self._to_review:
                 if batch := self._take_batch():
                     await self._commit(batch)
+                elif self._to_review:
+                    await asyncio.sleep(0)
 
     def _take_batch(self) -> dict[Replica, Proposal]:
         batch: dict[Replica, Proposal] = {}
         guarded: set[int] = set()
-        for replica in list(itertools.islice(self._to_review, _BATCH_MAX)):
+        for replica in list(itertools.islice(self._to_review, _REVIEWS_MAX)):
             if proposal := self._proposal(replica):
                 guarded.update(broker.node_id for broker in proposal.brokers)
                 if batch and len(batch) + len(guarded) >= OPERATIONS_MAX:

@@ -105,11 +105,14 @@ class Replicas:
 
     def is_settled(self, topic: Topic) -> bool:
         """Whether every partition has a leader, and this broker has taken up its own replicas."""
-        return all(
-            state.leader != NO_LEADER
-            and (self.node_id not in state.replicas or state.partition_id in self.local)
-            for state in self._view.image.states(topic)
-        )
+        # From the end, which is taken up last, so that most answers cost one look-up.
+        for partition in reversed(range(len(topic.assignment))):
+            state = self._view.image.partitions.get(key := PartitionId(topic.topic_id, partition))
+            if state is None or state.leader == NO_LEADER:
+                return False
+            if self.node_id in state.replicas and key not in self.local:
+                return False
+        return True
 
     def role_changed(self, replica: Replica) -> None:
         for listener in self.leadership_listeners:
@@ -122,16 +125,28 @@ class Replicas:
 
     def _note(self, changed: Sequence[Record]) -> None:
         affected: dict[PartitionId, None] = {}
-        if any(isinstance(record, Overrides | Registration | Deletion) for record in changed):
-            affected = dict.fromkeys(self.local)
-            self._has_deletions.set()
+        deleted: set[bytes] = set()
+        have_brokers_changed = False
         for record in changed:
             if isinstance(record, PartitionState):
                 affected[record.partition_id] = None
             elif isinstance(record, Topic):
                 for partition in range(len(record.assignment)):
                     affected[PartitionId(record.topic_id, partition)] = None
+            elif isinstance(record, Deletion):
+                deleted.add(record.topic_id)
+            elif isinstance(record, Registration):
+                have_brokers_changed = True
+            elif isinstance(record, Overrides):
+                affected.update(dict.fromkeys(self.local))
+        if deleted:
+            # First, since a new topic may have taken the name.
+            self._reconcile([key for key in self.local if key.topic_id in deleted])
+            self._has_deletions.set()
         self._reconcile(affected)
+        if have_brokers_changed:
+            for replica in self.local.values():
+                self.review(replica)
         for topic_id in [
             key for key in self.past_traffic if key not in self._view.image.topics_by_id
         ]:
