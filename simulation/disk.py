@@ -38,6 +38,16 @@ class _Inode:
         self.cached[number] = page
         self.dirty.setdefault(number, []).append(page)
 
+    def sync(self) -> None:
+        self.stored |= {number: versions[-1] for number, versions in self.dirty.items()}
+        self.dirty, self.sizes = {}, self.sizes[-1:]
+
+    def fail_sync(self, random: Random) -> None:
+        self.stored |= {
+            n: versions[-1] for n, versions in self.dirty.items() if random.random() < 0.3
+        }
+        self.dirty = {}
+
     def survivor(self, random: Random | None) -> "_Inode":
         """A copy: after a loss of power, or with None as it is now."""
         copy = _Inode()
@@ -74,6 +84,14 @@ class _Directory:
     def change(self, names: dict[str, "_Inode | _Directory | None"]) -> None:
         _apply(self.cached, names)
         self.changes.append(names)
+
+    def sync(self) -> None:
+        self.stored, self.changes = dict(self.cached), []
+
+    def walk(self) -> Iterator["_Inode | _Directory"]:
+        yield self
+        for node in self.cached.values():
+            yield from node.walk() if isinstance(node, _Directory) else (node,)
 
     def survivor(self, random: Random | None) -> "_Directory":
         copies: dict[int, _Inode | _Directory] = {}
@@ -169,19 +187,36 @@ class FakeFile:
 
     def sync(self) -> None:
         self._disk.step("sync", self._path)
-        inode = self._inode
-        fails = self._disk.fails_sync(self._path)
-        for number, versions in inode.dirty.items():
-            if not fails or self._disk.random.random() < 0.3:
-                inode.stored[number] = versions[-1]
-        inode.dirty = {}
-        if fails:
+        if self._disk.fails_sync(self._path):
+            self._inode.fail_sync(self._disk.random)
             raise SyncError(errno.EIO, os.strerror(errno.EIO), self._path)
-        inode.sizes = inode.sizes[-1:]
+        self._inode.sync()
 
     def close(self) -> None:
         if self._disk.locks.get(self._path) is self:
             del self._disk.locks[self._path]
+
+
+class FakeFilesystem:
+    """It ends at the directory that it was opened with."""
+
+    def __init__(self, disk: "FakeDisk", path: str, top: _Directory) -> None:
+        self._disk = disk
+        self._path = path
+        self._top = top
+
+    def sync(self) -> None:
+        self._disk.step("sync_filesystem", self._path)
+        if self._disk.fails_sync(self._path):
+            for node in self._top.walk():
+                if isinstance(node, _Inode):
+                    node.fail_sync(self._disk.random)
+            raise SyncError(errno.EIO, os.strerror(errno.EIO), self._path)
+        for node in self._top.walk():
+            node.sync()
+
+    def close(self) -> None:
+        pass
 
 
 class FakeDisk:
@@ -268,7 +303,10 @@ class FakeDisk:
         self.step("sync_directory", path)
         if self.fails_sync(path):
             raise SyncError(errno.EIO, os.strerror(errno.EIO), path)
-        directory.stored, directory.changes = dict(directory.cached), []
+        directory.sync()
+
+    def open_filesystem(self, path: str) -> FakeFilesystem:
+        return FakeFilesystem(self, path, self._directory(path))
 
     def rename(self, source: str, target: str) -> None:
         (parent, old), (other, new) = posixpath.split(source), posixpath.split(target)

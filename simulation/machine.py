@@ -96,6 +96,8 @@ class Machine:
             self.disk, world.random, clock=self.clock, latency=self.latency, network=interface
         )
         storage = StorageOptions(DATA_DIR, self.node_id, _JOURNAL_BYTES, _CHECKPOINT_INTERVAL_MS)
+        if self.node_id % 2 == 0:  # These sync as a broker with thousands of partitions does.
+            storage = storage._replace(many_logs=1)
         store = world.store.client(self.name)
         options = BrokerOptions(self._settings, storage, lambda: store, replication_factor=3)
         self.broker = _WatchedBroker(environment, options, interface.listen(self.name, PORT))

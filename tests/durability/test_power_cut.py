@@ -149,3 +149,20 @@ def test_strict_loses_nothing_acknowledged(disk, start_broker):
 def test_relaxed_loses_acknowledged_records(disk, start_broker):
     records, _ = losses_in_a_power_cut(start_broker, disk, {"durability": "relaxed"})
     assert records > 0
+
+
+@pytest.mark.parametrize("is_killed", [False, True], ids=["at a stop", "in a recovery"])
+def test_one_sync_of_the_filesystem_saves_hundreds_of_partitions(disk, start_broker, is_killed):
+    broker, partitions = start_broker({}, data_dir=disk.path / "data"), 200
+    create_topic(broker.bootstrap, TOPIC, partitions)
+    written = {partition: random.randbytes(100) for partition in range(partitions)}
+    produce(broker.bootstrap, TOPIC, [{"partition": p, "value": v} for p, v in written.items()])
+    # Either way the journal is given up, and only the segments hold the records.
+    if is_killed:
+        broker.kill()
+        broker.start().kill()
+    else:
+        assert broker.stop() == 0
+    disk.cut_power()
+    found = read_all(broker.start().bootstrap, TOPIC, partitions)
+    assert {message.partition(): message.value() for message in found} == written

@@ -49,6 +49,9 @@ def segment_path(name, base_offset=0, extension=".log"):
 class Rig:
     """One life of a broker's storage. Logs go by their topic's name."""
 
+    #: Set it to 1, and checkpoints and recoveries sync the filesystem in place of each file.
+    many_logs = 128
+
     def __init__(self, disk=None, *, seed=0, policy=POLICY, journal_bytes=JOURNAL_BYTES):
         self.random = Random(seed)
         self.disk = disk or FakeDisk(Random(seed))
@@ -65,7 +68,7 @@ class Rig:
         environment = fake_environment(
             self.disk, self.random, clock=self.clock, latency=self.latency
         )
-        options = StorageOptions(DATA_DIR, 1, self.journal_bytes)
+        options = StorageOptions(DATA_DIR, 1, self.journal_bytes, many_logs=self.many_logs)
         self.storage = await open_storage(environment, options, self.failures.append)
         self.logs = {log.record.topic_name: log for log in self.storage.logs.values()}
         for log in self.logs.values():

@@ -39,6 +39,13 @@ class File(Protocol):
     def close(self) -> None: ...
 
 
+class Filesystem(Protocol):
+    def sync(self) -> None:
+        """Sync every file and directory. It fails if any write has failed since it was opened."""
+
+    def close(self) -> None: ...
+
+
 class Disk(Protocol):
     def open(self, path: str, *, create: bool = False) -> File: ...
 
@@ -56,6 +63,9 @@ class Disk(Protocol):
     def remove_directory(self, path: str) -> None: ...
 
     def sync_directory(self, path: str) -> None: ...
+
+    def open_filesystem(self, path: str) -> Filesystem | None:
+        """The one that holds this directory, or None if it cannot be synced as a whole."""
 
     def rename(self, source: str, target: str) -> None: ...
 

@@ -6,7 +6,8 @@ import os
 import sys
 from collections.abc import Sequence
 
-from floodmark.runtime.disk import Bytes, SyncError
+from floodmark.runtime.disk import Bytes, Filesystem, SyncError
+from floodmark.runtime.os_filesystem import open_filesystem
 
 _ZEROS_BYTES = 1 << 20
 
@@ -130,6 +131,9 @@ class OsDisk:
             raise SyncError(error.errno, error.strerror, path) from None
         finally:
             os.close(descriptor)
+
+    def open_filesystem(self, path: str) -> Filesystem | None:
+        return open_filesystem(path)
 
     def rename(self, source: str, target: str) -> None:
         os.replace(source, target)

@@ -2,10 +2,13 @@
 
 import asyncio
 
+from floodmark.runtime.disk import Filesystem
 from floodmark.runtime.environment import Environment
 from floodmark.runtime.tasks import TaskScope, wait_for_event
 from floodmark.storage import checkpoint
 from floodmark.storage.commits import Commits
+from floodmark.storage.log import Log
+from floodmark.storage.wide_sync import WideSync
 
 #: How much of a segment a start after a crash may have to scan, besides what the journal holds.
 SUMMARY_INTERVAL_BYTES = 8 << 20
@@ -19,10 +22,18 @@ class Checkpointer:
     """One is taken when the journal is half full, when a segment is sealed, and at intervals."""
 
     def __init__(
-        self, environment: Environment, data_dir: str, commits: Commits, interval_ms: int
+        self,
+        environment: Environment,
+        data_dir: str,
+        commits: Commits,
+        interval_ms: int,
+        filesystem: Filesystem | None,
+        many_logs: int,
     ) -> None:
         self._environment = environment
         self._data_dir = data_dir
+        self._many_logs = many_logs
+        self._filesystem = filesystem
         self._commits = commits
         self._interval_s = interval_ms / 1000
         self._lanes = _LANES
@@ -39,9 +50,20 @@ class Checkpointer:
             # The mark comes first: every append journaled before it is in a log that is dirty now.
             mark = commits.journal.mark
             captured = checkpoint.capture(commits.ledger, mark, clean=clean)
-            await self._sync_dirty(0 if summarize_all else SUMMARY_INTERVAL_BYTES)
+            logs, commits.dirty = list(commits.dirty), {}
+            for log in logs:
+                log.is_dirty = False
+            wide = self._choose_wide_sync(logs)
+            sync = wide.run if wide else self._sync_each
+            await sync(logs, 0 if summarize_all else SUMMARY_INTERVAL_BYTES)
             await commits.run(lambda: checkpoint.write(disk, self._data_dir, captured))
             commits.journal.release(mark)
+            if wide:
+                await wide.summarize()
+            for log in logs:
+                last = log.segments[-1]
+                if last.summarized_size < last.size and not log.record.deleted:
+                    commits.note_dirty(log)
 
     async def finish(self) -> None:
         """Take the last one, which tells the next start that there is nothing to recover."""
@@ -65,11 +87,14 @@ class Checkpointer:
                 commits.has_rolled = False
                 await self.take(summarize_all=is_due)
 
-    async def _sync_dirty(self, summarize_from_bytes: int) -> None:
+    def _choose_wide_sync(self, logs: list[Log]) -> WideSync | None:
+        unsynced = sum(log.segments[-1].synced_size < log.segments[-1].size for log in logs)
+        if self._filesystem is None or unsynced < self._many_logs:
+            return None
+        return WideSync(self._environment, self._commits, self._filesystem)
+
+    async def _sync_each(self, logs: list[Log], summarize_from_bytes: int) -> None:
         commits = self._commits
-        logs, commits.dirty = list(commits.dirty), {}
-        for log in logs:
-            log.is_dirty = False
         jobs = (logs[start : start + _LOGS_PER_JOB] for start in range(0, len(logs), _LOGS_PER_JOB))
 
         async def lane() -> None:
@@ -77,7 +102,3 @@ class Checkpointer:
                 await commits.sync(job, summarize_from_bytes)
 
         await asyncio.gather(*(commits.tasks.spawn(lane()) for _ in range(self._lanes)))
-        for log in logs:
-            last = log.segments[-1]
-            if last.summarized_size < last.size and not log.record.deleted:
-                commits.note_dirty(log)

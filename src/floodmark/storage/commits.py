@@ -6,7 +6,6 @@ moves when a journal round is synced, and at no other time.
 """
 
 import asyncio
-import contextlib
 import logging
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -20,7 +19,7 @@ from floodmark.storage.journal import Journal
 from floodmark.storage.ledger import Entry, Kind, Ledger
 from floodmark.storage.log import Log
 from floodmark.storage.space import SpaceReserve
-from floodmark.storage.syncing import LogSync
+from floodmark.storage.syncing import LogSync, locking_files
 
 logger = logging.getLogger(__name__)
 
@@ -80,6 +79,11 @@ class Commits:
         self.dirty: dict[Log, None] = {}
         self._direct: dict[Log, _DirectSync] = {}
         self._timers: dict[Log, asyncio.TimerHandle] = {}
+
+    @property
+    def is_syncing(self) -> bool:
+        """Whether appends wait for a thread."""
+        return self.journal.is_busy or bool(self._direct)
 
     def commit(self, log: Log, entry: Entry) -> None:
         """Make the log durable up to the end of the append that `entry` describes."""
@@ -148,21 +152,22 @@ class Commits:
 
     async def sync(self, logs: Sequence[Log], summarize_from_bytes: int | None = None) -> None:
         """Sync the logs' own files. One sync of a log at a time, so that no failure is missed."""
-        async with contextlib.AsyncExitStack() as locks:
-            for log in sorted(logs, key=lambda log: log.record.number):
-                await locks.enter_async_context(log.file_lock)
+        async with locking_files(logs):
             planned = (LogSync(log, summarize_from_bytes=summarize_from_bytes) for log in logs)
             syncs = [sync for sync in planned if sync.is_needed and not sync.log.record.deleted]
             if syncs:
                 for took_s in await self.run(lambda: self._run_syncs(syncs)):
                     self._meters.segment_sync_seconds.observe(took_s)
             for sync in syncs:
-                sync.finish()
-                log = sync.log
-                is_current = sync.generation == log.generation and not log.is_frozen
-                if is_current and sync.end_offset > log.committed_to:
-                    log.committed_to = sync.end_offset
-                    self.add(Entry(Kind.SYNCED, log.record.number, sync.end_offset))
+                self.count(sync)
+
+    def count(self, sync: LogSync) -> None:
+        """What it covers has been synced."""
+        sync.finish()
+        log = sync.log
+        if sync.is_current and sync.end_offset > log.committed_to:
+            log.committed_to = sync.end_offset
+            self.add(Entry(Kind.SYNCED, log.record.number, sync.end_offset))
 
     async def close(self) -> None:
         self.journal.halt()

@@ -23,7 +23,9 @@ def directory_name(topic_name: str, log: PartitionId, is_taken: Callable[[str], 
     return name
 
 
-def describe(disk: Disk, directory: str, topic_id: bytes, epochs_text: str) -> None:
+def describe(
+    disk: Disk, directory: str, topic_id: bytes, epochs_text: str, *, sync: bool = True
+) -> None:
     """Write the files that Kafka keeps. The ledger is the authority for both."""
     for name, text in (
         (TOPIC_ID_FILE, f"version: 0\ntopic_id: {id_to_text(topic_id)}\n"),
@@ -31,7 +33,9 @@ def describe(disk: Disk, directory: str, topic_id: bytes, epochs_text: str) -> N
     ):
         if read_file(disk, f"{directory}/{name}") != text.encode():
             # The topic id is written once, and is what a repair goes by if the ledger is lost.
-            write_file(disk, f"{directory}/{name}", text.encode(), sync=name == TOPIC_ID_FILE)
+            write_file(
+                disk, f"{directory}/{name}", text.encode(), sync=sync and name == TOPIC_ID_FILE
+            )
 
 
 def identify(disk: Disk, data_dir: str, name: str) -> tuple[str, PartitionId] | None:

@@ -89,6 +89,8 @@ class Log:
         self.is_dirty = False
         #: Counts the files made, and how many of them a sync of the directory has covered.
         self.files_made = self.files_synced = 0
+        #: What this process last wrote to, or found in, the directory's file of epochs.
+        self.described_epochs = ""
         self._committer = committer
         self._is_relaxing = False
         self.adopt(content)

@@ -34,11 +34,15 @@ def recover_log(
     now_ms: int,
     *,
     clean: bool = False,
+    sync: bool = True,
     rewrite_from: int | None = None,
 ) -> LogContent:
-    """`rewrite_from` is the offset from which the page cache may hold what the disk does not."""
+    """`rewrite_from` is the offset from which the page cache may hold what the disk does not.
+
+    Without `sync`, the caller must sync the filesystem before it relies on the log.
+    """
     finish_swaps(disk, directory)
-    return _Recovery(disk, directory, record, now_ms, rewrite_from).run(clean)
+    return _Recovery(disk, directory, record, now_ms, rewrite_from).run(clean, sync)
 
 
 def producers_before(disk: Disk, directory: str, first_segment: int) -> ProducerStates:
@@ -95,7 +99,7 @@ class _Recovery:
         self._stopped: Damage | None = None
         self._reached_limit = False
 
-    def run(self, clean: bool) -> LogContent:
+    def run(self, clean: bool, sync: bool) -> LogContent:
         first = self._record.first_segment
         self._load_earlier_producers(first)
         loaded: list[Segment] = []
@@ -124,7 +128,7 @@ class _Recovery:
             found = self._stopped or Damage(last.end_offset, name, last.size, problem)
             damage = min(found, damage or found)
         if damage is None:
-            self._settle(last, clean)
+            self._settle(last, clean, sync)
         self._epochs.truncate(last.end_offset)
         return LogContent(loaded, self._decoded_producers(), self._aborted, self._epochs, damage)
 
@@ -204,7 +208,7 @@ class _Recovery:
             problem = f"the leader epoch is {epoch}, not {expected}"
             raise DamageFound(Damage(offset, name, segment.size, problem))
 
-    def _settle(self, last: Segment, clean: bool) -> None:
+    def _settle(self, last: Segment, clean: bool, sync: bool) -> None:
         """Cut off what was not loaded, and sync the rest."""
         disk = self._disk
         if self._stopped and self._record.truncating_to is None:
@@ -222,11 +226,12 @@ class _Recovery:
             if segment.size:
                 with contextlib.closing(disk.open(segment.path)) as file:
                     file.truncate(segment.size)
-                    file.sync()
+                    if sync:
+                        file.sync()
                 segment.synced_size = segment.size
         if any(base < self._record.first_segment and kind != SUMMARY for base, kind in self._files):
             remove_segments_before(disk, self._directory, self._record.first_segment)
-        if (
+        if sync and (
             self._unsynced
             or doomed
             or self._stale_summaries

@@ -108,6 +108,9 @@ class OverlayDisk:
     def sync_directory(self, path: str) -> None:
         pass
 
+    def open_filesystem(self, path: str) -> None:
+        return None
+
     def rename(self, source: str, target: str) -> None:
         self._origins[target] = self._origins.get(source, source)
         self._files[target] = self._files.get(source, _Changes())

@@ -7,7 +7,7 @@ import contextlib
 import logging
 from dataclasses import dataclass, field
 
-from floodmark.runtime.disk import Disk, File, sync_file
+from floodmark.runtime.disk import Disk, File, Filesystem, sync_file
 from floodmark.storage import checkpoint, layout, rounds, segment
 from floodmark.storage.checkpoint import JournalMark, beyond_recovery
 from floodmark.storage.directory import CHECKPOINT_FILE, JOURNAL_FILE, read_identity
@@ -29,8 +29,13 @@ class Redo:
     doubtful_end: int | None = None
 
 
-def recover(disk: Disk, data_dir: str, now_ms: int) -> tuple[Ledger, dict[int, LogContent]]:
-    """Afterwards the logs are synced, and the ledger describes them without the journal."""
+def recover(
+    disk: Disk, data_dir: str, now_ms: int, filesystem: Filesystem | None = None, many_logs: int = 0
+) -> tuple[Ledger, dict[int, LogContent]]:
+    """Afterwards the logs are synced, and the ledger describes them without the journal.
+
+    If there are `many_logs`, one sync of `filesystem` at the end takes the place of their own.
+    """
     found = checkpoint.read(disk, data_dir)
     if found is None:
         identity = read_identity(disk, data_dir)
@@ -39,6 +44,8 @@ def recover(disk: Disk, data_dir: str, now_ms: int) -> tuple[Ledger, dict[int, L
         return Ledger(), {}
     ledger, mark, clean = found
     redos = {} if clean else replay(disk, data_dir, ledger, mark)
+    if len(ledger.records) < many_logs:
+        filesystem = None
     contents = {}
     for number, record in list(ledger.records.items()):
         if record.deleted:
@@ -48,7 +55,11 @@ def recover(disk: Disk, data_dir: str, now_ms: int) -> tuple[Ledger, dict[int, L
         record.suspect |= record.relaxed and not clean
         record.relaxed = False
         redo = redos.get(number, Redo())
-        contents[number] = restore_log(disk, data_dir, record, redo, now_ms, clean=clean)
+        contents[number] = restore_log(
+            disk, data_dir, record, redo, now_ms, clean=clean, sync=filesystem is None
+        )
+    if filesystem:
+        filesystem.sync()
     disk.sync_directory(data_dir)
     return ledger, contents
 
@@ -111,13 +122,23 @@ def replay(
 
 
 def restore_log(
-    disk: Disk, data_dir: str, record: LogRecord, redo: Redo, now_ms: int, *, clean: bool = False
+    disk: Disk,
+    data_dir: str,
+    record: LogRecord,
+    redo: Redo,
+    now_ms: int,
+    *,
+    clean: bool = False,
+    sync: bool = True,
 ) -> LogContent:
     """Write the journal's appends into the log's files, load it, and update its record."""
     directory = f"{data_dir}/{record.directory_name}"
-    _write_appends(disk, directory, [e for e in redo.appends if e.segment >= record.first_segment])
+    appends = [entry for entry in redo.appends if entry.segment >= record.first_segment]
+    _write_appends(disk, directory, appends, sync=sync)
     rewrite_from = 0 if redo.unreadable else None
-    content = recover_log(disk, directory, record, now_ms, clean=clean, rewrite_from=rewrite_from)
+    content = recover_log(
+        disk, directory, record, now_ms, clean=clean, sync=sync, rewrite_from=rewrite_from
+    )
     end_offset = content.segments[-1].end_offset
     if content.damage:
         record.damage, record.suspect = content.damage, True
@@ -152,7 +173,7 @@ def _apply(ledger: Ledger, entry: Entry, redo: Redo, *, is_damaged: bool, is_fin
     ledger.apply(entry)
 
 
-def _write_appends(disk: Disk, directory: str, appends: list[Entry]) -> None:
+def _write_appends(disk: Disk, directory: str, appends: list[Entry], *, sync: bool) -> None:
     by_segment: dict[int, list[Entry]] = {}
     for entry in appends:
         by_segment.setdefault(entry.segment, []).append(entry)
@@ -162,8 +183,9 @@ def _write_appends(disk: Disk, directory: str, appends: list[Entry]) -> None:
         with contextlib.closing(disk.open(path, create=True)) as file:
             for entry in entries:
                 file.write(entry.position, entry.payload)
-            file.sync()
-    if appends:
+            if sync:
+                file.sync()
+    if appends and sync:
         disk.sync_directory(directory)
 
 

@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from typing import Any, NamedTuple
 
 from floodmark.protocol.identifiers import PartitionId, id_to_text, new_id
-from floodmark.runtime.disk import File
+from floodmark.runtime.disk import File, Filesystem
 from floodmark.runtime.environment import Environment
 from floodmark.runtime.tasks import TaskScope
 from floodmark.storage import directory, layout, recovery
@@ -35,10 +35,13 @@ class StorageOptions(NamedTuple):
     node_id: int
     journal_bytes: int
     checkpoint_interval_ms: int = 60_000
+    #: From this many logs on, a checkpoint or a recovery syncs their filesystem and not each file.
+    many_logs: int = 128
 
 
 class _Opened(NamedTuple):
     lock: File
+    filesystem: Filesystem | None
     identity: Identity
     ledger: Ledger
     contents: dict[int, LogContent]
@@ -65,16 +68,19 @@ async def open_storage(
 
     def recover() -> _Opened:
         space.give_up()  # Recovery must be able to write, even on a disk that was full.
-        ledger, contents = recovery.recover(disk, data_dir, environment.clock.wall_ms())
+        now_ms = environment.clock.wall_ms()
+        ledger, contents = recovery.recover(disk, data_dir, now_ms, filesystem, options.many_logs)
         journal_file = recovery.begin_journal(disk, data_dir, ledger, mark)
         space.check()
-        return _Opened(lock, identity, ledger, contents, journal_file, mark, space)
+        return _Opened(lock, filesystem, identity, ledger, contents, journal_file, mark, space)
 
     worker = environment.workers("recovery", 1)
     with contextlib.ExitStack() as on_error:
         try:
             lock, identity = await worker.run(lambda: directory.claim(disk, data_dir, fresh))
             on_error.callback(lock.close)
+            if filesystem := disk.open_filesystem(data_dir):
+                on_error.callback(filesystem.close)
             if admit:
                 space.give_up_if_needed()  # The embedded store is on this disk too.
                 await admit(identity)
@@ -96,6 +102,7 @@ class Storage:
         self._environment = environment
         self._disk = environment.disk
         self._lock = opened.lock
+        self._filesystem = opened.filesystem
         self.data_dir = options.data_dir
         self.identity = opened.identity
         self.logs: dict[PartitionId, Log] = {}
@@ -119,7 +126,12 @@ class Storage:
             elif any(s.summarized_size < s.size or s.final_producers for s in log.segments):
                 commits.note_dirty(log)
         self._checkpointer = Checkpointer(
-            environment, options.data_dir, commits, options.checkpoint_interval_ms
+            environment,
+            options.data_dir,
+            commits,
+            options.checkpoint_interval_ms,
+            opened.filesystem,
+            options.many_logs,
         )
         self._watch = TaskScope(commits.fail)
         self._watch.spawn(self._keep_checking_space())
@@ -127,6 +139,10 @@ class Storage:
     @property
     def is_full(self) -> bool:
         return self._commits.space.is_full
+
+    @property
+    def is_syncing(self) -> bool:
+        return self._commits.is_syncing
 
     async def set_identity(self, identity: Identity) -> None:
         await self._commits.run(
@@ -210,6 +226,8 @@ class Storage:
         await self._checkpointer.tasks.close()
         await self._commits.close()
         await self.reads.workers.close()
+        if self._filesystem:
+            self._filesystem.close()
         self._lock.close()
 
     async def _operate(self, operation: Coroutine[Any, Any, None]) -> None:

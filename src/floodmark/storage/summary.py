@@ -49,7 +49,8 @@ class SummaryDraft:
 
     def __init__(self, segment: Segment, producers: bytes, aborted: AbortedTransactions) -> None:
         assert segment.index is not None
-        self._segment = segment
+        self.segment = segment
+        self._found = segment.summarized_size, segment.final_producers
         self._index = segment.index
         self._counts = len(segment.index.offsets), len(segment.index.timestamps)
         self._summary = Summary(
@@ -66,14 +67,23 @@ class SummaryDraft:
             producers,
         )
 
+    @property
+    def is_outdated(self) -> bool:
+        """Whether the segment has since been sealed, or another draft of it has been saved."""
+        return self._found != (self.segment.summarized_size, self.segment.final_producers)
+
     def save(self, disk: Disk) -> None:
         """Blocks. Only one draft of a segment may be saved at a time."""
-        segment, summary = self._segment, self._summary
+        segment, summary = self.segment, self._summary
         offset_count, offset_crc, time_count, time_crc = summary.saved_entries
         offsets = self._index.encode_offsets(offset_count, self._counts[0])
         times = self._index.encode_times(time_count, self._counts[1])
-        _extend(disk, segment.path_of(OFFSET_INDEX), offset_count * _OFFSET_ENTRY_BYTES, offsets)
-        _extend(disk, segment.path_of(TIME_INDEX), time_count * _TIME_ENTRY_BYTES, times)
+        for extension, position, entries in (
+            (OFFSET_INDEX, offset_count * _OFFSET_ENTRY_BYTES, offsets),
+            (TIME_INDEX, time_count * _TIME_ENTRY_BYTES, times),
+        ):
+            if entries or not segment.summarized_size:
+                _extend(disk, segment.path_of(extension), position, entries)
         saved = (
             self._counts[0],
             crc32c(offsets, offset_crc),

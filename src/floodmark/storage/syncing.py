@@ -1,6 +1,8 @@
 """One sync of a log's own files: planned on the event loop, run on a thread, then accounted for."""
 
+import contextlib
 import posixpath
+from collections.abc import AsyncIterator, Sequence
 
 from floodmark.runtime.disk import Disk, is_shortage, sync_file
 from floodmark.storage import layout
@@ -9,8 +11,21 @@ from floodmark.storage.segment import Segment
 from floodmark.storage.summary import SummaryDraft
 
 
+@contextlib.asynccontextmanager
+async def locking_files(logs: Sequence[Log]) -> AsyncIterator[None]:
+    held = []
+    try:
+        for log in sorted(logs, key=lambda log: log.record.number):
+            await log.file_lock.acquire()
+            held.append(log.file_lock)
+        yield
+    finally:
+        for lock in reversed(held):
+            lock.release()
+
+
 class LogSync:
-    """Covers exactly what the log held when this was made. Make it while holding `file_lock`."""
+    """Covers exactly what the log held when this was made. Its blocking steps need `file_lock`."""
 
     def __init__(self, log: Log, *, summarize_from_bytes: int | None) -> None:
         self.log = log
@@ -19,7 +34,7 @@ class LogSync:
         self._files_made = log.files_made
         self._has_new_files = log.files_made != log.files_synced
         self._unsynced: list[tuple[Segment, int]] = []
-        self._drafts: list[tuple[Segment, SummaryDraft]] = []
+        self._drafts: list[SummaryDraft] = []
         self._summarized: list[Segment] = []
         last = log.segments[-1]
         for segment in reversed(log.segments):
@@ -28,29 +43,46 @@ class LogSync:
             elif segment is not last and summarize_from_bytes is None:
                 break
             if summarize_from_bytes is not None and segment.final_producers is not None:
-                draft = SummaryDraft(segment, segment.final_producers, log.aborted)
-                self._drafts.append((segment, draft))
+                self._drafts.append(SummaryDraft(segment, segment.final_producers, log.aborted))
         unsummarized = last.size - last.summarized_size
         if summarize_from_bytes is not None and unsummarized >= max(summarize_from_bytes, 1):
-            self._drafts.insert(0, (last, SummaryDraft(last, log.producers.encode(), log.aborted)))
-        self._sealed = log.segments[-1].base_offset
+            self._drafts.insert(0, SummaryDraft(last, log.producers.encode(), log.aborted))
+        self._sealed = last.base_offset
         self._epochs_text = log.epochs.to_text() if self._drafts or self._has_new_files else ""
 
     @property
     def is_needed(self) -> bool:
         return bool(self._unsynced or self._drafts)
 
+    @property
+    def has_description(self) -> bool:
+        return self._epochs_text not in ("", self.log.described_epochs)
+
+    @property
+    def has_summaries(self) -> bool:
+        return bool(self._drafts)
+
+    @property
+    def is_current(self) -> bool:
+        """Whether the log has been neither cut nor deleted since."""
+        return self.generation == self.log.generation and not self.log.is_frozen
+
+    @property
+    def is_overtaken(self) -> bool:
+        """Whether a segment that it would summarize has since been removed, or has a summary."""
+        return any(
+            self.log.segment_at(draft.segment.base_offset) is not draft.segment or draft.is_outdated
+            for draft in self._drafts
+        )
+
     def run(self, disk: Disk) -> None:
         directory = self.log.directory
         for segment, _ in reversed(self._unsynced):
             sync_file(disk, segment.path)
         try:
-            if self._epochs_text:
-                topic_id = self.log.record.partition_id.topic_id
-                layout.describe(disk, directory, topic_id, self._epochs_text)
-            for segment, draft in reversed(self._drafts):
-                draft.save(disk)
-                self._summarized.append(segment)
+            if self.has_description:
+                self.describe(disk)
+            self.summarize(disk)
         except OSError as error:
             if not is_shortage(error):  # These files are only hints, so they can wait for room.
                 raise
@@ -58,10 +90,23 @@ class LogSync:
             disk.sync_directory(directory)
             disk.sync_directory(posixpath.dirname(directory))
 
+    def describe(self, disk: Disk, *, sync: bool = True) -> None:
+        log, topic_id = self.log, self.log.record.partition_id.topic_id
+        layout.describe(disk, log.directory, topic_id, self._epochs_text, sync=sync)
+        log.described_epochs = self._epochs_text
+
+    def summarize(self, disk: Disk) -> None:
+        for draft in reversed(self._drafts):
+            draft.save(disk)
+            self._summarized.append(draft.segment)
+
     def finish(self) -> None:
         for segment, size in self._unsynced:
-            segment.synced_size = size
+            segment.synced_size = max(segment.synced_size, size)
+        self.log.files_synced = max(self.log.files_synced, self._files_made)
+        self.finish_summaries()
+
+    def finish_summaries(self) -> None:
         for segment in self._summarized:
             if segment.base_offset < self._sealed:
                 segment.final_producers = None
-        self.log.files_synced = self._files_made

@@ -203,6 +203,9 @@ class LossyDisk(OsDisk):
         if Path(path).is_relative_to(self._root):
             self._undo.sync(os.stat(path).st_ino, lambda: sync(path))
 
+    def open_filesystem(self, path: str) -> None:
+        return None  # The record goes by the syncs of single files.
+
     def rename(self, source: str, target: str) -> None:
         with self._undo.lock:
             self._save_file_name(source)

@@ -1,0 +1,60 @@
+"""Syncs a whole filesystem with one call, where that proves as much as a sync of each file."""
+
+import importlib.util
+import os
+import re
+import sys
+
+from floodmark.runtime.disk import SyncError
+
+#: Before this, `syncfs` kept some of its failures to itself.
+_LINUX_MIN = (5, 17)
+#: Others, such as those behind FUSE, may return from `syncfs` having done nothing.
+_TRUSTED_TYPES = ("ext4", "xfs")
+_MOUNTS_PATH = "/proc/self/mountinfo"
+
+
+class OsFilesystem:
+    """It stays open, as Linux tells a descriptor of every write that has failed in its lifetime."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_CLOEXEC)
+
+    def sync(self) -> None:
+        import ctypes  # Slow to import, and most brokers never come here.
+
+        if ctypes.CDLL(None, use_errno=True).syncfs(self._descriptor):
+            number = ctypes.get_errno()
+            raise SyncError(number, os.strerror(number), self._path)
+        try:
+            # Without a journal, ext4 writes its last blocks after it has flushed the drive's cache.
+            os.fsync(self._descriptor)
+        except OSError as error:
+            raise SyncError(error.errno, error.strerror, self._path) from None
+
+    def close(self) -> None:
+        descriptor, self._descriptor = self._descriptor, -1
+        if descriptor >= 0:
+            os.close(descriptor)
+
+
+def open_filesystem(path: str) -> OsFilesystem | None:
+    if sys.platform != "linux" or importlib.util.find_spec("_ctypes") is None:
+        return None
+    try:
+        with open(_MOUNTS_PATH, errors="replace") as file:
+            mounts = file.read()
+    except OSError:
+        return None
+    is_usable = is_trusted(os.uname().release, mounts, os.stat(path).st_dev)
+    return OsFilesystem(path) if is_usable else None
+
+
+def is_trusted(release: str, mounts: str, device: int) -> bool:
+    """`release` is the kernel's, and `mounts` the text of a `mountinfo` file."""
+    if tuple(map(int, re.findall(r"[0-9]+", release)[:2])) < _LINUX_MIN:
+        return False
+    numbers = f"{os.major(device)}:{os.minor(device)}"
+    mount = re.search(rf"^\S+ \S+ {numbers} .* - (\S+) ", mounts, re.MULTILINE)
+    return mount is not None and mount[1] in _TRUSTED_TYPES

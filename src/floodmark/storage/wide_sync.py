@@ -1,0 +1,63 @@
+"""Syncs many logs with one sync of their filesystem, where each would need up to four of its own.
+
+No log is locked while the disk works, so their own syncs, cuts and deletions go on meanwhile. Each
+later step therefore asks again whether its plan still holds.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+
+from floodmark.runtime.disk import Disk, Filesystem
+from floodmark.runtime.environment import Environment
+from floodmark.runtime.tasks import Pacer
+from floodmark.storage.commits import Commits
+from floodmark.storage.log import Log
+from floodmark.storage.syncing import LogSync, locking_files
+
+_LOGS_PER_JOB = 16
+
+
+class WideSync:
+    def __init__(self, environment: Environment, commits: Commits, filesystem: Filesystem) -> None:
+        self._environment = environment
+        self._commits = commits
+        self._filesystem = filesystem
+        self._syncs: list[LogSync] = []
+
+    async def run(self, logs: Sequence[Log], summarize_from_bytes: int) -> None:
+        """Afterwards, whatever was written to any log before this call is durable."""
+        commits, pacer = self._commits, Pacer(self._environment.clock)
+        for log in logs:
+            if pacer.is_due():
+                await pacer.rest()
+            if log.is_frozen:
+                continue  # One that is being cut has its new generation, but still its old end.
+            if (sync := LogSync(log, summarize_from_bytes=summarize_from_bytes)).is_needed:
+                self._syncs.append(sync)
+        describing = [sync for sync in self._syncs if sync.has_description]
+        await self._write_hints(describing, functools.partial(LogSync.describe, sync=False))
+        await commits.run(self._filesystem.sync)
+        for sync in self._syncs:
+            if pacer.is_due():
+                await pacer.rest()
+            commits.count(sync)
+
+    async def summarize(self) -> None:
+        """After `run`, since a summary vouches for its segment."""
+        summarizing = [sync for sync in self._syncs if sync.has_summaries]
+        await self._write_hints(summarizing, LogSync.summarize)
+
+    async def _write_hints(
+        self, syncs: Sequence[LogSync], write: Callable[[LogSync, Disk], None]
+    ) -> None:
+        def write_each(some: Sequence[LogSync]) -> None:
+            for sync in some:
+                write(sync, self._environment.disk)
+
+        for start in range(0, len(syncs), _LOGS_PER_JOB):
+            job = syncs[start : start + _LOGS_PER_JOB]
+            async with locking_files([sync.log for sync in job]):
+                job = [sync for sync in job if sync.is_current and not sync.is_overtaken]
+                await self._commits.try_once(functools.partial(write_each, job))
+                for sync in job:
+                    sync.finish_summaries()
