@@ -1,0 +1,124 @@
+"""What 10,000 partitions cost one broker, beside Kafka: to create, to hold, to stop and to start.
+
+Each system makes its partitions once. Before every stop and every kill, each gets a new batch.
+"""
+
+import os
+import statistics
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import psutil
+
+from benchmarks import wire_traffic
+from benchmarks.loads import FLOODMARK, KAFKA, MEMORY, Sample, Target
+from benchmarks.restarts import (
+    CLEAN_START,
+    CLEAN_STOP,
+    UNCLEAN_START,
+    limited_floodmark,
+    time_start,
+    time_stop,
+)
+from benchmarks.study import Measure, Setup, Study
+from floodmark.protocol.messages.metadata import MetadataRequest
+from harness import BrokerProcess, KafkaProcess
+from harness.java import START_SCRIPT_FLAGS
+
+PARTITIONS = 10_000
+OPEN_FILES = 1024
+#: Long enough for one of everything that Floodmark does more often than every five minutes.
+IDLE_S = 60
+
+CREATION = "s to create"
+IDLE_CPU = "% of a core when idle"
+METADATA = "ms for all metadata"
+
+_SETTLING_S = 3
+_METADATA_REQUESTS = 9
+_RECORDS_PER_BATCH = 1
+
+
+class Subject:
+    def __init__(self, broker: BrokerProcess) -> None:
+        self.broker = broker
+        start = time.perf_counter()
+        self._partitions = wire_traffic.create_partitions(broker, PARTITIONS)
+        wire_traffic.wait_until_served(broker, self._partitions)
+        #: The figures that are taken once, until the first run reports them.
+        self.once: Sample = {CREATION: time.perf_counter() - start}
+        self._write()
+        time_stop(broker)
+        time_start(broker, self._partitions)
+
+    def measure(self) -> Sample:
+        broker = self.broker
+        sample, self.once = self.once, {}
+        self._write()
+        sample[METADATA] = statistics.median(self._metadata_ms())
+        sample[MEMORY] = psutil.Process(broker.pid).memory_info().rss / 1e6
+        broker.kill()
+        sample[UNCLEAN_START] = time_start(broker, self._partitions)
+        self._write()
+        sample[CLEAN_STOP] = time_stop(broker)
+        sample[CLEAN_START] = time_start(broker, self._partitions)
+        return sample
+
+    def cpu_so_far_s(self) -> float:
+        times = psutil.Process(self.broker.pid).cpu_times()
+        return float(times.user + times.system)
+
+    def _write(self) -> None:
+        os.sync()
+        wire_traffic.write_to_each(self.broker, self._partitions, _RECORDS_PER_BATCH)
+
+    def _metadata_ms(self) -> Iterator[float]:
+        """Until the reply has arrived. Decoding it is the client's cost."""
+        with wire_traffic.connect(self.broker) as connection:
+            for _ in range(_METADATA_REQUESTS):
+                start = time.perf_counter()
+                connection.send(MetadataRequest(topics=None), 12)
+                connection.has_reply(wire_traffic.PATIENCE_S)
+                yield (time.perf_counter() - start) * 1000
+                listed = sum(len(topic.partitions) for topic in connection.receive().topics)
+                if listed != PARTITIONS:
+                    raise RuntimeError(f"{self.broker.kind} lists {listed} partitions")
+
+
+def _new_broker(setup: Setup, system: str) -> BrokerProcess:
+    directory = setup.directory / system
+    if system == FLOODMARK:
+        return limited_floodmark(directory, setup.floodmark_settings, OPEN_FILES)
+    return KafkaProcess(directory, jvm_flags=("-Xmx1G", "-Xms1G", *START_SCRIPT_FLAGS))
+
+
+@contextmanager
+def prepare(setup: Setup) -> Iterator[Measure]:
+    with ExitStack() as brokers:
+        subjects = {
+            system: Subject(brokers.enter_context(_new_broker(setup, system)))
+            for system in setup.cases
+        }
+        time.sleep(_SETTLING_S)
+        before = {subject: subject.cpu_so_far_s() for subject in subjects.values()}
+        time.sleep(IDLE_S)
+        for subject, cpu_s in before.items():
+            subject.once[IDLE_CPU] = (subject.cpu_so_far_s() - cpu_s) / IDLE_S * 100
+        yield lambda system: subjects[system].measure()
+
+
+STUDIES = (
+    Study(
+        "idle-partitions",
+        (FLOODMARK, KAFKA),
+        (CLEAN_START, UNCLEAN_START, CLEAN_STOP, CREATION, IDLE_CPU, MEMORY, METADATA),
+        (
+            Target(IDLE_CPU, None, 2),
+            Target(MEMORY, None, 300),
+            Target(CLEAN_START, KAFKA, 1),
+            Target(UNCLEAN_START, KAFKA, 1),
+        ),
+        prepare,
+    ),
+)
