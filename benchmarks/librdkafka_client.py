@@ -87,6 +87,8 @@ class Producers:
         start = time.perf_counter()
         for index in range(int(seconds * per_second)):
             planned = start + index / per_second
+            while planned - time.perf_counter() > 0.0012:
+                producer.poll(0.001)  # Or a slow pace would be slow to see acknowledgements.
             if (early := planned - time.perf_counter()) > 0:
                 time.sleep(early)
             producer.produce(
