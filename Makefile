@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: run test lint kafka test-kafka conformance audit-proofs simulate soak loss-table payments example bench bench-throttle bench-compaction bench-worker bench-outbox bench-inbox messages clean
+.PHONY: run test lint kafka test-kafka conformance audit-proofs simulate fuzz pressure soak loss-table payments example bench bench-throttle bench-compaction bench-worker bench-outbox bench-inbox messages clean
 
 run: $(READY)  ## Start a broker. Pass flags with ARGS="...".
 	$(BIN)/floodmark serve $(ARGS)
@@ -30,6 +30,14 @@ audit-proofs: $(READY)  ## Make the harm of each audit rule happen, also where i
 
 simulate: $(READY)  ## Run a cluster under faults on virtual time: ARGS="--seeds 10000".
 	$(BIN)/python -m simulation $(ARGS)
+
+fuzz: .venv/.fuzz-ready  ## Fuzz the request decoder, the batch parser and recovery, 10 minutes each.
+	$(BIN)/python -m fuzz requests $(ARGS)
+	$(BIN)/python -m fuzz batches $(ARGS)
+	$(BIN)/python -m fuzz recovery $(ARGS)
+
+pressure: $(READY)  ## Set a crowd of heavy clients on a broker under a memory cap.
+	$(BIN)/python -m soak.pressure $(ARGS)
 
 soak: $(READY)  ## Run `verify` for 20 minutes under partitions and power cuts. Needs root and etcd.
 	$(BIN)/python -m soak.cluster $(ARGS)
@@ -66,11 +74,15 @@ messages: $(READY)  ## Generate the protocol's message classes.
 	$(BIN)/python -m tools.generate_messages
 
 clean:
-	rm -rf .venv .kafka .conformance dist
+	rm -rf .venv .kafka .conformance .fuzz dist
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+.venv/.fuzz-ready: $(READY)
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[fuzz]'
 	touch $@
 
 .kafka/.ready: tools/kafka/pom.xml

@@ -1,5 +1,8 @@
 """The fuzz targets still run, without atheris, and still notice a fault."""
 
+import importlib
+import struct
+from pathlib import Path
 from random import Random
 
 import pytest
@@ -11,6 +14,8 @@ from floodmark.protocol.messages.fetch import FetchRequest
 from floodmark.server import registry
 from floodmark.storage import scanning
 from fuzz import batches, recovery, requests
+
+FAILURES = Path(requests.__file__).with_name("failures")
 
 
 def run(target, changes):
@@ -27,6 +32,17 @@ def run(target, changes):
 @pytest.mark.parametrize(("target", "changes"), [(requests, 10), (batches, 100), (recovery, 1)])
 def test_target_accepts_what_the_broker_does(target, changes):
     run(target, changes)
+
+
+@pytest.mark.parametrize("path", sorted(FAILURES.glob("*/*")), ids=lambda path: path.name)
+def test_input_that_once_failed_passes(path):
+    importlib.import_module(f"fuzz.{path.parent.name}").check(path.read_bytes())
+
+
+def test_kept_input_fails_without_its_fix(monkeypatch):
+    monkeypatch.setattr(framing, "CLIENT_ID_BYTES_MAX", 2**15)
+    with pytest.raises(struct.error):
+        requests.check((FAILURES / "requests/client-id-that-triples-when-decoded").read_bytes())
 
 
 def test_request_target_covers_every_api():
