@@ -39,9 +39,12 @@ class NormalClient(threading.Thread):
             self._producer.poll(0)
             self.round_trips_s.append(time.monotonic() - began)
 
-    def stop(self) -> None:
+    def finish(self) -> None:
         """Waits for the message that is under way, unless there is a problem."""
         self._stopping.set()
         self.join()
+
+    def stop(self) -> None:
+        self.finish()
         self._producer.purge()
         self._consumer.close()

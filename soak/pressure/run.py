@@ -16,6 +16,11 @@ from typing import NamedTuple
 
 from floodmark.protocol import batches
 from floodmark.protocol.messages.create_topics import CreatableTopic, CreateTopicsRequest
+from floodmark.protocol.messages.list_offsets import (
+    ListOffsetsPartition,
+    ListOffsetsRequest,
+    ListOffsetsTopic,
+)
 from floodmark.testing.broker_process import Settings
 from floodmark.testing.wire import Connection
 from harness import wait_until
@@ -39,6 +44,8 @@ class Plan(NamedTuple):
     expanded_mib: int = 60
     #: How often each request holds the three batches that expand.
     repeats: int = 10
+    #: The broker closes the deaf and the stalled, so as many new ones come at this interval.
+    wave_s: float = 10
     #: How long the normal client waits for one message.
     patience_s: float = 30
 
@@ -48,6 +55,8 @@ class Outcome:
     problems: list[str] = field(default_factory=list)
     peak_mib: int = 0
     answering: int = 0
+    waves: int = 0
+    expanded: int = 0
     round_trips_s: list[float] = field(default_factory=list)
     log: str = ""
 
@@ -58,6 +67,8 @@ class Outcome:
             f" {plan.stalled_producers} requests of {plan.stalled_mib} MiB that never end and"
             f" {plan.expanding_producers} producers of batches that expand, for {plan.seconds} s",
             f"peak resident memory: {self.peak_mib} MiB, under a cap of {plan.cap_mib} MiB",
+            f"waves of consumers that never read and requests that never end: {self.waves}",
+            f"batches that expand, checked and appended: {self.expanded}",
             f"idle connections that still answer: {self.answering}",
             f"normal client: {len(self.round_trips_s)} round trips,"
             f" median {statistics.median(trips_s):.2f} s, longest {max(trips_s):.2f} s",
@@ -85,11 +96,15 @@ def run(directory: Path, plan: Plan, settings: Settings) -> Outcome:
                 plan.expanding_producers, plan.expanded_mib * MIB, plan.repeats
             )
             before = len(client.round_trips_s)
-            crowd.add_deaf_consumers(plan.deaf_consumers)
-            crowd.add_stalled_producers(plan.stalled_producers, plan.stalled_mib * MIB)
-            end = time.monotonic() + plan.seconds
+            began = time.monotonic()
+            end = began + plan.seconds
             # However slow the machine, the client must get some work done beside the crowd.
             while time.monotonic() < end or len(client.round_trips_s) < before + 5:
+                wave_at = began + outcome.waves * plan.wave_s
+                if wave_at < end and wave_at <= time.monotonic():
+                    outcome.waves += 1
+                    crowd.add_deaf_consumers(plan.deaf_consumers)
+                    crowd.add_stalled_producers(plan.stalled_producers, plan.stalled_mib * MIB)
                 crowd.send_more()
                 outcome.peak_mib = _peak_mib(broker.pid)
                 if "MemoryError" in broker.output():
@@ -97,8 +112,11 @@ def run(directory: Path, plan: Plan, settings: Settings) -> Outcome:
                 if client.problem:
                     break
                 time.sleep(0.01)
+            client.finish()  # The message that is under way may be the slowest of all.
             outcome.answering = crowd.count_answering()
             outcome.round_trips_s = client.round_trips_s[before:]
+            outcome.peak_mib = _peak_mib(broker.pid)
+            outcome.expanded = _end_offset(broker.bootstrap, TARGET)
         except (OSError, MemoryError) as error:
             is_memory = isinstance(error, MemoryError) or "MemoryError" in broker.output()
             client.problem = "the broker ran out of memory" if is_memory else f"it died: {error}"
@@ -121,6 +139,14 @@ def _stock(bootstrap: str, size_mib: int) -> None:
             (answer,) = wire.call(producing(STOCKED, batches.build([record])), 12).responses
             if code := answer.partition_responses[0].error_code:
                 raise RuntimeError(f"The broker refused a batch with error {code}.")
+
+
+def _end_offset(bootstrap: str, topic: str) -> int:
+    latest = ListOffsetsTopic(topic, [ListOffsetsPartition(0, timestamp=-1)])
+    with Connection(bootstrap) as wire:
+        (answer,) = wire.call(ListOffsetsRequest(-1, topics=[latest]), 7).topics
+    offset: int = answer.partitions[0].offset
+    return offset
 
 
 def _peak_mib(pid: int) -> int:
