@@ -8,7 +8,8 @@ import pytest
 
 from floodmark.runtime.disk import SyncError, read_file
 from floodmark.runtime.os_filesystem import is_trusted
-from floodmark.storage import layout
+from floodmark.storage import checkpoint, layout
+from floodmark.storage.checkpoint import JournalMark
 from floodmark.storage.commits import Commits
 from floodmark.storage.errors import DirectoryError
 from floodmark.storage.summary import read_summary
@@ -79,6 +80,20 @@ async def test_few_logs_and_other_filesystems_are_synced_file_by_file(monkeypatc
         await rig.stop_and_start()
         assert counts["sync"] > count and not counts["sync_filesystem"]
         monkeypatch.setattr(type(rig.disk), "open_filesystem", lambda disk, path: None)
+
+
+@simulated
+async def test_checkpoint_holds_the_ledger_as_it_was_when_captured():
+    rig = await written_to(70)
+    ledger = rig.storage._commits.ledger
+    before = [record.to_json() for record in ledger.records.values()]
+    captured = checkpoint.capture(ledger, JournalMark(1, 2, 3), clean=False)
+    await rig.write("t69", new_epoch=True)
+    await rig.delete("t3")
+    checkpoint.write(rig.disk, DATA_DIR, captured)
+    stored, mark, is_clean = checkpoint.read(rig.disk, DATA_DIR)
+    assert [record.to_json() for record in stored.records.values()] == before
+    assert (stored.next_number, mark, is_clean) == (71, JournalMark(1, 2, 3), False)
 
 
 @simulated

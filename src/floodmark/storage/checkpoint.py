@@ -4,7 +4,9 @@ It holds two copies, so that one flipped bit does not cost the whole data direct
 """
 
 import json
-from dataclasses import dataclass
+import operator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, fields
 from typing import Any
 
 from floodmark.runtime.disk import Disk, read_file, replace_file
@@ -12,6 +14,10 @@ from floodmark.storage import envelope
 from floodmark.storage.directory import CHECKPOINT_FILE
 from floodmark.storage.errors import DirectoryError
 from floodmark.storage.ledger import Ledger, LogRecord
+
+_LOGS_PER_PIECE = 32
+_to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+_values_of = operator.attrgetter(*(field.name for field in fields(LogRecord)))
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,17 +30,25 @@ class JournalMark:
     position: int
 
 
-def capture(ledger: Ledger, mark: JournalMark, *, clean: bool) -> dict[str, Any]:
-    return {
-        "clean": clean,
-        "journal": [mark.salt, mark.capacity, mark.position],
-        "next_number": ledger.next_number,
-        "logs": [record.to_json() for record in ledger.records.values()],
-    }
+def capture(ledger: Ledger, mark: JournalMark, *, clean: bool) -> Iterator[bytes]:
+    """The ledger as it is now. Its JSON is made piece by piece, and the ledger may move on."""
+    records = [LogRecord(*_values_of(record)) for record in ledger.records.values()]
+    for record in records:
+        record.epochs = record.epochs.copy()  # No other field is changed in place.
+    journal = [mark.salt, mark.capacity, mark.position]
+    return _encode({"clean": clean, "journal": journal, "next_number": ledger.next_number}, records)
 
 
-def write(disk: Disk, data_dir: str, captured: dict[str, Any]) -> None:
-    copy = envelope.wrap(json.dumps(captured, separators=(",", ":")).encode())
+def _encode(heading: dict[str, Any], records: list[LogRecord]) -> Iterator[bytes]:
+    yield _to_json(heading | {"logs": []}).removesuffix("]}").encode()
+    for start in range(0, len(records), _LOGS_PER_PIECE):
+        some = [record.to_json() for record in records[start : start + _LOGS_PER_PIECE]]
+        yield (("," if start else "") + _to_json(some)[1:-1]).encode()
+    yield b"]}"
+
+
+def write(disk: Disk, data_dir: str, captured: Iterable[bytes]) -> None:
+    copy = envelope.wrap(b"".join(captured))
     replace_file(disk, f"{data_dir}/{CHECKPOINT_FILE}", copy + copy)
 
 

@@ -4,7 +4,7 @@ import asyncio
 
 from floodmark.runtime.disk import Filesystem
 from floodmark.runtime.environment import Environment
-from floodmark.runtime.tasks import TaskScope, wait_for_event
+from floodmark.runtime.tasks import Pacer, TaskScope, wait_for_event
 from floodmark.storage import checkpoint
 from floodmark.storage.commits import Commits
 from floodmark.storage.log import Log
@@ -56,7 +56,13 @@ class Checkpointer:
             wide = self._choose_wide_sync(logs)
             sync = wide.run if wide else self._sync_each
             await sync(logs, 0 if summarize_all else SUMMARY_INTERVAL_BYTES)
-            await commits.run(lambda: checkpoint.write(disk, self._data_dir, captured))
+            # Not on a thread, which would keep the loop waiting for the interpreter's lock.
+            pieces, pacer = [], Pacer(self._environment.clock)
+            for piece in captured:
+                pieces.append(piece)
+                if pacer.is_due():
+                    await pacer.rest()
+            await commits.run(lambda: checkpoint.write(disk, self._data_dir, pieces))
             commits.journal.release(mark)
             if wide:
                 await wide.summarize()

@@ -23,7 +23,9 @@ class LeaderEpochs:
         return list(zip(self._epochs, self._starts, strict=True))
 
     def copy(self) -> "LeaderEpochs":
-        return LeaderEpochs(self.entries())
+        copy = LeaderEpochs()
+        copy._epochs, copy._starts, copy.last = self._epochs[:], self._starts[:], self.last
+        return copy
 
     def begin(self, epoch: int, start_offset: int) -> None:
         self.truncate(start_offset)
