@@ -26,6 +26,8 @@ logger = logging.getLogger("floodmark")
 
 #: Above what the requests in flight hold, so that they are freed before a collection sees them.
 _YOUNG_OBJECTS_MAX = 20_000
+#: A start makes about 50 objects for each partition, and next to no garbage.
+_YOUNG_OBJECTS_MAX_AT_START = 2_000_000
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _STOP_TIMEOUT_S = 60
 
@@ -46,6 +48,7 @@ def _run(static: StaticSettings) -> None:
     for notice in static.notices:
         logger.warning("%s", notice)
     system.raise_file_limit()
+    gc.set_threshold(_YOUNG_OBJECTS_MAX_AT_START)
     try:
         system.run(_serve(static))
     except (DirectoryError, MembershipError) as error:

@@ -33,6 +33,7 @@ logger = logging.getLogger(__name__)
 AUTO_CREATE_WAIT_MS = 2000
 
 _TOPIC_IDS_SINCE = 12
+_NO_ERROR = int(ErrorCode.NONE)
 
 
 def handle(call: Call, request: MetadataRequest) -> Reply:
@@ -102,9 +103,9 @@ def _respond(
 
 
 def _by_name(call: Call, names: list[str]) -> list[MetadataResponseTopic]:
-    topics = call.broker.view.image.topics
+    topics, reachable = call.broker.view.image.topics, _reachable(call)
     return [
-        _describe(call, topics[name])
+        _describe(call, topics[name], reachable)
         if name in topics
         else MetadataResponseTopic(
             cluster_facts.missing_topic_error(name), name, is_internal=name in INTERNAL_TOPICS
@@ -115,13 +116,25 @@ def _by_name(call: Call, names: list[str]) -> list[MetadataResponseTopic]:
 
 def _by_id(call: Call, topic_id: bytes) -> MetadataResponseTopic:
     if topic := call.broker.view.image.topics_by_id.get(topic_id):
-        return _describe(call, topic)
+        return _describe(call, topic, _reachable(call))
     return MetadataResponseTopic(ErrorCode.UNKNOWN_TOPIC_ID, None, topic_id)
 
 
-def _describe(call: Call, topic: Topic) -> MetadataResponseTopic:
+def _reachable(call: Call) -> set[int]:
+    brokers = cluster_facts.live_brokers(call.broker.view.image, call.session.listener)
+    return {broker.node_id for broker in brokers}
+
+
+def _describe(call: Call, topic: Topic, reachable: set[int]) -> MetadataResponseTopic:
     image = call.broker.view.image
-    partitions = [_describe_partition(call, state) for state in image.states(topic)]
+    partitions = [
+        MetadataResponsePartition(
+            _NO_ERROR, state.partition, state.leader, state.leader_epoch, state.replicas, state.isr
+        )
+        if state.leader in reachable and reachable.issuperset(state.replicas)
+        else _describe_partition(call, state)
+        for state in image.states(topic)
+    ]
     return MetadataResponseTopic(
         ErrorCode.NONE, topic.name, topic.topic_id, topic.is_internal, partitions
     )
