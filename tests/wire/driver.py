@@ -74,8 +74,8 @@ def new_topic(name, partitions=1, replicas=1, settings=None, assignment=()):
 
 
 class Driver(Connection):
-    def __init__(self, bootstrap):
-        super().__init__(bootstrap)
+    def __init__(self, bootstrap, client_id="wire"):
+        super().__init__(bootstrap, client_id=client_id)
         self.topic_ids = {}
 
     def create_topics(self, *topics, version=7, **fields):

@@ -8,6 +8,7 @@ import ipaddress
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 import click
@@ -21,12 +22,17 @@ from confluent_kafka.admin import (  # type: ignore[attr-defined]
     ResourceType,
 )
 
+from floodmark.cli import direct
 from floodmark.cli.connection import REQUEST_TIMEOUT_S, Connection
 from floodmark.cli.failures import BadInput, Failure, explain
 from floodmark.cli.options import Name, cluster_command
 from floodmark.cli.terminal import counted, note, print_json, print_table
+from floodmark.protocol.messages.describe_acls import AclDescription, DescribeAclsRequest
+from floodmark.security import acls as model
+from floodmark.security.acls import CLUSTER_NAME, AclFilter
 
-_CLUSTER_NAME = "kafka-cluster"
+_DESCRIBE_VERSION = 1
+_DESCRIBE_TIMEOUT_S = 4
 _ON_GROUPS = ("all", "read", "delete", "describe", "describe-configs", "alter-configs")
 #: What can be done to each kind of resource. An ACL for anything else would do nothing.
 _OPERATIONS = {
@@ -60,11 +66,15 @@ class Entry(NamedTuple):
     host: str
 
     @classmethod
-    def of(cls, acl: Any) -> "Entry":
-        kind = "cluster" if acl.restype == ResourceType.BROKER else _word(acl.restype)
-        action = _word(acl.permission_type), _word(acl.operation)
+    def of(cls, kind: int, name: str, pattern: int, acl: AclDescription) -> "Entry":
         return cls(
-            acl.principal, *action, kind, acl.name, _word(acl.resource_pattern_type), acl.host
+            acl.principal,
+            _word(model.Permission, acl.permission_type),
+            _word(model.Operation, acl.operation),
+            _word(model.ResourceType, kind),
+            name,
+            _word(model.PatternType, pattern),
+            acl.host,
         )
 
     def fields(self) -> tuple[Any, ...]:
@@ -76,8 +86,10 @@ class Entry(NamedTuple):
         )
 
 
-def _word(member: Any) -> str:
-    return str(member.name).lower().replace("_", "-")
+def _word(names: type[IntEnum], number: int) -> str:
+    """A newer Kafka may have numbers that have no name here."""
+    name = {member.value: member.name for member in names}.get(number, str(number))
+    return name.lower().replace("_", "-")
 
 
 def _principal(user: str) -> str:
@@ -118,7 +130,7 @@ def _resource_options(function: Callable[..., None]) -> Callable[..., None]:
             for name in options.pop(kind.replace("-", "_"))
         ]
         if options.pop("cluster"):
-            resources.append(("cluster", _CLUSTER_NAME))
+            resources.append(("cluster", CLUSTER_NAME))
         function(resources=resources, **options)
 
     return command
@@ -256,9 +268,10 @@ def list_acls(
     Example:
       floodmark acls list --topic orders
     """
-    found = _describe(connection) if not resources else set()
-    for kind, name in resources:
-        found |= _describe(connection, _KINDS[kind], name)
+    filters = [
+        AclFilter(_KINDS[kind].value, name, model.PatternType.MATCH) for kind, name in resources
+    ]
+    found = {entry for each in filters or [AclFilter()] for entry in _describe(connection, each)[0]}
     if user is not None:
         principals = _principal(user), "User:*"
         found = {entry for entry in found if entry.principal in principals}
@@ -277,32 +290,53 @@ def remove(connection: Connection, entries: list[Entry], as_json: bool) -> None:
     """
     filters = [AclBindingFilter(*entry.fields()) for entry in entries]
     answers = connection.admin.delete_acls(filters, request_timeout=REQUEST_TIMEOUT_S)
-    removed = sorted({Entry.of(acl) for answer in answers.values() for acl in _result(answer)})
+    removed = [
+        entry for entry, each in zip(entries, filters, strict=True) if _result(answers[each])
+    ]
     if not removed:
         raise Failure("There is no such ACL, so nothing changed. See `floodmark acls list`.")
     _wait_until(connection, lambda listed: listed.isdisjoint(removed))
     _show(removed, as_json, f"Removed {len(removed):,} of {counted(len(entries), 'ACL')}.")
 
 
-def _describe(
-    connection: Connection, kind: ResourceType = ResourceType.ANY, name: str | None = None
-) -> set[Entry]:
-    anything: Any = None, None, AclOperation.ANY, AclPermissionType.ANY
-    wanted: Any = kind, name, ResourcePatternType.MATCH, *anything
-    answer = connection.admin.describe_acls(
-        AclBindingFilter(*wanted), request_timeout=REQUEST_TIMEOUT_S
-    )
-    return {Entry.of(acl) for acl in _result(answer)}
+def _describe(connection: Connection, wanted: AclFilter) -> list[set[Entry]]:
+    """What each broker has. librdkafka would give a refusal as an empty list, so it is not used."""
+    request = DescribeAclsRequest(*wanted)
+    nodes = connection.ask(connection.admin.describe_cluster).nodes
+    asked = {node.id: ((node.host, node.port), request) for node in nodes}
+    identity = direct.identity_of(connection.settings)
+    answers = direct.ask_each(identity, asked, _DESCRIBE_VERSION, _DESCRIBE_TIMEOUT_S).values()
+    responses = [answer for answer in answers if not isinstance(answer, OSError)]
+    if not responses:
+        raise Failure(
+            "No broker answered DescribeAcls.",
+            "Check that the brokers are up at the addresses that they advertise.",
+        )
+    for response in responses:
+        if response.error_code:
+            raise _failure(KafkaError(response.error_code))
+    return [
+        {
+            Entry.of(resource.resource_type, resource.resource_name, resource.pattern_type, acl)
+            for resource in response.resources
+            for acl in resource.acls
+        }
+        for response in responses
+    ]
+
+
+def _failure(error: KafkaError) -> Failure:
+    if error.code() == KafkaError.SECURITY_DISABLED:
+        remedy = "Set authorizer.class.name on the brokers, with yourself among super.users."
+        return Failure(f"ACLs are off in this cluster. {remedy}")
+    return Failure(explain(error))
 
 
 def _result(answer: Future[Any]) -> Any:
     try:
         return answer.result()
     except KafkaException as error:
-        if error.args[0].code() == KafkaError.SECURITY_DISABLED:
-            remedy = "Set authorizer.class.name on the brokers, with yourself among super.users."
-            raise Failure(f"ACLs are off in this cluster. {remedy}") from None
-        raise Failure(explain(error.args[0])) from None
+        raise _failure(error.args[0]) from None
 
 
 def _wait_until(connection: Connection, shows: Callable[[set[Entry]], bool]) -> None:
@@ -310,7 +344,7 @@ def _wait_until(connection: Connection, shows: Callable[[set[Entry]], bool]) -> 
     deadline = time.monotonic() + REQUEST_TIMEOUT_S
     while time.monotonic() < deadline:
         try:
-            if shows(_describe(connection)):
+            if all(map(shows, _describe(connection, AclFilter()))):
                 return
         except Failure:
             return  # The change is stored, and may have taken this user's right to look.

@@ -23,7 +23,14 @@ _KEY_FIELDS = (
     *("group_id", "member_id", "key", "transactional_id", "producer_id"),
     *("resource_type", "resource_name", "user", "allow_replication_factor_change"),
 )
-_UNKNOWN_FIELDS = ("base_offset", "high_watermark", "low_watermark", "committed_offset", "node_id")
+_UNKNOWN_FIELDS = (
+    "base_offset",
+    "high_watermark",
+    "low_watermark",
+    "committed_offset",
+    "node_id",
+    "port",
+)
 #: What the request calls a field of the response, if not the same.
 _ASKED_AS = {
     "responses": ("topic_data", "topics", "topic_names", "resources"),

@@ -1,0 +1,40 @@
+"""`floodmark`, except that a client whose id is a number is not held to that rule of any API."""
+
+import dataclasses
+
+from floodmark.cli.main import main
+from floodmark.server.access import When
+from floodmark.server.api import Rule, guarded
+from floodmark.server.registry import APIS
+
+
+def checks(rules):
+    """The rules that decide something, and do not merely choose among others."""
+    return [c for rule in rules for c in (checks(rule.rules) if isinstance(rule, When) else [rule])]
+
+
+def without(rules, dropped):
+    return tuple(
+        When(rule.applies, *without(rule.rules, dropped)) if isinstance(rule, When) else rule
+        for rule in rules
+        if rule is not dropped
+    )
+
+
+class Forgetful(Rule):
+    def __init__(self, rules):
+        self.rules = rules
+
+    def enforce(self, proceed, call, request):
+        dropped = (
+            dict(enumerate(checks(self.rules))).get(int(call.client_id))
+            if call.client_id.isdigit()
+            else None
+        )
+        return guarded(proceed, without(self.rules, dropped))(call, request)
+
+
+if __name__ == "__main__":
+    for key, api in APIS.items():
+        APIS[key] = dataclasses.replace(api, needs=Forgetful(api.rules))
+    main()
