@@ -58,15 +58,39 @@ def advertised(broker):
     return {api.api_key: range(api.min_version, api.max_version + 1) for api in apis}
 
 
-class Comparison:
-    def __init__(self, floodmark, kafka, places=PLACES):
-        self.advertised = advertised(floodmark)
-        self.tally = Counter()
+class Findings:
+    """What was compared, on one pair of brokers or on several."""
+
+    def __init__(self, *parts, places=PLACES):
+        self.tally = sum((part.tally for part in parts), Counter())
         #: Kafka's side of everything that was compared.
-        self.exchanges = []
-        self._brokers = floodmark, kafka
+        self.exchanges = [exchange for part in parts for exchange in part.exchanges]
+        self._seen = {place for part in parts for place in part._seen}
         self._places = places
-        self._seen = set()
+
+    def unseen(self):
+        """The declared places in which no mismatch has been seen so far."""
+        return [place for place in self._places if place not in self._seen]
+
+    def figure(self):
+        versions = {(exchange.api, exchange.version) for exchange in self.exchanges}
+        cases = {(exchange.api, exchange.case) for exchange in self.exchanges}
+        apis = {api for api, _ in versions}
+        return [
+            f"{len(self.exchanges):6,} exchanges compared:"
+            f" {len(cases)} cases, in {len(versions)} versions of {len(apis)} APIs",
+            f"{self.tally['identical']:6,} identical",
+            f"{self.tally['declared']:6,} with only declared differences",
+            f"{self.tally['undeclared']:6,} with an undeclared difference",
+        ]
+
+
+class Comparison(Findings):
+    def __init__(self, floodmark, kafka, places=PLACES, talk=Talk):
+        super().__init__(places=places)
+        self.advertised = advertised(floodmark)
+        self._brokers = floodmark, kafka
+        self._talk = talk
         self._undeclared = {}
 
     def undeclared(self, story):
@@ -78,10 +102,6 @@ class Comparison:
                 for mismatch in self._play(story, versions)
             ]
         return self._undeclared[story]
-
-    def unseen(self):
-        """The declared places in which no mismatch has been seen so far."""
-        return [place for place in self._places if place not in self._seen]
 
     def _versions(self, story):
         """The subjects climb together from their lowest versions. Other APIs use their highest."""
@@ -96,7 +116,7 @@ class Comparison:
     def _play(self, story, versions):
         prefix, transcripts = f"play{next(_plays)}-", []
         for broker in self._brokers:
-            with Talk(broker, prefix, versions) as talk:
+            with self._talk(broker, prefix, versions) as talk:
                 try:
                     story.tell(talk)
                 except Exception as error:
@@ -121,15 +141,3 @@ class Comparison:
         else:
             self.tally["declared" if places else "identical"] += 1
         return undeclared
-
-    def figure(self):
-        versions = {(exchange.api, exchange.version) for exchange in self.exchanges}
-        cases = {(exchange.api, exchange.case) for exchange in self.exchanges}
-        apis = {api for api, _ in versions}
-        return [
-            f"{len(self.exchanges):6,} exchanges compared:"
-            f" {len(cases)} cases, in {len(versions)} versions of {len(apis)} APIs",
-            f"{self.tally['identical']:6,} identical",
-            f"{self.tally['declared']:6,} with only declared differences",
-            f"{self.tally['undeclared']:6,} with an undeclared difference",
-        ]

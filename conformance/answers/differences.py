@@ -198,7 +198,14 @@ DIFFERENCES = [
         "The refusal has the leader's address.",
         "It has only the leader's id.",
         "Followers and consumers are redirected alike.",
-        [Place("Fetch", "a broker that is no replica", "node_endpoints/0", kafka=ABSENT)],
+        [
+            Place(
+                "Fetch",
+                "a broker that is no replica|a read as a replica, *",
+                "node_endpoints/0",
+                kafka=ABSENT,
+            )
+        ],
     ),
     Difference(
         "A fetch with another cluster's id",
@@ -215,11 +222,25 @@ DIFFERENCES = [
         [_outcome("Fetch", "a reader whose log is newer", "NONE", "OFFSET_OUT_OF_RANGE")],
     ),
     Difference(
+        "A replica's fetch that is denied",
+        "Gets no session.",
+        "Gets one.",
+        "A replica's session pushes out others, so it must not be had without the right.",
+        [Place("Fetch", "a read as a replica, *", "session_id")],
+    ),
+    Difference(
+        "DescribeUserScramCredentials that is denied",
+        "Only the error of the whole request.",
+        "Also an entry without a name for each user.",
+        "Clients read only the former.",
+        [Place("DescribeUserScramCredentials", "*", "results/", ABSENT)],
+    ),
+    Difference(
         "Metadata that creates a topic",
         "Waits a few seconds at most, and returns the leaders.",
         "`UNKNOWN_TOPIC_OR_PARTITION` until the client asks again.",
         "The first send need not back off.",
-        [_outcome("Metadata", "a topic to create", "NONE", "UNKNOWN_TOPIC_OR_PARTITION")],
+        [_outcome("Metadata", "a topic to create*", "NONE", "UNKNOWN_TOPIC_OR_PARTITION")],
     ),
     Difference(
         "More partitions for an internal topic",

@@ -29,7 +29,7 @@ _MACHINE = {"cluster_id", "log_dir", "total_bytes", "usable_bytes", "documentati
 _KEYS = (
     *("name", "topic", "topic_name", "resource_name", "group_id", "transactional_id", "key"),
     *("topic_id", "partition_index", "partition", "partition_id", "index", "api_key"),
-    *("member_id", "producer_id", "node_id", "broker_id"),
+    *("member_id", "producer_id", "node_id", "broker_id", "user"),
 )
 _ORDERED = {"synonyms", "aborted_transactions", "record_errors"}
 

@@ -3,8 +3,9 @@
 import pytest
 from kio.schema.index import api_key_map
 
-from conformance.answers.comparison import Comparison, story
+from conformance.answers.comparison import Comparison, Findings, story
 from conformance.answers.differences import Place
+from conformance.answers.guarded.stories import STORIES as GUARDED_STORIES
 from conformance.answers.stories import STORIES
 from conformance.answers.stories.producing import batch
 from conformance.answers.talk import CLOSED
@@ -12,15 +13,17 @@ from floodmark.protocol.errors import ErrorCode
 from floodmark.protocol.messages.fetch import FetchRequest
 from harness import FloodmarkProcess
 
-#: No request makes these fail on a healthy broker without access control.
-INFALLIBLE = {"DescribeLogDirs", "ListGroups", "ListPartitionReassignments", "ListTransactions"}
+#: No request makes these fail on a healthy broker. ACLs only shorten their lists.
+INFALLIBLE = {"ListGroups", "ListTransactions"}
 
 
 @pytest.fixture
-def complete(comparison):
+def complete(comparison, guarded_comparison):
     for each in STORIES:
         comparison.undeclared(each)
-    return comparison
+    for each in GUARDED_STORIES:
+        guarded_comparison.undeclared(each)
+    return Findings(comparison, guarded_comparison)
 
 
 def is_refusal(answer):
@@ -36,11 +39,11 @@ def test_answers_are_the_same(comparison, played):
 
 
 @pytest.mark.timeout(900)
-def test_every_advertised_version_is_compared(complete):
+def test_every_advertised_version_is_compared(comparison, complete):
     compared = {(exchange.request.API_KEY, exchange.version) for exchange in complete.exchanges}
     assert [
         (api_key_map[key], version)
-        for key, versions in complete.advertised.items()
+        for key, versions in comparison.advertised.items()
         for version in versions
         if (key, version) not in compared
     ] == []

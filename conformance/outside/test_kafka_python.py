@@ -31,7 +31,7 @@ STAND_INS = {
     "__init__.py": "",
     "service.py": "ExternalService = SpawnedService = lambda *arguments: None\n",
 }
-# Without it, the test of ACLs would fail on Kafka too, and hide that Floodmark has none.
+# For the test of ACLs.
 AUTHORIZER = {
     "authorizer.class.name": "org.apache.kafka.metadata.authorizer.StandardAuthorizer",
     "allow.everyone.if.no.acl.found": True,
@@ -65,9 +65,7 @@ def suite_broker(kind, directory):
     """A broker like the one that the suite would start: node 0, with four partitions a topic."""
     port = free_port()
     settings = {"num.partitions": 4, "advertised.listeners": f"PLAINTEXT://{HOST}:{port}"}
-    if kind == "kafka":
-        settings |= AUTHORIZER
-    return new_broker(kind, directory, settings, port=port, node_id=0)
+    return new_broker(kind, directory, settings | AUTHORIZER, port=port, node_id=0)
 
 
 def run_suite(python, suite, broker):
