@@ -23,8 +23,8 @@ COST = "CPU µs a message"
 MESSAGES = "messages/s"
 GROWTH_MAX = 1.3
 
-#: They fill the default journal once, so that a measurement pays for its two checkpoints.
-BATCHES = 30_000
+#: They fill half of the default journal, so that a measurement pays for one checkpoint.
+BATCHES = 15_000
 RECORDS_PER_BATCH = 4
 
 _BULK_RECORDS = 1000
@@ -37,7 +37,7 @@ class Shape:
     partitions: int = 100
     connections: int = WINDOW
     groups: int = 0
-    #: Written beforehand to the first partition, which is then among every 50 that are written.
+    #: Written beforehand to the first partition.
     stored_bytes: int = 0
 
 
@@ -73,9 +73,8 @@ class Subject:
         wire_traffic.wait_until_served(broker, self._partitions)
         bulk = [self._partitions[0]] * (shape.stored_bytes // (_BULK_RECORDS * KIB))
         wire_traffic.write_to_each(broker, bulk, _BULK_RECORDS)
-        self._connect()
-        # Each log makes its indexes at its first checkpoint, and a stop is sure to take one.
-        self.close()
+        # Each log makes its files once in a segment's life, and a stop gets that done.
+        wire_traffic.write_to_each(broker, self._partitions, RECORDS_PER_BATCH)
         time_stop(broker)
         time_start(broker, self._partitions)
         self._connect()

@@ -1,6 +1,7 @@
 """What 10,000 partitions cost one broker, beside Kafka: to create, to hold, to stop and to start.
 
-Each system makes its partitions once. Before every stop and every kill, each gets a new batch.
+Before every stop and every kill, each partition gets a new batch. Creation and idle CPU are
+measured once, and so are Kafka's stop and starts, which take minutes.
 """
 
 import os
@@ -28,8 +29,8 @@ from harness.java import START_SCRIPT_FLAGS
 
 PARTITIONS = 10_000
 OPEN_FILES = 1024
-#: Long enough for one of everything that Floodmark does more often than every five minutes.
-IDLE_S = 60
+#: The console samples this many partitions every 30 s, which is most of what an idle broker does.
+IDLE_S = 30
 
 CREATION = "s to create"
 IDLE_CPU = "% of a core when idle"
@@ -46,18 +47,20 @@ class Subject:
         start = time.perf_counter()
         self._partitions = wire_traffic.create_partitions(broker, PARTITIONS)
         wire_traffic.wait_until_served(broker, self._partitions)
-        #: The figures that are taken once, until the first run reports them.
-        self.once: Sample = {CREATION: time.perf_counter() - start}
-        self._write()
-        time_stop(broker)
-        time_start(broker, self._partitions)
+        #: What has been measured ahead of the first run, and is left for it to report.
+        self.first: Sample = {CREATION: time.perf_counter() - start}
+        self.first |= self._restart()
 
     def measure(self) -> Sample:
+        sample, self.first = self.first, {}
+        if not sample and self.broker.kind == FLOODMARK:
+            sample = self._restart()
+        return sample | {METADATA: statistics.median(self._metadata_ms())}
+
+    def _restart(self) -> Sample:
         broker = self.broker
-        sample, self.once = self.once, {}
         self._write()
-        sample[METADATA] = statistics.median(self._metadata_ms())
-        sample[MEMORY] = psutil.Process(broker.pid).memory_info().rss / 1e6
+        sample = {MEMORY: psutil.Process(broker.pid).memory_info().rss / 1e6}
         broker.kill()
         sample[UNCLEAN_START] = time_start(broker, self._partitions)
         self._write()
@@ -104,7 +107,7 @@ def prepare(setup: Setup) -> Iterator[Measure]:
         before = {subject: subject.cpu_so_far_s() for subject in subjects.values()}
         time.sleep(IDLE_S)
         for subject, cpu_s in before.items():
-            subject.once[IDLE_CPU] = (subject.cpu_so_far_s() - cpu_s) / IDLE_S * 100
+            subject.first[IDLE_CPU] = (subject.cpu_so_far_s() - cpu_s) / IDLE_S * 100
         yield lambda system: subjects[system].measure()
 
 
