@@ -49,6 +49,7 @@ def _run(static: StaticSettings) -> None:
         logger.warning("%s", notice)
     system.raise_file_limit()
     gc.set_threshold(_YOUNG_OBJECTS_MAX_AT_START)
+    system.keep_freed_memory()
     try:
         system.run(_serve(static))
     except (DirectoryError, MembershipError) as error:

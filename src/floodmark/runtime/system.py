@@ -17,11 +17,11 @@ from floodmark.runtime.os_disk import OsDisk
 T = TypeVar("T")
 
 _OPEN_FILES_WANTED = 65_536
+_KEPT_FREE_BYTES = 32 << 20
 
 
 class SystemClock:
-    def monotonic(self) -> float:
-        return time.monotonic()
+    monotonic = staticmethod(time.monotonic)
 
     def wall_ms(self) -> int:
         return time.time_ns() // 1_000_000
@@ -94,6 +94,15 @@ def raise_file_limit() -> None:
     if 0 <= soft < wanted:
         with contextlib.suppress(OSError, ValueError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def keep_freed_memory() -> None:
+    """Without this, every large fetch or produce would pay for fresh pages.
+
+    glibc keeps up to twice the largest block that it has seen freed, and gives the rest back to
+    the system at once. The block here is never touched, so it costs nothing.
+    """
+    bytes(_KEPT_FREE_BYTES // 2)
 
 
 def run(main: Coroutine[Any, Any, T]) -> T:
