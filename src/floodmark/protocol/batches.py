@@ -68,10 +68,13 @@ def read_header(data: Buffer, position: int = 0) -> BatchHeader:
     return tuple.__new__(BatchHeader, HEADER.unpack_from(data, position))
 
 
-def place(batch: memoryview, base_offset: int, leader_epoch: int) -> BatchHeader:
-    """Give a batch its place in a log."""
-    _PLACEMENT.pack_into(batch, 0, base_offset, len(batch) - PREFIX_BYTES, leader_epoch)
-    return read_header(batch)
+def place(
+    batch: memoryview, base_offset: int, leader_epoch: int, header: BatchHeader | None = None
+) -> BatchHeader:
+    """Give a batch its place in a log. Its `header` so far saves reading that again."""
+    placement = base_offset, len(batch) - PREFIX_BYTES, leader_epoch
+    _PLACEMENT.pack_into(batch, 0, *placement)
+    return tuple.__new__(BatchHeader, placement + header[3:]) if header else read_header(batch)
 
 
 def rewrite_header(batch: memoryview, header: BatchHeader) -> BatchHeader:

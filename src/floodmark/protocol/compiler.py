@@ -59,6 +59,7 @@ class _Source:
         self._scope: dict[str, Any] = {
             "OverBudget": OverBudget,
             "check_string": _check_string,
+            "one_byte": varints.ONE_BYTE,
             "read_unsigned": varints.read_unsigned,
             "unsigned": varints.write_unsigned,
         }
@@ -114,14 +115,18 @@ class _Reader(_Source):
         self._excess = f"it has too many elements: its arrays may hold {budget} in all"
 
     def _transfer(self, packing: struct.Struct, expressions: str) -> str:
+        if packing.format == ">B":
+            return f"{expressions} = data[at]; at += 1"
         unpack = self.constant(packing.unpack_from)
         return f"{expressions}, = {unpack}(data, at); at += {packing.size}"
 
     def unsigned(self) -> str:
-        value = self.variable()
-        self.line(f"{value} = data[at]; at += 1")
-        self.line(f"if {value} > 127: {value}, at = read_unsigned(data, at - 1)")
+        self.fixed("B", value := self.variable())
+        self._rest_of_unsigned(value)
         return value
+
+    def _rest_of_unsigned(self, value: str) -> None:
+        self.line(f"if {value} > 127: {value}, at = read_unsigned(data, at - 1)")
 
     def value(self, kind: Kind, nullable: bool, target: str) -> None:
         if isinstance(kind, type):
@@ -187,24 +192,30 @@ class _Reader(_Source):
         self.line(f"{target} = {self.constant(kind)}({', '.join(arguments)})")
 
     def _tagged_fields(self, known: list[tuple[str, Layout, object]]) -> None:
+        self.fixed("B", count := self.variable())
         for name, _, default in known:
             self.line(f"{name} = {self.constant(default)}")
-        count = self.unsigned()
-        with self.block(f"while {count}:"):
-            self.line(f"{count} -= 1")
-            self.spend("1")
-            tag, end = self.unsigned(), self.unsigned()
-            self.line(f"{end} += at")
-            for name, layout, _ in known:
-                with self.block(f"if {tag} == {layout.tag}:"):
-                    self.value(layout.kind, self.version >= layout.null_since, name)
-                    # Or each of many fields could have the same long stretch decoded again.
-                    self.line(f"if at > {end}: raise ValueError('a tagged field is too long')")
-            self.line(f"at = {end}")
+        with self.block(f"if {count}:"):
+            self._rest_of_unsigned(count)
+            self.spend(count)
+            with self.block(f"for _ in range({count}):"):
+                self._tagged_field(known)
+
+    def _tagged_field(self, known: list[tuple[str, Layout, object]]) -> None:
+        tag, end = self.unsigned(), self.unsigned()
+        self.line(f"{end} += at")
+        for name, layout, _ in known:
+            with self.block(f"if {tag} == {layout.tag}:"):
+                self.value(layout.kind, self.version >= layout.null_since, name)
+                # Or each of many fields could have the same long stretch decoded again.
+                self.line(f"if at > {end}: raise ValueError('a tagged field is too long')")
+        self.line(f"at = {end}")
 
 
 class _Writer(_Source):
     def _transfer(self, packing: struct.Struct, expressions: str) -> str:
+        if expressions.isdigit():
+            return f"put({packing.pack(int(expressions))!r})"
         return f"put({self.constant(packing.pack)}({expressions}))"
 
     def value(self, kind: Kind, nullable: bool, expression: str) -> None:
@@ -243,7 +254,7 @@ class _Writer(_Source):
         elif expression == "-1":
             self.fixed("B", "0")
         else:
-            self.line(f"put(unsigned({expression} + 1))")
+            self.line(f"n = {expression} + 1; put(one_byte[n] if n < 128 else unsigned(n))")
 
     def structure(self, kind: type, name: str) -> None:
         tagged = []
@@ -260,17 +271,23 @@ class _Writer(_Source):
             self.fixed("B", "0")
 
     def _tagged_fields(self, tagged: list[tuple[str, Layout, object]]) -> None:
-        tests = [
-            f"(len({field}) > 0)" if default == () else f"({field} != {self.constant(default)})"
-            for field, _, default in tagged
-        ]
-        self.fixed("B", " + ".join(tests))  # No structure has more than a one-byte varint's worth.
-        for test, (field, layout, _) in zip(tests, tagged, strict=True):
-            with self.block(f"if {test}:"):
-                start = self.variable()
-                self.line(f"put(unsigned({layout.tag})); {start} = len(parts)")
-                self.value(layout.kind, self.version >= layout.null_since, field)
-                self.line(f"parts.insert({start}, unsigned(sum(map(len, parts[{start}:]))))")
+        tests = [self._differs(field, default) for field, _, default in tagged]
+        with self.block(f"if not ({' or '.join(tests)}):"):
+            self.fixed("B", "0")
+        with self.block("else:"):
+            # No structure has more than a one-byte varint's worth.
+            self.fixed("B", " + ".join(f"bool({test})" for test in tests))
+            for test, (field, layout, _) in zip(tests, tagged, strict=True):
+                with self.block(f"if {test}:"):
+                    start = self.variable()
+                    self.line(f"put(unsigned({layout.tag})); {start} = len(parts)")
+                    self.value(layout.kind, self.version >= layout.null_since, field)
+                    self.line(f"parts.insert({start}, unsigned(sum(map(len, parts[{start}:]))))")
+
+    def _differs(self, field: str, default: object) -> str:
+        if default is None:
+            return f"{field} is not None"
+        return field if default == () else f"{field} != {self.constant(default)}"
 
 
 def compile_reader(message: type[Message], version: int) -> Callable[..., Any]:

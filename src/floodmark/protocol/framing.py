@@ -10,7 +10,9 @@ from floodmark.protocol.schema import Buffer, Request, Response
 API_VERSIONS_KEY = 18
 
 _LENGTH = struct.Struct(">i")
+_LENGTH_BYTES = _LENGTH.size
 _REQUEST_HEADER = struct.Struct(">hhih")
+_CLIENT_ID_START = _REQUEST_HEADER.size
 _RESPONSE_START = struct.Struct(">ii")
 _TAGGED_FIELDS_MAX = 1000
 #: A client id comes back in member ids and descriptions, whose strings hold 32,767 bytes. A byte
@@ -28,7 +30,7 @@ class FrameSplitter:
     def __init__(self, frame_bytes_max: int) -> None:
         self._frame_bytes_max = frame_bytes_max
         self._buffer = bytearray()
-        self._needed = _LENGTH.size
+        self._needed = _LENGTH_BYTES
 
     @property
     def buffered(self) -> int:
@@ -47,20 +49,17 @@ class FrameSplitter:
         if available < self._needed:
             return []
         frames = []
-        start = 0
-        while True:
-            end = start + _LENGTH.size
-            if end > available:
-                break
+        view = memoryview(buffer)
+        start, end = 0, _LENGTH_BYTES
+        while end <= available:
             (size,) = _LENGTH.unpack_from(buffer, start)
             if not 0 < size <= self._frame_bytes_max:
+                view.release()
                 kind = FrameTooLarge if size > 0 else MalformedMessage
                 raise kind(f"a frame claims {size} bytes, and the limit is {self._frame_bytes_max}")
-            end += size
-            if end > available:
-                break
-            frames.append(memoryview(buffer)[end - size : end])
-            start = end
+            if (end := end + size) <= available:
+                frames.append(view[end - size : end])
+                start, end = end, end + _LENGTH_BYTES
         self._needed = end - start
         if frames:
             self._buffer = buffer[start:]
@@ -77,16 +76,16 @@ class RequestHeader(NamedTuple):
 
 def read_request_header(frame: memoryview) -> RequestHeader:
     """Read the part of the header that all versions share."""
-    if len(frame) < _REQUEST_HEADER.size:
+    if len(frame) < _CLIENT_ID_START:
         raise MalformedMessage("the frame is shorter than a request header")
     api_key, version, correlation_id, length = _REQUEST_HEADER.unpack_from(frame)
-    end = _REQUEST_HEADER.size + (length if length > 0 else 0)
+    end = _CLIENT_ID_START + (length if length > 0 else 0)
     if length > CLIENT_ID_BYTES_MAX:
         raise MalformedMessage(f"the client id has more than {CLIENT_ID_BYTES_MAX} bytes")
     if end > len(frame):
         raise MalformedMessage("the client id runs past the end of the frame")
-    client_id = str(frame[_REQUEST_HEADER.size : end], "utf-8", "replace")
-    return RequestHeader(api_key, version, correlation_id, client_id, end)
+    client_id = frame[_CLIENT_ID_START:end].tobytes().decode("utf-8", "replace")
+    return tuple.__new__(RequestHeader, (api_key, version, correlation_id, client_id, end))
 
 
 def read_request(kind: type[codec.M], header: RequestHeader, frame: memoryview) -> codec.M:

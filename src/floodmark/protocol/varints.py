@@ -7,6 +7,10 @@ ONE_BYTE = tuple(bytes([value]) for value in range(0x80))
 
 def read_unsigned(data: Buffer, position: int) -> tuple[int, int]:
     """Return the value and the position after it."""
+    if (value := data[position]) < 0x80:
+        return value, position + 1
+    if (byte := data[position + 1]) < 0x80:
+        return value - 0x80 + (byte << 7), position + 2
     value = 0
     for shift in range(0, 70, 7):
         byte = data[position]

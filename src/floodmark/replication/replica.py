@@ -32,6 +32,8 @@ from floodmark.storage.storage import Storage
 Waiter = Callable[[ErrorCode], None]
 
 _end_offset = operator.itemgetter(0)
+#: Looking up a member of an enum costs as much as three calls.
+_REACHED = ErrorCode.NONE
 
 
 class Watcher(Protocol):
@@ -230,14 +232,14 @@ class Replica:
                 )
             if header.attributes & batches.TRANSACTIONAL or header.producer_id in producers.open:
                 leadership.tickets.check(header, ticket, producers)
-        return self._write(leadership, batch, now_ms, needs_quorum)
+        return self._write(leadership, batch, header, now_ms, needs_quorum)
 
     def append_marker(self, marker: Marker) -> int:
         """End a transaction as the leader, and return the offset that must be committed."""
         leadership, now_ms = self.check_leader(), self._host.clock.wall_ms()
         if (offset := self.log.producers.check_marker(marker)) is not None:
             return offset + 1
-        header = self._write(leadership, build_marker(marker, now_ms), now_ms, True, marker)
+        header = self._write(leadership, build_marker(marker, now_ms), None, now_ms, True, marker)
         return header.end_offset
 
     def _check_sequence(
@@ -262,13 +264,14 @@ class Replica:
         self,
         leadership: Leadership,
         batch: memoryview,
+        header: BatchHeader | None,
         now_ms: int,
         needs_quorum: bool,
         marker: Marker | None = None,
     ) -> BatchHeader:
         if needs_quorum:
             self._check_quorum(leadership)
-        header = batches.place(batch, self.log.end_offset, leadership.epoch)
+        header = batches.place(batch, self.log.end_offset, leadership.epoch, header)
         self.log.append(batch, (header,), now_ms)
         self.records_in += header.last_offset_delta + 1
         self.bytes_in += len(batch)
@@ -290,7 +293,7 @@ class Replica:
         elif end_offset <= self.log.high_watermark and not (
             waiters and waiters[0][0] <= end_offset
         ):
-            waiter(ErrorCode.NONE)
+            waiter(_REACHED)
         elif not waiters or waiters[-1][0] <= end_offset:
             waiters.append((end_offset, waiter))
         else:
@@ -315,13 +318,14 @@ class Replica:
             return
         stable = log.stable_end_offset
         while self._local_waiters and self._local_waiters[0][0] <= stable:
-            self._local_waiters.pop(0)[1](ErrorCode.NONE)
+            self._local_waiters.pop(0)[1](_REACHED)
         committed = leadership.committed_offset(stable)
         if committed <= log.high_watermark:
             return
         log.high_watermark = committed
-        while self._waiters and self._waiters[0][0] <= log.high_watermark:
-            self._waiters.popleft()[1](ErrorCode.NONE)
+        waiters = self._waiters
+        while waiters and waiters[0][0] <= log.high_watermark:
+            waiters.popleft()[1](_REACHED)
         for consumer in self.consumers:
             consumer.notify(urgent=True)
         for follower in self.followers:

@@ -105,6 +105,8 @@ class Broker:
             for entrance in self.listeners.entrances
         )
         self.environment = environment
+        #: Asking asyncio for it costs a system call in Python 3.11.
+        self.loop = asyncio.get_running_loop()
         self.node_id = options.storage.node_id
         self.data_dir = options.storage.data_dir
         self.tasks = TaskScope(self._fail)

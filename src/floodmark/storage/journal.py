@@ -11,7 +11,7 @@ from floodmark.runtime.disk import File
 from floodmark.runtime.environment import Environment, Workers
 from floodmark.storage import rounds
 from floodmark.storage.checkpoint import JournalMark
-from floodmark.storage.ledger import Entry, Kind
+from floodmark.storage.ledger import APPEND, Entry
 from floodmark.storage.rounds import ENTRY_OVERHEAD_BYTES, ROUND_OVERHEAD_BYTES
 
 _ROUND_BYTES_MAX = 8 << 20
@@ -149,5 +149,5 @@ class Journal:
 
 
 def _size(entry: Entry) -> int:
-    copies = 1 if entry.kind == Kind.APPEND else 2
+    copies = 1 if entry.kind == APPEND else 2
     return ENTRY_OVERHEAD_BYTES + copies * len(entry.payload)

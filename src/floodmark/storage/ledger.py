@@ -49,6 +49,10 @@ class Kind(enum.IntEnum):
     COMPACTED = 17
 
 
+#: Nearly every entry is one, and a plain number is quicker to come by than an enum's member.
+APPEND = int(Kind.APPEND)
+
+
 class Entry(NamedTuple):
     kind: int
     log_number: int
@@ -129,6 +133,11 @@ class Ledger:
 
     def apply(self, entry: Entry) -> None:
         kind, number, offset, segment, position, payload = entry
+        if kind == APPEND or kind == Kind.SYNCED:
+            record = self.records[number]
+            if offset > record.durable_offset:
+                record.durable_offset = offset
+            return
         if kind == Kind.CREATE:
             topic_id, partition, *names = json.loads(bytes(payload))
             partition_id = PartitionId(id_from_text(topic_id), partition)
@@ -137,8 +146,6 @@ class Ledger:
             return
         record = self.records[number]
         match kind:
-            case Kind.APPEND | Kind.SYNCED:
-                record.durable_offset = max(record.durable_offset, offset)
             case Kind.EPOCH:
                 record.epochs.begin(position, offset)
             case Kind.TRUNCATE:

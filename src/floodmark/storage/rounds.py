@@ -15,7 +15,7 @@ from floodmark.protocol.batches import crc32c
 from floodmark.protocol.schema import Buffer
 from floodmark.runtime.disk import File
 from floodmark.storage.checkpoint import JournalMark
-from floodmark.storage.ledger import Entry, Kind
+from floodmark.storage.ledger import APPEND, Entry
 
 PAGE_BYTES = 4096
 
@@ -25,7 +25,6 @@ _CRC = struct.Struct(">I")
 _HEADER_BYTES = _HEADER.size + _CRC.size
 #: An `Entry`'s numbers, then its payload's size and CRC. Only APPEND keeps its payload elsewhere.
 _ROW = struct.Struct(">BIqqIII")
-_APPEND = int(Kind.APPEND)
 _SEARCH_BYTES = 1 << 20
 
 #: What a round takes besides its entries, at most.
@@ -49,7 +48,7 @@ def encode(salt: int, position: int, entries: Sequence[Entry]) -> bytes:
     payload_bytes = 0
     for kind, number, offset, segment, place, payload in entries:
         rows.append(_ROW.pack(kind, number, offset, segment, place, len(payload), crc32c(payload)))
-        if kind == _APPEND:
+        if kind == APPEND:
             payloads.append(payload)
             payload_bytes += len(payload)
         else:
@@ -111,7 +110,7 @@ def _read_round(file: File, mark: JournalMark, position: int) -> Round | None:
     while table:
         kind, number, offset, segment, place, length, crc = _ROW.unpack_from(table)
         table = table[_ROW.size :]
-        if kind == _APPEND:
+        if kind == APPEND:
             payload, at = data[at : at + length], at + length
         else:
             payload, table = table[:length], table[length:]

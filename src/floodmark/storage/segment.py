@@ -3,7 +3,7 @@
 import asyncio
 import re
 
-from floodmark.protocol.batches import NO_TIMESTAMP, BatchHeader
+from floodmark.protocol.batches import NO_TIMESTAMP, PREFIX_BYTES, BatchHeader
 from floodmark.storage.index import Index
 
 LOG, OFFSET_INDEX, TIME_INDEX, SUMMARY = ".log", ".index", ".timeindex", ".summary"
@@ -91,7 +91,7 @@ class Segment:
             index.add(last_offset - self.base_offset, position)
             index.add_time(self.max_timestamp, self.max_timestamp_offset - self.base_offset)
             self.indexed_position = position
-        self.size = position + header.size
+        self.size = position + PREFIX_BYTES + header.length
         self.end_offset = last_offset + 1
         self.modified_ms = now_ms
 

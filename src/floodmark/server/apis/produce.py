@@ -146,14 +146,14 @@ def _produce(call: Call, request: ProduceRequest, verdicts: _Verdicts | None) ->
     turns = _append_all(call, request, verdicts, reply)
     for _ in turns:
         return _produce_slowly(call, request, reply, turns)
-    return _conclude(request, reply)
+    return _conclude(call, request, reply)
 
 
 async def _produce_slowly(
     call: Call, request: ProduceRequest, reply: _Reply, turns: Iterator[None]
 ) -> Reply:
     await call.broker.admission.slow_lane.finish(turns)
-    return _conclude(request, reply)
+    return _conclude(call, request, reply)
 
 
 def _append_all(
@@ -178,14 +178,14 @@ def _append_all(
     reply.response.responses = topics
 
 
-def _conclude(request: ProduceRequest, reply: _Reply) -> Reply:
+def _conclude(call: Call, request: ProduceRequest, reply: _Reply) -> Reply:
     if request.acks == 0:
         if reply.refusal:
             raise CloseConnection(f"a produce request with acks=0 failed: {reply.refusal}")
         return None
     if not reply.waiting:
         return reply.response
-    reply.future = asyncio.get_running_loop().create_future()
+    reply.future = call.broker.loop.create_future()
     reply.deadlines.add(reply, request.timeout_ms / 1000)
     return reply.future
 
