@@ -37,11 +37,13 @@ class Room(Protocol):
     @property
     def room(self) -> int: ...
 
-    async def wait_for_room(self) -> None: ...
+    async def wait_for_room(self, connection: int) -> None: ...
 
 
 class Reader(Protocol):
     """The connection that a fetch came on."""
+
+    number: int
 
     @property
     def replies(self) -> Room: ...
@@ -81,7 +83,7 @@ class Fetch:
             is_due = self._is_due or bool(self._refusals)
             if is_due or self._may_be_enough():
                 if self._readable and self._reader and self._reader.replies.is_full:
-                    await self._reader.replies.wait_for_room()
+                    await self._reader.replies.wait_for_room(self._reader.number)
                     continue
                 answers, is_enough = await self._read()
                 if is_due or is_enough:

@@ -5,6 +5,7 @@ waits on it for ever, because whoever holds a part and gets nowhere is closed.
 """
 
 import asyncio
+import heapq
 from collections.abc import Callable
 from typing import Protocol
 
@@ -159,7 +160,8 @@ class ReplyBudget(_Budget):
 
     def __init__(self, clock: Clock, limit: int, evict: Callable[[Holder], None]) -> None:
         super().__init__(clock, limit, evict)
-        self._waiting: dict[asyncio.Future[None], None] = {}
+        #: With the number of each one's connection.
+        self._waiting: dict[asyncio.Future[None], int] = {}
         self._is_waking = False
 
     @property
@@ -167,10 +169,10 @@ class ReplyBudget(_Budget):
         """How large the next fetch may be, unless its first batch is larger."""
         return max((self._limit - self.used) // 4, _REPLY_ROOM_MIN)
 
-    async def wait_for_room(self) -> None:
+    async def wait_for_room(self, connection: int) -> None:
         while self.is_full:
             woken = asyncio.get_running_loop().create_future()
-            self._waiting[woken] = None
+            self._waiting[woken] = connection
             try:
                 await woken
             finally:
@@ -185,11 +187,17 @@ class ReplyBudget(_Budget):
             self._wake_some()
 
     def _wake_some(self) -> None:
-        """The newest first: a client that reads asks again and again, and so passes a crowd."""
-        self._is_waking = bool(self._waiting) and not self.is_full
+        """In turn the oldest connection, which a crowd came after, and the newest waiter.
+
+        A client that reads asks again and again, and so passes a crowd that came before it.
+        """
+        waiting = self._waiting
+        self._is_waking = bool(waiting) and not self.is_full
         if self._is_waking:
-            for _ in range(min(_WOKEN_AT_ONCE, len(self._waiting))):
-                woken, _ = self._waiting.popitem()
-                if not woken.done():
-                    woken.set_result(None)
+            oldest = heapq.nsmallest(_WOKEN_AT_ONCE // 2, waiting, key=waiting.__getitem__)
+            for pair in list(zip(oldest, reversed(waiting), strict=False)):
+                for woken in pair:
+                    waiting.pop(woken, None)
+                    if not woken.done():
+                        woken.set_result(None)
             asyncio.get_running_loop().call_soon(self._wake_some)

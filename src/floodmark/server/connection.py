@@ -80,6 +80,8 @@ class Connection(asyncio.Protocol):
         self._backlog_bytes = 0
         self._unanswered: collections.deque[_Unanswered] = collections.deque()
         self._unanswered_bytes = 0
+        #: The first unanswered reply. Those behind it cannot leave yet, so they need no callback.
+        self._awaited: asyncio.Future[Any] | None = None
         #: The request that the next one must wait for, until its reply has left.
         self._blocking: tuple[Call, asyncio.Task[Any]] | None = None
         #: The size of the last unanswered request's reply, as far as that has been made.
@@ -220,8 +222,6 @@ class Connection(asyncio.Protocol):
         self._advance()
 
     def _advance(self, _finished: object = None, *, has_waited: bool = False) -> None:
-        if _finished and not (self._unanswered or self._backlog):
-            return  # Its reply left with an earlier one of the same commit round.
         try:
             self._send_ready()
             if self._backlog and self._may_begin():
@@ -342,10 +342,10 @@ class Connection(asyncio.Protocol):
                 self._blocking = call, reply
                 if api and api.request not in _OPAQUE:
                     size *= _DECODED_GROWTH
-            reply.add_done_callback(self._advance)
+                reply.add_done_callback(self._advance)
         self._unanswered.append((reply, version, correlation_id, size, timer, began))
         self._unanswered_bytes += size
-        if isinstance(reply, Response):
+        if isinstance(reply, Response) or not (self._awaited or self._blocking):
             self._send_ready()
 
     def _recognise(self, call: Call) -> bool:
@@ -366,7 +366,7 @@ class Connection(asyncio.Protocol):
 
     async def _run(self, work: Coroutine[Any, Any, Any], version: int, correlation_id: int) -> Any:
         """A short request can have a long reply, and many handlers run before one is written."""
-        await self.replies.wait_for_room()
+        await self.replies.wait_for_room(self.number)
         reply = await work
         if isinstance(reply, Response):
             return self._encode(reply, version, correlation_id)
@@ -394,19 +394,19 @@ class Connection(asyncio.Protocol):
         if self._blocking and self._blocking[1].done():
             self._unblock(self._blocking[1])
         now = self._now()
+        awaited, self._awaited = self._awaited, None
         try:
             while unanswered:
                 reply, version, correlation_id, size, timer, began = unanswered[0]
-                if not isinstance(reply, Response) and not reply.done():
-                    break
+                if not isinstance(reply, Response):
+                    if not reply.done():
+                        if reply is not awaited:
+                            reply.add_done_callback(self._advance)
+                        self._awaited = reply
+                        break
+                    reply = self._outcome(reply)
                 unanswered.popleft()
                 self._unanswered_bytes -= size
-                if not isinstance(reply, Response):
-                    if reply.cancelled() or reply.exception():
-                        self._give_up_replies()
-                    if reply.cancelled():
-                        raise CloseConnection
-                    reply = cast(Response, reply.result())
                 if type(reply) is Encoded:
                     parts += reply.parts
                 else:
@@ -422,12 +422,23 @@ class Connection(asyncio.Protocol):
                 self._meters.sent_bytes += (size := sum(map(len, parts)))
                 self._outlet.write(parts, size)
 
+    def _outcome(self, finished: asyncio.Future[Response]) -> Response:
+        try:
+            return finished.result()
+        except asyncio.CancelledError:
+            self._give_up_replies()
+            raise CloseConnection from None
+        except Exception:
+            self._give_up_replies()
+            raise
+
     def _give_up_replies(self) -> None:
         """A client would take the next reply for the one that is missing."""
         if self._blocking:
             self._blocking[1].cancel()
         self._unanswered.clear()
         self._unanswered_bytes = 0
+        self._awaited = None
 
     def _unblock(self, handler: asyncio.Task[Any]) -> None:
         """Let the next request begin, if this one has had its effects but has no reply yet."""
@@ -441,7 +452,6 @@ class Connection(asyncio.Protocol):
                 timer.observe(self._now() - began)
             else:
                 self._unanswered.append((reply, version, correlation_id, size, timer, began))
-                reply.add_done_callback(self._advance)
 
     def _hang_up(self, error: Exception) -> None:
         """Drop the later requests. The earlier ones were sound, and still get their replies."""
