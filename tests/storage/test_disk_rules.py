@@ -227,6 +227,8 @@ async def test_refused_batches_left_in_a_sealed_segment_do_not_replace_later_one
     await rig.write("a", LARGE)
     log, refused = rig.logs["a"], rig.batch(3).data + rig.batch(6, 5000).data
     position = log.size_bytes
+    rig.disk.capacity = rig.disk.used_bytes() + 100_000_000
+    await asyncio.sleep(2)  # Once it knows that the disk could fill, no write is put off.
     rig.disk.capacity = rig.disk.used_bytes() + 1000
     with pytest.raises(KafkaError):
         log.append(refused, [header for header, _ in batches.split(refused)], 0)

@@ -37,7 +37,7 @@ class _DirectSync:
 
     def __init__(self) -> None:
         self.again = True
-        self.backlog: list[Entry] = []
+        self.backlog: list[tuple[int, Entry]] = []
         self.backlog_bytes = 0
 
 
@@ -60,7 +60,7 @@ class Commits:
         self._workers = environment.workers("sync", _SYNC_THREADS)
         self.ledger = ledger
         self.space = space
-        self.files = OpenFiles(environment.disk)
+        self.files = OpenFiles(environment.disk, space.ran_out, self.fail)
         self.tasks = TaskScope(self.fail)
         self.checkpoint_wanted = asyncio.Event()
         self.has_rolled = False
@@ -85,17 +85,16 @@ class Commits:
         """Whether appends wait for a thread."""
         return self.journal.is_busy or bool(self._direct)
 
-    def commit(self, log: Log, entry: Entry) -> None:
-        """Make the log durable up to the end of the append that `entry` describes."""
+    def commit(self, log: Log, base_offset: int, entry: Entry) -> None:
+        """Make the log durable up to the end of the append at `base_offset`."""
         size = len(entry.payload)
         is_small = size < DIRECT_SYNC_BYTES and self.journal.has_room_for(size)
         direct = self._direct.get(log) if self._direct else None
-        base_offset = int.from_bytes(entry.payload[:8])
         if direct is None and is_small and log.committed_to == base_offset:
             log.committed_to = entry.offset
             self.add(entry)
         elif direct and is_small and direct.backlog_bytes < _BACKLOG_BYTES_MAX:
-            direct.backlog.append(entry)
+            direct.backlog.append((base_offset, entry))
             direct.backlog_bytes += size
         else:
             self._sync_directly(log)
@@ -130,6 +129,7 @@ class Commits:
 
     async def run(self, job: Callable[[], T]) -> T:
         """Run a job that changes files. It is tried again if it lacked space or descriptors."""
+        self.files.catch_up()
         while self.failure is None:
             try:
                 return await self._workers.run(job)
@@ -142,6 +142,7 @@ class Commits:
 
     async def try_once(self, job: Callable[[], None]) -> bool:
         """Run a job that must not compete for space. False if it lacked space or descriptors."""
+        self.files.catch_up()
         try:
             await self._workers.run(job)
         except OSError as error:
@@ -207,9 +208,9 @@ class Commits:
                 direct.again = True
         del self._direct[log]
         # Without this way back to the journal, a busy log would sync its own files for ever.
-        for entry in direct.backlog:
+        for base_offset, entry in direct.backlog:
             if entry.offset > log.committed_to:
-                self.commit(log, entry)
+                self.commit(log, base_offset, entry)
 
     def _synced(self, entries: Sequence[Entry]) -> None:
         logs, apply = self.logs, self.ledger.apply

@@ -1,6 +1,6 @@
 """One partition's log: its segments, and appending to them.
 
-An append reaches the page cache at once and moves `end_offset`. It counts for replication and
+An append moves `end_offset` at once, and can be read from then on. It counts for replication and
 acknowledgements only when `stable_end_offset` passes it, which `on_stable` announces.
 """
 
@@ -18,7 +18,7 @@ from floodmark.storage.aborted import AbortedTransactions
 from floodmark.storage.epochs import LeaderEpochs
 from floodmark.storage.errors import Damage
 from floodmark.storage.files import OpenFiles
-from floodmark.storage.ledger import Entry, Kind, LogRecord
+from floodmark.storage.ledger import APPEND, Entry, Kind, LogRecord
 from floodmark.storage.producers import ProducerStates
 from floodmark.storage.segment import RELATIVE_MAX, Segment
 from floodmark.storage.space import SpaceReserve
@@ -26,7 +26,6 @@ from floodmark.storage.space import SpaceReserve
 NEVER = 2**63 - 1
 
 _base_offset = operator.attrgetter("base_offset")
-_APPEND = int(Kind.APPEND)
 
 
 class LogPolicy(NamedTuple):
@@ -56,7 +55,7 @@ class Committer(Protocol):
     space: SpaceReserve
     add: Callable[[Entry], None]
 
-    def commit(self, log: "Log", entry: Entry) -> None: ...
+    def commit(self, log: "Log", base_offset: int, entry: Entry) -> None: ...
 
     def commit_later(self, log: "Log", delay_ms: int) -> None: ...
 
@@ -170,7 +169,10 @@ class Log:
         if segment.size and self._must_roll(segment, len(data), headers[-1], now_ms):
             segment = self.roll()
         position = segment.size
-        self._write(segment, data)
+        # Under `strict` nothing counts before a sync, so the write can wait.
+        may_wait = policy.strict and position and committer.space.is_ample
+        if not (may_wait and committer.files.postpone(segment.path, position, data)):
+            self._write(segment, data)
 
         number = self.record.number
         for header in headers:
@@ -188,8 +190,8 @@ class Log:
         if not self.is_dirty:
             committer.note_dirty(self)
         if policy.strict or self._must_flush(base_offset):
-            entry = (_APPEND, number, self.end_offset, segment.base_offset, position, data)
-            committer.commit(self, tuple.__new__(Entry, entry))
+            entry = (APPEND, number, self.end_offset, segment.base_offset, position, data)
+            committer.commit(self, base_offset, tuple.__new__(Entry, entry))
 
     def roll(self) -> Segment:
         """Seal the last segment. The new one gets its file with its first batch."""

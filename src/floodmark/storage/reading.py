@@ -129,6 +129,7 @@ class Reads:
     async def _visit(self, log: Log, segment: Segment, action: Callable[["_Source"], T]) -> T:
         generation, size, known_index = log.generation, segment.size, segment.index
         epochs = log.epochs.copy()
+        self._files.catch_up()
 
         def job() -> tuple[Index, T]:
             with contextlib.closing(self._disk.open(segment.path)) as file:

@@ -14,6 +14,7 @@ logger = logging.getLogger(__name__)
 
 RESERVE_BYTES = 8 << 20
 _MARGIN_BYTES = 1 << 20
+_AMPLE_BYTES = 4 << 30
 
 
 class SpaceReserve:
@@ -23,9 +24,12 @@ class SpaceReserve:
         self._path = f"{data_dir}/{RESERVE_FILE}"
         self._is_held = False
         self.is_full = False
+        #: Whether a write may be promised before it is made: the disk is far from full, and if it
+        #: fills all at once, the reserve is there.
+        self.is_ample = False
 
     def give_up(self) -> None:
-        self._is_held = False
+        self._is_held = self.is_ample = False
         remove_if_present(self._disk, self._path)
 
     def give_up_if_needed(self) -> None:
@@ -45,6 +49,7 @@ class SpaceReserve:
             self.ran_out()
         elif not self._is_held:
             self._take()
+        self.is_ample = self._is_held and free >= _AMPLE_BYTES
 
     def _take(self) -> None:
         try:
