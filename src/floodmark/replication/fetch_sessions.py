@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from floodmark.protocol.errors import ErrorCode, KafkaError
 from floodmark.protocol.messages.fetch import FetchPartition, FetchRequest
+from floodmark.replication.precedence import CopyPace
 from floodmark.replication.replica import Replica
 from floodmark.runtime.environment import Environment
 
@@ -72,6 +73,7 @@ class FetchSession:
         self.uses_topic_ids = uses_topic_ids
         self.next_epoch = 1
         self.used_at = 0.0
+        self.copy_pace: CopyPace | None = None
         self.is_closed = False
         self.interests: dict[tuple[TopicKey, int], Interest] = {}
         #: The partitions that may have something to tell, in the order in which to serve them.

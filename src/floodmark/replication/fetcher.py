@@ -21,6 +21,7 @@ from floodmark.protocol.messages.fetch import (
     ReplicaState,
 )
 from floodmark.replication.following import Following, Restart, Truncate
+from floodmark.replication.precedence import Precedence
 from floodmark.replication.throttle import Throttle
 from floodmark.rpc.peer import Peer
 from floodmark.runtime.environment import Environment
@@ -40,6 +41,7 @@ class Owner(Protocol):
     identity: ReplicaState
     cluster_id: str | None
     throttle: Throttle
+    precedence: Precedence
     timeout_s: float
     response_bytes_max: int
 
@@ -193,7 +195,9 @@ class Fetcher:
             return
         if answer.records:
             self._changed[partition_id] = following
-            if self._is_throttled(following):
+            if self._owner.identity.replica_id in following.replica.state.isr:
+                self._owner.precedence.written_bytes += len(answer.records)
+            elif self._is_throttled(following):
                 self._owner.throttle.spend(len(answer.records))
         if following.leader_start_offset > following.replica.log.start_offset:
             self._owner.trim(following)

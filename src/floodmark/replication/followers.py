@@ -33,6 +33,7 @@ class Followers:
         self.throttle = Throttle(
             environment.clock, lambda: view.settings.follower_replication_throttled_rate
         )
+        self.precedence = replicas.precedence
         self._replicas = replicas
         self._storage = replicas.storage
         self._tasks = tasks

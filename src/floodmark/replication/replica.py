@@ -20,6 +20,7 @@ from floodmark.protocol.markers import Marker, build_marker
 from floodmark.protocol.schema import Buffer
 from floodmark.protocol.validation import BatchRules
 from floodmark.replication.leadership import Leadership
+from floodmark.replication.precedence import Precedence
 from floodmark.replication.throttle import is_listed
 from floodmark.replication.transactions import Ticket
 from floodmark.runtime.environment import Clock
@@ -49,6 +50,7 @@ class Host(Protocol):
     clock: Clock
     meters: Meters
     storage: Storage
+    precedence: Precedence
 
     def role_changed(self, replica: "Replica") -> None: ...
 
@@ -275,6 +277,7 @@ class Replica:
         self.log.append(batch, (header,), now_ms)
         self.records_in += header.last_offset_delta + 1
         self.bytes_in += len(batch)
+        self._host.precedence.written_bytes += len(batch)
         if marker:
             leadership.tickets.void(marker.producer_id)
             if self.on_marker:

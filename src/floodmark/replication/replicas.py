@@ -22,6 +22,7 @@ from floodmark.metadata.stores.interface import OPERATIONS_MAX
 from floodmark.metadata.view import ClusterView
 from floodmark.protocol.errors import ErrorCode, KafkaError
 from floodmark.protocol.identifiers import PartitionId
+from floodmark.replication.precedence import Precedence
 from floodmark.replication.proposals import Proposals
 from floodmark.replication.replica import Replica, Traffic
 from floodmark.replication.throttle import Throttle
@@ -48,6 +49,7 @@ class Replicas:
         self.throttle = Throttle(
             self.clock, lambda: view.settings.leader_replication_throttled_rate
         )
+        self.precedence = Precedence(self.clock)
         self.chronicle = Chronicle(view, environment.meters)
         #: By topic id, that of the replicas that have moved away, so that no total ever falls.
         self.past_traffic: dict[bytes, Traffic] = {}

@@ -4,12 +4,14 @@ A consumer reads up to the high watermark, or the last stable offset. A follower
 log's end, synced or not, so that its sync can overlap the leader's.
 """
 
+import asyncio
 from typing import NamedTuple, Protocol
 
 from floodmark.protocol.errors import ErrorCode, KafkaError
 from floodmark.protocol.messages.fetch import AbortedTransaction, EpochEndOffset, PartitionData
 from floodmark.replication.fetch_sessions import FetchSession, Interest
 from floodmark.replication.following import UNMATCHED_EPOCH
+from floodmark.replication.precedence import CopyPace
 from floodmark.replication.replica import Replica
 from floodmark.replication.replicas import Replicas
 from floodmark.runtime.tasks import wait_for_event
@@ -19,7 +21,7 @@ from floodmark.storage.reading import Span
 
 Answers = dict[Interest, PartitionData]
 
-_THROTTLE_PAUSE_MIN_S = 0.005
+_PAUSE_MIN_S = 0.005
 
 
 class FetchLimits(NamedTuple):
@@ -68,6 +70,9 @@ class Fetch:
         self._refusals: Answers = {}
         self._readable: dict[Interest, Replica] = {}
         self._current: dict[Interest, Replica] = {}
+        self._has_passed_over_move = False
+        if session.copy_pace:
+            session.copy_pace.end_step()
 
     def hurry(self) -> None:
         self._is_due = True
@@ -91,7 +96,7 @@ class Fetch:
                 del answers
                 self._hold(0)
             left_s = deadline - clock.monotonic()
-            pause_s = self._throttled_s()
+            pause_s = self._held_back_s()
             if pause_s is not None and pause_s < left_s:
                 await wait_for_event(session.woken, pause_s)
             elif not await wait_for_event(session.woken, left_s):
@@ -173,16 +178,30 @@ class Fetch:
             return log.end_offset
         return log.last_stable_offset if self._limits.read_committed else log.high_watermark
 
-    def _is_throttled(self, replica: Replica) -> bool:
+    def _is_catching_up(self, replica: Replica) -> bool:
         follower = self._session.follower
-        if follower is None or not replica.throttles_as_leader:
-            return False
-        return follower.node_id not in replica.state.isr
+        return follower is not None and follower.node_id not in replica.state.isr
 
-    def _throttled_s(self) -> float | None:
-        """How soon to look again at records that wait only for the throttle, if any do."""
+    def _is_throttled(self, replica: Replica) -> bool:
+        return replica.throttles_as_leader and self._is_catching_up(replica)
+
+    def _is_resting(self, replica: Replica) -> bool:
+        """Only a move rests. Any other replica that is out of sync leaves the data a copy short."""
+        follower, pace = self._session.follower, self._session.copy_pace
+        is_moving = follower is not None and follower.node_id in replica.state.adding
+        return is_moving and pace is not None and pace.rest_left_s() > 0
+
+    def _begin_copy_step(self) -> int:
+        session = self._session
+        session.copy_pace = session.copy_pace or CopyPace(self._replicas.precedence)
+        return session.copy_pace.begin_step(sum(map(self._is_catching_up, self._readable.values())))
+
+    def _held_back_s(self) -> float | None:
+        """How soon to look again at records that wait only for a rest or the throttle, if any."""
+        if self._has_passed_over_move and (pace := self._session.copy_pace):
+            return max(pace.rest_left_s(), _PAUSE_MIN_S)
         if any(map(self._is_throttled, self._readable.values())):
-            return max(self._replicas.throttle.wait_s(), _THROTTLE_PAUSE_MIN_S)
+            return max(self._replicas.throttle.wait_s(), _PAUSE_MIN_S)
         return None
 
     def _may_be_enough(self) -> bool:
@@ -203,7 +222,8 @@ class Fetch:
         total, bytes_max = 0, self._limits.bytes_max
         if self._reader:
             bytes_max = min(bytes_max, self._reader.replies.room)
-        is_cut_short = False
+        is_cut_short = self._has_passed_over_move = False
+        copy_room: int | None = None
         for interest, replica in list(self._readable.items()):
             log, wanted = replica.log, interest.wanted
             room = min(wanted.partition_max_bytes, bytes_max - total)
@@ -211,6 +231,12 @@ class Fetch:
                 if throttle.wait_s():
                     continue
                 room = min(room, throttle.burst_bytes)
+            if is_copy := self._is_catching_up(replica) and _takes_writes(replica):
+                if self._is_resting(replica):
+                    self._has_passed_over_move = True
+                    continue
+                copy_room = self._begin_copy_step() if copy_room is None else copy_room
+                room = min(room, copy_room)
             try:
                 replica.check_leader(
                     wanted.current_leader_epoch
@@ -220,6 +246,7 @@ class Fetch:
                 answer = _answer(interest, log)
                 span = Span(wanted.fetch_offset, self._end_offset(log), room, not total)
                 if room > 0 or not total:
+                    began = self._replicas.clock.monotonic()
                     if not (found := reads.cached(log, span)):
                         self._hold(total + max(room, 0))
                         found = await reads.read(log, span)
@@ -232,6 +259,11 @@ class Fetch:
                     if is_throttled:
                         throttle.spend(len(found.records))
                     is_cut_short |= found.next_offset < span.end_offset
+                    if is_copy and copy_room:
+                        is_spent = found.next_offset < span.end_offset and room == copy_room
+                        copy_room = 0 if is_spent else copy_room - len(found.records)
+                    if found.next_offset < span.end_offset and not self._session.follower:
+                        await self._rest(total, len(found.records), began)
                 answers[interest] = answer
             except KafkaError as error:
                 del self._readable[interest]
@@ -239,6 +271,11 @@ class Fetch:
         self._hold(total)
         is_enough = is_cut_short or total >= min(self._limits.bytes_min, bytes_max)
         return answers, is_enough or bool(self._refusals)
+
+    async def _rest(self, total: int, size: int, began: float) -> None:
+        if rest_s := self._replicas.precedence.rest_after_read_s(size, began):
+            self._hold(total)
+            await asyncio.sleep(rest_s)
 
     def _hold(self, size: int) -> None:
         if self._reader:
@@ -267,6 +304,11 @@ class Fetch:
         for interest, answer in self._refusals.items():
             interest.told, answers[interest] = None, answer
         return answers
+
+
+def _takes_writes(replica: Replica) -> bool:
+    """If not, its producers wait for the copy, and so nothing may hold that back."""
+    return replica.leadership is not None and replica.leadership.has_quorum
 
 
 def _cannot_compare(replica: Replica, node_id: int, offset: int) -> bool:

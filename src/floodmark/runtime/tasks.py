@@ -12,6 +12,8 @@ _SLICE_MIN_S = 0.0003
 #: On a busy loop, background work may take this much of the time that the others took.
 _SHARE = 0.25
 _SLICE_MAX_S = 0.005
+#: The least that a timer of the loop can wait.
+_SLEEP_S = 0.001
 
 
 class TaskScope:
@@ -52,8 +54,10 @@ class TaskScope:
 class Pacer:
     """Cuts long work into slices that add little to the wait of whatever else the loop does."""
 
-    def __init__(self, clock: Clock) -> None:
+    def __init__(self, clock: Clock, is_thread_busy: Callable[[], bool] = bool) -> None:
+        """A thread can wait long for the interpreter unless the loop really sleeps."""
         self._now = clock.monotonic
+        self._is_thread_busy = is_thread_busy
         self._slice_end = self._now() + _SLICE_MIN_S
 
     def is_due(self) -> bool:
@@ -62,6 +66,8 @@ class Pacer:
     async def rest(self) -> None:
         began = self._now()
         await asyncio.sleep(0)
+        if self._is_thread_busy():
+            await asyncio.sleep(_SLEEP_S)
         now = self._now()
         self._slice_end = now + min(max((now - began) * _SHARE, _SLICE_MIN_S), _SLICE_MAX_S)
 

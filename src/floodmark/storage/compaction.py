@@ -54,7 +54,7 @@ class Compaction:
         self._log = log
         self._policy = policy
         self._generation = log.generation
-        self._pacer = Pacer(environment.clock)
+        self._pacer = Pacer(environment.clock, lambda: commits.is_syncing)
         self._now_ms = environment.clock.wall_ms()
         self._purge_below = 0
         #: The last tombstone or marker that is kept only because its time has not come.

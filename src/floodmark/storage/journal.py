@@ -65,6 +65,10 @@ class Journal:
         """Whether half the ring or more waits for a checkpoint."""
         return self._synced_to - self._needed_from >= self._capacity // 2
 
+    @property
+    def is_busy(self) -> bool:
+        return self._is_busy
+
     def has_room_for(self, size: int) -> bool:
         """Whether a payload may wait here. One that may not must be synced in its segment."""
         return size <= self._round_bytes_max and self._queued_bytes < _QUEUE_BYTES_MAX

@@ -140,10 +140,6 @@ class Storage:
     def is_full(self) -> bool:
         return self._commits.space.is_full
 
-    @property
-    def is_syncing(self) -> bool:
-        return self._commits.is_syncing
-
     async def set_identity(self, identity: Identity) -> None:
         await self._commits.run(
             lambda: directory.write_identity(self._disk, self.data_dir, identity)

@@ -1,0 +1,82 @@
+"""Puts the writes that producers wait for ahead of the reading of a backlog.
+
+While a broker takes writes, a replica that is out of sync gets little at a time, and a move or a
+consumer rests between reads. Each may still read faster than the broker is written to, and so
+catches up. Without writes, nothing is held back.
+"""
+
+import sys
+
+from floodmark.runtime.environment import Clock
+
+_QUIET_S = 0.1
+#: A reader is not held back from this many bytes for each that is written.
+_READ_PER_WRITE = 2
+#: Enough to be synced in its segment, and so not written to the journal too.
+_COPY_BYTES = 512 << 10
+#: A fetch does some work for each partition that is behind, which must not outweigh the copying.
+_COPY_BYTES_PER_PARTITION = 4 << 10
+#: A reader rests this many times as long as its last step took.
+_REST_PER_STEP = 2
+#: The least that a timer of the loop can wait, and the most that one slow step may cost.
+_REST_MIN_S, _REST_MAX_S = 0.001, 0.02
+
+
+class Precedence:
+    def __init__(self, clock: Clock) -> None:
+        self.now = clock.monotonic
+        #: All that this broker has appended as a leader, or as a follower that is in sync.
+        self.written_bytes = 0
+        self._noticed_bytes = 0
+        self._quiet_from = 0.0
+        self._written_at_read = 0
+        self._owed_s = 0.0
+
+    @property
+    def has_writes(self) -> bool:
+        """The clock is read here and not at each write, which only adds to a number."""
+        now = self.now()
+        if self.written_bytes != self._noticed_bytes:
+            self._noticed_bytes, self._quiet_from = self.written_bytes, now + _QUIET_S
+        return now < self._quiet_from
+
+    def rest_after_read_s(self, size: int, began: float) -> float:
+        """For a consumer that has read `size` bytes of a backlog since the time `began`."""
+        written = self.written_bytes - self._written_at_read
+        self._written_at_read = self.written_bytes
+        if self.has_writes and size > _READ_PER_WRITE * written:
+            self._owed_s += _REST_PER_STEP * (self.now() - began)
+        if self._owed_s < _REST_MIN_S:
+            return 0
+        rest_s, self._owed_s = min(self._owed_s, _REST_MAX_S), 0
+        return rest_s
+
+
+class CopyPace:
+    """How much one follower gets for its replicas that are out of sync, and when."""
+
+    def __init__(self, precedence: Precedence) -> None:
+        self._precedence = precedence
+        self._written_before = precedence.written_bytes
+        self._sent_at: float | None = None
+        self._rests_until = 0.0
+
+    def begin_step(self, partitions: int) -> int:
+        """The bytes that the reply under way may hold for them."""
+        precedence = self._precedence
+        written = precedence.written_bytes - self._written_before
+        self._written_before = precedence.written_bytes
+        if not precedence.has_writes:
+            return sys.maxsize
+        self._sent_at = precedence.now()
+        return _COPY_BYTES + _COPY_BYTES_PER_PARTITION * partitions + _READ_PER_WRITE * written
+
+    def end_step(self) -> None:
+        """The follower is back for more, so it has appended and synced the last."""
+        if self._sent_at is not None:
+            now = self._precedence.now()
+            self._rests_until = now + min(_REST_PER_STEP * (now - self._sent_at), _REST_MAX_S)
+            self._sent_at = None
+
+    def rest_left_s(self) -> float:
+        return max(self._rests_until - self._precedence.now(), 0)
