@@ -34,6 +34,8 @@ RECORDS_PER_S = 500
 QUIET, COLD_READ, COMPACTION, MOVE = CASES = ("quiet", "cold read", "compaction", "move")
 P50 = "p50 ms"
 BACKGROUND = "background MB/s"
+#: On a virtual machine. A few per cent move a p99 more than the work beside it does.
+STOLEN = "% of CPU time stolen"
 
 _STEADY = Load("steady", "latency", P99, (), partitions=10, linger_ms=0)
 #: A percentile needs longer than a rate does.
@@ -105,12 +107,14 @@ class Scene:
         producers = Producers(self._home.bootstrap, _STEADY.name, _STEADY)
         with closing(producers), works[case]() as progress:
             before = progress()
+            psutil.cpu_times_percent()
             latencies = producers.pace(self._seconds, RECORDS_PER_S)
+            stolen = psutil.cpu_times_percent().steal
             done = progress() - before
         if case != QUIET and not done:
             raise RuntimeError(f"the {case} got nowhere during the measurement")
         percentiles = statistics.quantiles(latencies, n=100)
-        sample = {P99: percentiles[98] * 1000, P50: percentiles[49] * 1000}
+        sample = {P99: percentiles[98] * 1000, P50: percentiles[49] * 1000, STOLEN: stolen}
         return sample | ({BACKGROUND: done / 1e6 / self._seconds} if done else {})
 
     @contextmanager
@@ -204,7 +208,7 @@ STUDIES = (
     Study(
         "interference",
         CASES,
-        (P99, P50, BACKGROUND),
+        (P99, P50, BACKGROUND, STOLEN),
         tuple(Target(P99, QUIET, 2, case) for case in CASES if case != QUIET),
         prepare,
     ),
