@@ -78,7 +78,7 @@ class Keyed:
         log, records = self.log, []
         offset, end_offset = log.start_offset, log.last_stable_offset
         while offset < end_offset:
-            span = Span(offset, end_offset, bytes_max)
+            span = Span(offset, log.last_stable_offset, bytes_max)
             data, after = await self.rig.storage.reads.read(log, span)
             waiting = sorted(log.aborted.overlapping(offset, after), key=lambda a: a.first_offset)
             aborting = set()
@@ -89,7 +89,8 @@ class Keyed:
                     aborting.discard(header.producer_id)
                 elif not (header.attributes & TRANSACTIONAL and header.producer_id in aborting):
                     records += (r for r in batches.read_records(batch) if r.offset >= offset)
-            assert after > offset
+            # Compaction may have made one filler that reaches past an end that is out of date.
+            assert after > offset or log.last_stable_offset > span.end_offset
             offset = after
         return records
 
