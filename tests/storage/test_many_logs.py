@@ -12,7 +12,9 @@ from floodmark.storage import checkpoint, layout
 from floodmark.storage.checkpoint import JournalMark
 from floodmark.storage.commits import Commits
 from floodmark.storage.errors import DirectoryError
+from floodmark.storage.log import LogPolicy
 from floodmark.storage.summary import read_summary
+from floodmark.storage.syncing import lacks_summary
 from simulation.disk import FakeFilesystem
 from tests.storage import crashes
 from tests.storage.rig import DATA_DIR, LARGE, Rig, partition, segment_path, simulated, started
@@ -173,6 +175,29 @@ async def test_older_summary_does_not_replace_the_one_that_retention_keeps(
     hold_up_the_sync(monkeypatch, work)
     await rig.storage.checkpoint()
     assert read_summary(rig.disk, segment_path("t0", 0, ".summary")).end_offset == 6
+
+
+@simulated
+async def test_summaries_give_way_to_a_journal_that_fills_and_are_written_later(
+    always_wide, monkeypatch
+):
+    rig = await written_to(40)
+    await rig.write("t39")
+
+    async def fill_the_journal():
+        for _ in range(3):
+            await rig.write("t0", 200_000)
+
+    def summarized():
+        return {name for name, log in rig.logs.items() if not lacks_summary(log)}
+
+    for log in rig.logs.values():
+        log.configure(LogPolicy())
+    hold_up_the_sync(monkeypatch, fill_the_journal)
+    await rig.storage.checkpoint()
+    assert "t39" in summarized() and len(summarized()) < 20
+    await rig.storage.checkpoint()
+    assert len(summarized()) == 40
 
 
 def power_cuts():

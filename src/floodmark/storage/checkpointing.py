@@ -8,6 +8,7 @@ from floodmark.runtime.tasks import Pacer, TaskScope, wait_for_event
 from floodmark.storage import checkpoint
 from floodmark.storage.commits import Commits
 from floodmark.storage.log import Log
+from floodmark.storage.syncing import lacks_summary
 from floodmark.storage.wide_sync import WideSync
 
 #: How much of a segment a start after a crash may have to scan, besides what the journal holds.
@@ -67,8 +68,7 @@ class Checkpointer:
             if wide:
                 await wide.summarize()
             for log in logs:
-                last = log.segments[-1]
-                if last.summarized_size < last.size and not log.record.deleted:
+                if not log.is_dirty and not log.record.deleted and lacks_summary(log):
                     commits.note_dirty(log)
 
     async def finish(self) -> None:

@@ -26,6 +26,7 @@ from floodmark.storage.log import Log, LogContent
 from floodmark.storage.reading import Reads
 from floodmark.storage.rounds import PAGE_BYTES
 from floodmark.storage.space import SpaceReserve
+from floodmark.storage.syncing import lacks_summary
 
 _SPACE_CHECK_INTERVAL_S = 1.0
 
@@ -123,7 +124,7 @@ class Storage:
             log = self._add_log(opened.ledger.records[number], content)
             if log.damage:
                 report_damage(log, log.damage)
-            elif any(s.summarized_size < s.size or s.final_producers for s in log.segments):
+            elif lacks_summary(log):
                 commits.note_dirty(log)
         self._checkpointer = Checkpointer(
             environment,

@@ -24,6 +24,10 @@ async def locking_files(logs: Sequence[Log]) -> AsyncIterator[None]:
             lock.release()
 
 
+def lacks_summary(log: Log) -> bool:
+    return any(s.summarized_size < s.size or s.final_producers for s in reversed(log.segments))
+
+
 class LogSync:
     """Covers exactly what the log held when this was made. Its blocking steps need `file_lock`."""
 
@@ -32,7 +36,7 @@ class LogSync:
         self.generation = log.generation
         self.end_offset = log.end_offset
         self._files_made = log.files_made
-        self._has_new_files = log.files_made != log.files_synced
+        self.has_new_files = log.files_made != log.files_synced
         self._unsynced: list[tuple[Segment, int]] = []
         self._drafts: list[SummaryDraft] = []
         self._summarized: list[Segment] = []
@@ -48,19 +52,19 @@ class LogSync:
         if summarize_from_bytes is not None and unsummarized >= max(summarize_from_bytes, 1):
             self._drafts.insert(0, SummaryDraft(last, log.producers.encode(), log.aborted))
         self._sealed = last.base_offset
-        self._epochs_text = log.epochs.to_text() if self._drafts or self._has_new_files else ""
+        self._epochs_text = log.epochs.to_text() if self._drafts or self.has_new_files else ""
 
     @property
     def is_needed(self) -> bool:
         return bool(self._unsynced or self._drafts)
 
     @property
-    def has_description(self) -> bool:
-        return self._epochs_text not in ("", self.log.described_epochs)
-
-    @property
     def has_summaries(self) -> bool:
         return bool(self._drafts)
+
+    @property
+    def unsummarized_bytes(self) -> int:
+        return sum(draft.segment.size - draft.segment.summarized_size for draft in self._drafts)
 
     @property
     def is_current(self) -> bool:
@@ -80,22 +84,22 @@ class LogSync:
         for segment, _ in reversed(self._unsynced):
             sync_file(disk, segment.path)
         try:
-            if self.has_description:
-                self.describe(disk)
             self.summarize(disk)
         except OSError as error:
             if not is_shortage(error):  # These files are only hints, so they can wait for room.
                 raise
-        if self._has_new_files:
+        if self.has_new_files:
             disk.sync_directory(directory)
             disk.sync_directory(posixpath.dirname(directory))
 
     def describe(self, disk: Disk, *, sync: bool = True) -> None:
         log, topic_id = self.log, self.log.record.partition_id.topic_id
-        layout.describe(disk, log.directory, topic_id, self._epochs_text, sync=sync)
-        log.described_epochs = self._epochs_text
+        if self._epochs_text not in ("", log.described_epochs):
+            layout.describe(disk, log.directory, topic_id, self._epochs_text, sync=sync)
+            log.described_epochs = self._epochs_text
 
     def summarize(self, disk: Disk) -> None:
+        self.describe(disk)
         for draft in reversed(self._drafts):
             draft.save(disk)
             self._summarized.append(draft.segment)

@@ -5,7 +5,7 @@ later step therefore asks again whether its plan still holds.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from floodmark.runtime.disk import Disk, Filesystem
 from floodmark.runtime.environment import Environment
@@ -34,8 +34,9 @@ class WideSync:
                 continue  # One that is being cut has its new generation, but still its old end.
             if (sync := LogSync(log, summarize_from_bytes=summarize_from_bytes)).is_needed:
                 self._syncs.append(sync)
-        describing = [sync for sync in self._syncs if sync.has_description]
-        await self._write_hints(describing, functools.partial(LogSync.describe, sync=False))
+        # A new directory's topic id must be among what is synced. Other hints can wait.
+        for job in _jobs([sync for sync in self._syncs if sync.has_new_files]):
+            await self._write_hints(job, functools.partial(LogSync.describe, sync=False))
         await commits.run(self._filesystem.sync)
         for sync in self._syncs:
             if pacer.is_due():
@@ -43,21 +44,30 @@ class WideSync:
             commits.count(sync)
 
     async def summarize(self) -> None:
-        """After `run`, since a summary vouches for its segment."""
+        """After `run`, since a summary vouches for its segment.
+
+        It gives way to the next checkpoint, so those that spare a start most scanning come first.
+        """
         summarizing = [sync for sync in self._syncs if sync.has_summaries]
-        await self._write_hints(summarizing, LogSync.summarize)
+        summarizing.sort(key=lambda sync: -sync.unsummarized_bytes)
+        for job in _jobs(summarizing):
+            await self._write_hints(job, LogSync.summarize)
+            if self._commits.journal.is_filling:
+                return
 
     async def _write_hints(
         self, syncs: Sequence[LogSync], write: Callable[[LogSync, Disk], None]
     ) -> None:
-        def write_each(some: Sequence[LogSync]) -> None:
-            for sync in some:
+        def write_each() -> None:
+            for sync in current:
                 write(sync, self._environment.disk)
 
-        for start in range(0, len(syncs), _LOGS_PER_JOB):
-            job = syncs[start : start + _LOGS_PER_JOB]
-            async with locking_files([sync.log for sync in job]):
-                job = [sync for sync in job if sync.is_current and not sync.is_overtaken]
-                await self._commits.try_once(functools.partial(write_each, job))
-                for sync in job:
-                    sync.finish_summaries()
+        async with locking_files([sync.log for sync in syncs]):
+            current = [sync for sync in syncs if sync.is_current and not sync.is_overtaken]
+            await self._commits.try_once(write_each)
+            for sync in current:
+                sync.finish_summaries()
+
+
+def _jobs(syncs: Sequence[LogSync]) -> Iterator[Sequence[LogSync]]:
+    return (syncs[start : start + _LOGS_PER_JOB] for start in range(0, len(syncs), _LOGS_PER_JOB))
