@@ -54,4 +54,13 @@ def test_readers_may_outrun_any_rate_of_writes(precedence, time):
     pace = CopyPace(precedence)
     precedence.written_bytes += 50 * MIB
     assert pace.begin_step(1) > 100 * MIB
-    assert precedence.rest_after_read_s(100 * MIB, time.now - 0.1) == 0
+    time.now += 1
+    assert precedence.rest_after_read_s(100 * MIB, time.now - 1) == 0
+
+
+def test_each_of_many_readers_may_outrun_the_writes(precedence, time):
+    for _ in range(10):
+        time.now += 0.125
+        precedence.written_bytes += 2 * MIB
+        rests = [precedence.rest_after_read_s(3 * MIB, time.now - 0.125) for _ in range(3)]
+        assert rests == [0, 0, 0]

@@ -5,6 +5,7 @@ import contextlib
 from unittest import mock
 
 from floodmark.replication.following import Following
+from floodmark.storage.reading import Reads
 from tests.simulation.driver import NO_LAG_LIMIT, TOPIC, A, B, batch, story
 
 MIB = 1 << 20
@@ -66,3 +67,21 @@ async def test_copy_that_producers_wait_for_is_not_held_back(play):
     play.machines[B].wipe()
     play.cluster.later(0.2, lambda: asyncio.ensure_future(play.start(B)))
     assert await largest_reply_to_b(play, beside_writes=True) > MIB
+
+
+@story(replicas=(A,), settings=SETTINGS)
+async def test_batches_larger_than_a_step_are_copied_behind_a_busy_partition(play):
+    await play.create_topic("live", [(A, B)])
+    for letter in "abcd":
+        await play.write(letter * 900_000)
+    play.machines[A].disk.cold_read_chance = 1
+    play.cluster.later(0.2, lambda: play.reassign((A, B)))
+    live, read = play.machines[A].replica(play.cluster.partition_id("live")), Reads.read
+
+    async def read_during_a_write(*arguments):
+        live.append(batch("tick"))
+        return await read(*arguments)
+
+    with mock.patch.object(Reads, "read", read_during_a_write):
+        async with asyncio.timeout(5):
+            assert 900_000 < await largest_reply_to_b(play, beside_writes=True) < MIB

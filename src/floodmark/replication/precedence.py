@@ -10,6 +10,7 @@ import sys
 from floodmark.runtime.environment import Clock
 
 _QUIET_S = 0.1
+_RATE_WINDOW_S = 0.1
 #: A reader is not held back from this many bytes for each that is written.
 _READ_PER_WRITE = 2
 #: Enough to be synced in its segment, and so not written to the journal too.
@@ -29,7 +30,8 @@ class Precedence:
         self.written_bytes = 0
         self._noticed_bytes = 0
         self._quiet_from = 0.0
-        self._written_at_read = 0
+        self._window = self.now(), 0
+        self._written_per_s = 0.0
         self._owed_s = 0.0
 
     @property
@@ -42,10 +44,14 @@ class Precedence:
 
     def rest_after_read_s(self, size: int, began: float) -> float:
         """For a consumer that has read `size` bytes of a backlog since the time `began`."""
-        written = self.written_bytes - self._written_at_read
-        self._written_at_read = self.written_bytes
-        if self.has_writes and size > _READ_PER_WRITE * written:
-            self._owed_s += _REST_PER_STEP * (self.now() - began)
+        now, (since, written_then) = self.now(), self._window
+        if now - since >= _RATE_WINDOW_S:
+            self._written_per_s = (self.written_bytes - written_then) / (now - since)
+            self._window = now, self.written_bytes
+        if self.has_writes:
+            # Each reader is held against the rate, so that many do not share one allowance.
+            took_s, allowed_s = now - began, size / (_READ_PER_WRITE * self._written_per_s or 1)
+            self._owed_s += max(min(_REST_PER_STEP * took_s, allowed_s - took_s), 0)
         if self._owed_s < _REST_MIN_S:
             return 0
         rest_s, self._owed_s = min(self._owed_s, _REST_MAX_S), 0

@@ -106,9 +106,12 @@ class Fetch:
     def give_back(self) -> None:
         """Leave in the session whatever the next fetch must look at again."""
         session = self._session
-        for interest in (*self._refusals, *self._readable):
-            if session.interests.get((interest.topic, interest.wanted.partition)) is interest:
-                session.pending[interest] = None
+        unfinished = {
+            interest: None
+            for interest in (*self._refusals, *self._readable)
+            if session.interests.get((interest.topic, interest.wanted.partition)) is interest
+        }
+        session.pending = unfinished | session.pending  # A write does not jump the queue.
 
     def _examine(self) -> None:
         session = self._session
@@ -227,6 +230,7 @@ class Fetch:
         for interest, replica in list(self._readable.items()):
             log, wanted = replica.log, interest.wanted
             room = min(wanted.partition_max_bytes, bytes_max - total)
+            at_least_one = not total
             if is_throttled := self._is_throttled(replica):
                 if throttle.wait_s():
                     continue
@@ -235,7 +239,9 @@ class Fetch:
                 if self._is_resting(replica):
                     self._has_passed_over_move = True
                     continue
-                copy_room = self._begin_copy_step() if copy_room is None else copy_room
+                if copy_room is None:
+                    copy_room = self._begin_copy_step()
+                    at_least_one |= room > copy_room  # Or a large batch might never fit a step.
                 room = min(room, copy_room)
             try:
                 replica.check_leader(
@@ -244,8 +250,8 @@ class Fetch:
                 if not self._start_offset(log) <= wanted.fetch_offset <= log.end_offset:
                     raise KafkaError(ErrorCode.OFFSET_OUT_OF_RANGE)
                 answer = _answer(interest, log)
-                span = Span(wanted.fetch_offset, self._end_offset(log), room, not total)
-                if room > 0 or not total:
+                span = Span(wanted.fetch_offset, self._end_offset(log), room, at_least_one)
+                if room > 0 or at_least_one:
                     began = self._replicas.clock.monotonic()
                     if not (found := reads.cached(log, span)):
                         self._hold(total + max(room, 0))
@@ -261,7 +267,7 @@ class Fetch:
                     is_cut_short |= found.next_offset < span.end_offset
                     if is_copy and copy_room:
                         is_spent = found.next_offset < span.end_offset and room == copy_room
-                        copy_room = 0 if is_spent else copy_room - len(found.records)
+                        copy_room = 0 if is_spent else max(copy_room - len(found.records), 0)
                     if found.next_offset < span.end_offset and not self._session.follower:
                         await self._rest(total, len(found.records), began)
                 answers[interest] = answer
