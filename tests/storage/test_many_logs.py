@@ -3,11 +3,12 @@
 import asyncio
 import collections
 import os
+import sys
 
 import pytest
 
 from floodmark.runtime.disk import SyncError, read_file
-from floodmark.runtime.os_filesystem import is_trusted
+from floodmark.runtime.os_filesystem import is_trusted, open_filesystem
 from floodmark.storage import checkpoint, layout
 from floodmark.storage.checkpoint import JournalMark
 from floodmark.storage.commits import Commits
@@ -252,3 +253,12 @@ MOUNTS = """\
 )
 def test_only_a_filesystem_that_reports_failures_is_trusted(release, device, expected):
     assert is_trusted(release, MOUNTS, os.makedev(*device)) == expected
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux has syncfs")
+def test_filesystem_is_not_synced_in_place_of_a_partition_on_another(tmp_path, monkeypatch):
+    monkeypatch.setattr("floodmark.runtime.os_filesystem.is_trusted", lambda *_: True)
+    (tmp_path / "a-0").mkdir()
+    open_filesystem(str(tmp_path)).close()
+    (tmp_path / "b-0").symlink_to("/proc")
+    assert open_filesystem(str(tmp_path)) is None

@@ -45,9 +45,13 @@ def open_filesystem(path: str) -> OsFilesystem | None:
     try:
         with open(_MOUNTS_PATH, errors="replace") as file:
             mounts = file.read()
+        device = os.stat(path).st_dev
+        with os.scandir(path) as entries:
+            # A partition's directory may be a link to another disk, or a mount.
+            is_all_here = all(entry.stat().st_dev == device for entry in entries)
     except OSError:
         return None
-    is_usable = is_trusted(os.uname().release, mounts, os.stat(path).st_dev)
+    is_usable = is_all_here and is_trusted(os.uname().release, mounts, device)
     return OsFilesystem(path) if is_usable else None
 
 
