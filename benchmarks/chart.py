@@ -45,11 +45,12 @@ def _panel(cases: Sequence[Result]) -> Iterator[str]:
     yield f'<text y="12" font-size="13" font-weight="bold">{escape(title)}</text>'
     direction = "more" if is_rate(unit) else "less"
     yield f'<text y="29" fill="#4b5563">{escape(unit)}; {direction} is better</text>'
-    scale = _BAR_WIDTH / (max(run[unit] for case in cases for run in case["runs"]) or 1)
+    values = [[run[unit] for run in case["runs"] if unit in run] for case in cases]
+    scale = _BAR_WIDTH / (max(map(max, values)) or 1)
     for index, case in enumerate(cases):
         middle = _TITLE_HEIGHT + index * _ROW_HEIGHT + 7
         median = case["median"][unit]
-        ends = [_LABEL_WIDTH + run[unit] * scale for run in case["runs"]]
+        ends = [_LABEL_WIDTH + value * scale for value in values[index]]
         colour = _COLOURS.get(case["system"], _OTHER_COLOUR)
         yield f'<text y="{middle + 4}">{escape(case["system"])}</text>'
         yield (
