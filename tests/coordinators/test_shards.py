@@ -14,6 +14,7 @@ from floodmark.metadata.model import Deletion
 from floodmark.protocol import batches
 from floodmark.protocol.errors import ErrorCode
 from floodmark.protocol.markers import Marker
+from floodmark.runtime.meters import Meters
 from floodmark.runtime.tasks import TaskScope
 from simulation.loop import run
 from tests.coordinators.fakes import ORDERS, FakeReplica, commit, join, new_view
@@ -25,7 +26,7 @@ class Stage:
         self.tasks = TaskScope(self.failures.append)
         now = asyncio.get_running_loop().time
         clock = SimpleNamespace(monotonic=now, wall_ms=lambda: int(now() * 1000))
-        environment = SimpleNamespace(clock=clock, random=Random(0))
+        environment = SimpleNamespace(clock=clock, random=Random(0), meters=Meters())
         self.groups = GroupCoordinator(environment, self.view, self.replica, self.tasks)
         self.replica.lead()
 

@@ -105,6 +105,8 @@ def test_only_lists_are_lists():
 def test_the_declarations_agree():
     dynamic = {name: setting.doc for name, setting in BROKER_SETTINGS.items() if setting.dynamic}
     del dynamic["leader.replication.throttled.rate"], dynamic["follower.replication.throttled.rate"]
+    for limit in ("partitions", "groups", "transactional.ids"):
+        del dynamic[f"max.broker.{limit}"]
     assert dynamic == {each.synonym: each.doc for each in TOPIC_SETTINGS.values() if each.synonym}
     assert not kafka_names.BROKER & BROKER_SETTINGS.keys()
     assert not kafka_names.TOPIC & TOPIC_SETTINGS.keys()
