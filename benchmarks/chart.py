@@ -11,7 +11,7 @@ from benchmarks.loads import FLOODMARK, KAFKA, KAFKA_SYNCED, figure, is_rate
 Result = Mapping[str, Any]
 
 _COLUMNS = 3
-_PANEL_WIDTH, _LABEL_WIDTH, _BAR_WIDTH = 340, 104, 170
+_PANEL_WIDTH, _LABEL_WIDTH, _BAR_WIDTH = 340, 120, 154
 _TITLE_HEIGHT, _ROW_HEIGHT, _GAP = 40, 20, 18
 _COLOURS = {FLOODMARK: "#0b6bcb", KAFKA: "#c2c7cf", KAFKA_SYNCED: "#6b7280"}
 _OTHER_COLOUR = "#7fb3e8"
