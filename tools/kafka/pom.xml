@@ -19,6 +19,11 @@
       <artifactId>kafka-tools</artifactId>
       <version>${kafka.version}</version>
     </dependency>
+    <dependency>
+      <groupId>org.apache.kafka</groupId>
+      <artifactId>connect-mirror</artifactId>
+      <version>${kafka.version}</version>
+    </dependency>
     <!-- Without a binding, Kafka logs nothing, not even why it failed to start. -->
     <dependency>
       <groupId>org.apache.logging.log4j</groupId>
