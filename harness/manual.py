@@ -14,6 +14,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from floodmark.testing.child_process import ChildProcess
+
 CHECKOUT = Path(__file__).resolve().parent.parent
 _FENCE = re.compile(r"^( *)```(\w+)\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
 
@@ -69,3 +71,21 @@ def example(page: str, phrase: str) -> Example:
     found = [block for block in examples(page) if phrase in block.text]
     assert len(found) == 1, f"{len(found)} examples in {page} hold {phrase!r}"
     return found[0]
+
+
+class RunningExample(ChildProcess):
+    """An example that runs until it is stopped, and is ready once it has printed `ready_text`."""
+
+    def __init__(self, block: Example, directory: Path, ready_text: str = "") -> None:
+        super().__init__(directory, f"example-{block.language}", directory)
+        self._block = block
+        self._ready_text = ready_text
+
+    def _prepare(self) -> list[str]:
+        return self._block.command
+
+    def _environment(self) -> dict[str, str]:
+        return reader_environment()
+
+    def _is_ready(self) -> bool:
+        return self._ready_text in self.output()
