@@ -4,7 +4,7 @@ import gzip
 
 import pytest
 
-from floodmark.cli.lines import LineSplitter, UnreadableLine
+from floodmark.cli.commands.produce.lines import LineSplitter, UnreadableLine
 
 
 def split(data, chunk_bytes=1000, raw=False):

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from floodmark.cli.failures import BadInput
-from floodmark.cli.plan_file import check_plan, parse_plan
+from floodmark.cli.moves.plan_file import check_plan, parse_plan
 
 ENTRY = {"topic": "orders", "partition": 0, "replicas": [2, 1], "log_dirs": ["any", "any"]}
 

@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from floodmark.cli.planner import Site, TooFewBrokers, balance, crowding, drain
+from floodmark.cli.moves.planner import Site, TooFewBrokers, balance, crowding, drain
 
 SEEDS = range(200)
 

@@ -5,7 +5,7 @@ import socket
 
 import pytest
 
-from floodmark.cli.user_registers import StoreRegister
+from floodmark.cli.commands.users.registers import StoreRegister
 from floodmark.console.door import CONNECTIONS_MAX
 from floodmark.console.site import PAGES
 from floodmark.protocol.messages.create_acls import AclCreation, CreateAclsRequest

@@ -1,1 +1,1 @@
-"""The `floodmark` command, with one module for each subcommand."""
+"""The `floodmark` command. Each subcommand is in `commands`, and the rest is what they share."""

@@ -7,7 +7,7 @@ import json
 import pytest
 from click.testing import CliRunner
 
-from floodmark.cli.acls import acls as command
+from floodmark.cli.commands.acls.command import acls as command
 from floodmark.metadata.model import Acl
 from floodmark.metadata.settings import StaticSettings
 from floodmark.metadata.stores.interface import Conflict, Unknown

@@ -1,0 +1,1 @@
+"""A module for each command, or a package that starts at its `command.py`."""

@@ -1,0 +1,5 @@
+"""`floodmark audit`: the command around `floodmark.audit`."""
+
+from floodmark.cli.commands.audit.command import audit
+
+__all__ = ["audit"]

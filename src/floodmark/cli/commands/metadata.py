@@ -1,0 +1,111 @@
+"""`floodmark metadata`: works on a metadata store itself, while no broker uses it."""
+
+import asyncio
+import contextlib
+import os
+
+import click
+
+from floodmark.cli.commands.serve.command import BadSetting
+from floodmark.cli.terminal import counted, print_outcome
+from floodmark.metadata.copying import Copied, CopyRefused, copy_metadata
+from floodmark.metadata.settings import BrokerSettings, SettingError, StaticSettings
+from floodmark.metadata.stores.interface import Store, StoreUnavailable
+from floodmark.metadata.stores.location import StoreLocation, locate
+from floodmark.runtime import system
+from floodmark.runtime.os_disk import OsDisk
+from floodmark.storage.repair import is_in_use
+
+_SQLITE = "sqlite://"
+
+
+@click.group()
+def metadata() -> None:
+    """Copy a cluster's metadata to another store.
+
+    \b
+    Example:
+      floodmark metadata copy sqlite:///var/lib/floodmark/metadata.db etcd://a:2379
+    """
+
+
+@metadata.command()
+@click.argument("from_url")
+@click.argument("to_url")
+@click.option("--from-backup", is_flag=True, help="The source is older than the brokers' data.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def copy(from_url: str, to_url: str, from_backup: bool, as_json: bool) -> None:
+    """Copy from a store that no broker uses to one that is empty.
+
+    Then start the brokers with --metadata TO_URL. Certificates and logins come from the
+    FLOODMARK_METADATA_STORE_* variables, or from the URL.
+
+    \b
+    Example:
+      floodmark metadata copy sqlite:///var/lib/floodmark/metadata.db etcd://a:2379
+    """
+    try:
+        settings = StaticSettings.load(environment=os.environ).broker()
+        source, target = _locate(from_url, settings), _locate(to_url, settings)
+    except SettingError as error:
+        raise BadSetting(str(error)) from None
+    try:
+        _check_file(source)
+        copied = system.run(_copy(source, target, settings, from_backup))
+    except CopyRefused as error:
+        raise click.ClickException(str(error)) from None
+    except StoreUnavailable as error:
+        raise click.ClickException(
+            f"Cannot use a store: {error}. It is safe to try again."
+        ) from None
+    print_outcome(
+        f"Copied cluster {copied.cluster_id}, with {counted(copied.topics, 'topic')} and"
+        f" {counted(copied.partitions, 'partition')}."
+        f" Start its brokers with --metadata {target.description}",
+        {**copied._asdict(), "from": source.description, "to": target.description},
+        as_json,
+    )
+
+
+def _locate(url: str, settings: BrokerSettings) -> StoreLocation:
+    if not url.strip():
+        raise SettingError(
+            "A store's URL is empty. Write it as sqlite:///PATH or etcd://HOST:PORT."
+        )
+    return locate(url.strip(), "", None if url.strip().lower().startswith(_SQLITE) else settings)
+
+
+def _check_file(source: StoreLocation) -> None:
+    if source.description.startswith(_SQLITE):
+        path = source.description.removeprefix(_SQLITE)
+        if not os.path.isfile(path):
+            raise BadSetting(f"There is no file {path}. The path after sqlite:// is absolute.")
+        # The lock tells even of a broker that is paused, and so renews no lease.
+        if is_in_use(OsDisk(), os.path.dirname(path)):
+            raise CopyRefused("The source is in use by its broker. Stop that first.")
+
+
+async def _copy(
+    source: StoreLocation, target: StoreLocation, settings: BrokerSettings, from_backup: bool
+) -> Copied:
+    environment = system.system_environment()
+    async with contextlib.AsyncExitStack() as stack:
+        stores = [location.open(environment) for location in (source, target)]
+        for store in stores:
+            stack.push_async_callback(store.close)
+        if not from_backup:
+            await _let_leases_end(stores[0], settings.broker_session_timeout_ms / 1000 + 2)
+        now_ms = environment.clock.wall_ms()
+        return await copy_metadata(*stores, from_backup=from_backup, now_ms=now_ms)
+
+
+async def _let_leases_end(store: Store, timeout_s: float) -> None:
+    """A broker that was killed stays registered until its lease runs out."""
+    snapshot = await store.snapshot()
+    leased = {entry.key for entry in snapshot.entries if entry.key.startswith("brokers/")}
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(timeout_s):
+            updates = store.watch(snapshot.revision)
+            while leased:
+                update = await anext(updates)
+                leased -= {entry.key for entry in update.entries if entry.value is None}

@@ -1,0 +1,127 @@
+"""`floodmark outbox relay`: delivers an outbox's rows. The database's password is never shown."""
+
+import logging
+import threading
+import time
+
+import click
+
+from floodmark.cli.failures import BadInput, Failure
+from floodmark.cli.interruption import Interruption
+from floodmark.cli.kafka.connection import Connection
+from floodmark.cli.kafka.options import cluster_command
+from floodmark.cli.terminal import counted, note, print_outcome
+from floodmark.client.errors import ClientError, ConfigError, require_extra
+from floodmark.client.outbox import DEFAULT_TABLE
+
+_STOP_TIMEOUT_S = 8
+
+
+class _Group(click.Group):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if args and "://" in args[0]:  # click would repeat it, password and all.
+            raise click.UsageError("Put `relay` before the database's URL.", ctx)
+        return super().parse_args(ctx, args)
+
+
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        note(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {record.levelname} {record.getMessage()}")
+
+
+@click.group(cls=_Group)
+def outbox() -> None:
+    """Deliver what applications have written to an outbox table."""
+
+
+@outbox.command(context_settings={"allow_extra_args": True})
+@click.argument("database_url", envvar="FLOODMARK_OUTBOX_URL")
+@click.option("--table", default=DEFAULT_TABLE, show_default=True, help="The outbox's table.")
+@click.option("--schema", help="Its schema, if not the connection's default.")
+@click.option(
+    "--lease",
+    type=click.FloatRange(0.5, 3600),
+    default=5,
+    show_default=True,
+    metavar="SECONDS",
+    help="How long another relay waits before it takes over from a silent one.",
+)
+@click.option(
+    "--poll",
+    type=click.FloatRange(0.001, 60),
+    default=0.05,
+    show_default=True,
+    metavar="SECONDS",
+    help="The pause between looks at an empty table.",
+)
+@click.option("--until-empty", is_flag=True, help="Stop when nothing more can be delivered.")
+@cluster_command
+def relay(
+    connection: Connection,
+    database_url: str,
+    table: str,
+    schema: str | None,
+    lease: float,
+    poll: float,
+    until_empty: bool,
+    as_json: bool,
+) -> None:
+    """Deliver rows in order for each key, until SIGTERM or Ctrl-C.
+
+    Any number may run: one works, and the others stand by. To keep the password out of the
+    process list, set FLOODMARK_OUTBOX_URL instead of giving DATABASE_URL.
+
+    \b
+    Example:
+      floodmark outbox relay postgresql://shop@localhost/shop
+    """
+    if click.get_current_context().args:
+        raise BadInput("Give one DATABASE_URL, in quotes if it has spaces.")
+    if lease != lease or poll != poll:
+        raise BadInput("--lease and --poll are numbers of seconds.")
+    quiet = {} if "debug" in connection.settings else {"log_level": 0}
+    config = {"client.id": "floodmark-outbox", **quiet, **connection.settings}
+    logger = logging.getLogger("floodmark.client")
+    logger.addHandler(_Notes())
+    logger.setLevel(logging.INFO if quiet else logging.DEBUG)
+    raised: list[BaseException] = []
+
+    def run() -> None:
+        try:
+            running.run()
+        except BaseException as error:
+            raised.append(error)
+
+    try:
+        with Interruption() as interruption:
+            require_extra("sqlalchemy", "sql")
+            from floodmark.client.database import parse_url
+            from floodmark.client.relay import Relay
+            from floodmark.client.relay_store import RelayStore
+
+            store = RelayStore(parse_url(database_url), table, schema)
+            running = Relay(store, connection.bootstrap, config, lease, poll, until_empty)
+            # On a thread, since a signal is not noticed inside a driver that waits for its server.
+            thread = threading.Thread(target=run, daemon=True)
+            thread.start()
+            while thread.is_alive() and not interruption.requested:
+                thread.join(0.05)
+            running.stopping.set()
+            interruption.give_up_after(
+                _STOP_TIMEOUT_S,
+                "The cluster or the database did not answer. The next relay will send the rest.",
+            )
+            thread.join()
+        if raised:
+            raise raised[0]
+    except ConfigError as error:
+        raise BadInput(str(error)) from None
+    except ClientError as error:
+        raise Failure(str(error)) from None
+    print_outcome(
+        f"Delivered {counted(running.delivered, 'message')}.",
+        {"delivered": running.delivered},
+        as_json,
+    )
+    if running.stuck and not interruption.requested:
+        raise Failure(f"Left {counted(running.stuck, 'row')}. See the error column of {table}.")

@@ -1,0 +1,103 @@
+"""`floodmark serve`: turns flags, the environment and a file into settings, and runs a broker."""
+
+import os
+import re
+import signal
+from pathlib import Path
+
+import click
+
+_CONFIG_BYTES_MAX = 1 << 20
+
+
+class BadSetting(click.ClickException):
+    exit_code = 2
+
+
+@click.command(epilog="\b\nExample:\n  floodmark serve --data-dir /var/lib/floodmark")
+@click.option("--config", metavar="FILE", help="Settings in the format of server.properties.")
+@click.option("--data-dir", metavar="DIR", help="Where data is kept.  [default: ./floodmark-data]")
+@click.option("--listen", metavar="HOST:PORT", help="For Kafka clients.  [default: localhost:9092]")
+@click.option("--node-id", metavar="N", help="This broker's number.  [default: 1]")
+@click.option("--metadata", metavar="URL", help="The metadata store.  [default: embedded]")
+@click.option(
+    "--http", metavar="HOST:PORT|off", help="For health checks.  [default: localhost:9080]"
+)
+@click.option("--set", "assignments", metavar="KEY=VALUE", multiple=True, help="Any other setting.")
+def serve(
+    config: str | None,
+    data_dir: str | None,
+    listen: str | None,
+    node_id: str | None,
+    metadata: str | None,
+    http: str | None,
+    assignments: tuple[str, ...],
+) -> None:
+    """Run a broker, until SIGTERM or Ctrl-C."""
+    # Imports take a while. Until the broker takes the signals over, there is nothing to put away.
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: os._exit(0))
+    from floodmark.metadata.settings import SettingError, StaticSettings
+
+    named = {
+        "log.dirs": data_dir,
+        "listeners": listen if listen is None else _listener(listen),
+        "node.id": node_id,
+        "metadata.store": metadata,
+        "http.listener": http,
+    }
+    flags = parse_assignments(assignments)
+    flags.update({name: value for name, value in named.items() if value is not None})
+    try:
+        content = None if config is None else _read(config)
+        settings = StaticSettings.load(content, config or "", os.environ, flags)
+        if listen is not None:
+            _check_nothing_is_opened(content, config or "", parse_assignments(assignments))
+        from floodmark.cli.commands.serve.broker_process import run_broker
+
+        run_broker(settings)
+    except SettingError as error:
+        raise BadSetting(str(error)) from None
+
+
+def parse_assignments(assignments: tuple[str, ...]) -> dict[str, str]:
+    flags = {}
+    for assignment in assignments:
+        name, separator, value = assignment.partition("=")
+        if not separator:
+            word = re.split(r"[\s:]", name.strip())[0]  # What follows may be a password.
+            raise BadSetting(f"--set {word[:80]!r} has no value. Write it as KEY=VALUE.")
+        flags[name.strip()] = value
+    return flags
+
+
+def _check_nothing_is_opened(content: bytes | None, name: str, flags: dict[str, str]) -> None:
+    """`--listen` replaces `listeners` with one in plain text."""
+    from floodmark.metadata.settings import SettingError, StaticSettings
+
+    try:
+        replaced = StaticSettings.load(content, name, os.environ, flags).listeners()
+    except SettingError:
+        return  # They are complete only with the other flags.
+    if any(each.protocol != "PLAINTEXT" and each.name != "PLAINTEXT" for each in replaced):
+        raise BadSetting("--listen would replace a secured listener. Change `listeners` instead.")
+
+
+def _listener(address: str) -> str:
+    from floodmark.metadata.settings import SettingError, parse_endpoint
+
+    try:
+        return f"PLAINTEXT://{parse_endpoint(address)}"
+    except SettingError as error:
+        raise BadSetting(f"--listen: {error}.") from None
+
+
+def _read(path: str) -> bytes:
+    try:
+        with Path(path).open("rb") as file:
+            content = file.read(_CONFIG_BYTES_MAX + 1)
+    except OSError as error:
+        raise BadSetting(f"Cannot read {path}: {error.strerror}.") from None
+    if len(content) > _CONFIG_BYTES_MAX:
+        raise BadSetting(f"{path} is over 1 MiB, which is too large for a settings file.")
+    return content

@@ -1,0 +1,1 @@
+"""Planning, throttling and following moves of replicas, for `partitions` and `brokers`."""
