@@ -28,7 +28,7 @@ def test_both_tools_do_the_same_on_both_brokers(guarded_brokers):
 
         def ours(line, broker=broker):
             command = [sys.executable, "-m", "floodmark", "acls", *line.split(), "--json"]
-            return json.loads(subprocess.check_output([*command, "-b", broker.bootstrap]))
+            return json.loads(subprocess.check_output([*command, "-b", broker.bootstrap]))["acls"]
 
         producer = (
             "--allow-principal User:tool --producer --topic tool --resource-pattern-type prefixed"

@@ -14,5 +14,9 @@ def test_list_shows_the_broker_and_its_load(cli, broker, topic_name):
 def test_describe_asks_each_replica_where_its_log_ends(cli, topic_name):
     cli.output("produce", topic_name, input=b"one\ntwo\n")
     [row] = cli.json("topics", "describe", topic_name)["partitions"]
-    assert (row["high_watermark"], row["log_end_offset"], row["replica_log_ends"]) == (2, 2, [2])
+    assert (row["high_watermark"], row["log_end_offset"], row["replica_log_end_offsets"]) == (
+        2,
+        2,
+        [2],
+    )
     assert row["out_of_sync"] == []

@@ -67,7 +67,7 @@ def test_a_cluster_replicates_shows_a_failure_and_keeps_its_data(launch, command
     cli.output("produce", "orders", input=b"one\ntwo\n")
     [before] = cli.json("topics", "describe", "orders")["partitions"]
     assert sorted(before["replicas"]) == sorted(before["isr"]) == [1, 2, 3]
-    assert before["replica_log_ends"] == [2, 2, 2]
+    assert before["replica_log_end_offsets"] == [2, 2, 2]
 
     dead = before["leader"]
     os.kill(cluster.pids[dead], signal.SIGKILL)
@@ -75,7 +75,7 @@ def test_a_cluster_replicates_shows_a_failure_and_keeps_its_data(launch, command
     [after] = cli.json("topics", "describe", "orders")["partitions"]
     assert after["out_of_sync"] == [dead]
     assert (after["high_watermark"], after["log_end_offset"]) == (3, 3)
-    assert after["replica_log_ends"] == [None, 3, 3]
+    assert after["replica_log_end_offsets"] == [None, 3, 3]
     listed = {row["id"]: row for row in cli.json("brokers", "list")["brokers"]}
     assert (listed[dead]["state"], listed[dead]["out_of_sync"]) == ("down", 1)
     assert listed[after["leader"]]["leaders"] == 1

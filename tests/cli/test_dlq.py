@@ -146,7 +146,10 @@ def test_malformed_letters_are_named_and_can_be_sent_by_hand(cli, shop):
     ]
     assert shop.values() == [b"sound"]
     assert [letter["problem"] for letter in listed(cli, shop.dlq, "--malformed")] == problems
-    assert cli.json("dlq", "replay", shop.dlq, "--malformed", "--to", shop.orders)["replayed"] == 4
+    assert (
+        cli.json("dlq", "replay", shop.dlq, "--malformed", "--destination", shop.orders)["replayed"]
+        == 4
+    )
 
 
 def test_a_letter_that_cannot_be_delivered_is_neither_skipped_nor_overtaken(cli, shop):

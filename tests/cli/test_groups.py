@@ -20,7 +20,11 @@ def test_a_group_shows_its_lag_until_it_is_deleted(cli, name):
     assert {"name": name, "state": "empty"} in cli.json("groups", "list")["groups"]
     described = cli.json("groups", "describe", name)
     [partition] = described["partitions"]
-    assert (described["lag"], partition["committed_offset"], partition["end_offset"]) == (3, 2, 5)
+    assert (described["lag"], partition["committed_offset"], partition["high_watermark"]) == (
+        3,
+        2,
+        5,
+    )
     assert b"empty, 0 members, lag 3" in cli.output("groups", "describe", name)
     cli.output("groups", "delete", name)
     for command in (["describe"], ["delete"], ["reset", "--to", "end"]):
@@ -42,7 +46,7 @@ def test_an_active_group_is_left_alone(cli, name):
         assert "running members" in cli.error("groups", "reset", name, "--to", "start")
         assert "running members" in cli.error("groups", "delete", name)
         described = cli.json("groups", "describe", name)
-        assert described["partitions"][0]["member"] == described["members"][0]["member"]
+        assert described["partitions"][0]["member"] == described["members"][0]["id"]
     assert committed_offsets(cli.bootstrap, name, name) == [2]
 
 

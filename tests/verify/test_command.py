@@ -24,7 +24,9 @@ def verify(*arguments):
 
 @pytest.fixture
 def short_run(bootstrap, topic_name):
-    return lambda *more: verify("-b", bootstrap, "--duration", 1, "--prefix", topic_name, *more)
+    return lambda *more: verify(
+        "-b", bootstrap, "--duration", 1, "--name-prefix", topic_name, *more
+    )
 
 
 @pytest.fixture
@@ -124,7 +126,7 @@ def test_chaos_strikes_a_cluster_of_its_own():
         (["--report", "missing/report.html"], 2, "No such file or directory"),
         (["--report", "."], 2, "is a directory"),
         (["--rate", "100000", "--duration", "1000"], 2, "Lower --rate or --duration"),
-        (["--prefix", "a b"], 2, "ASCII letters"),
+        (["--name-prefix", "a b"], 2, "ASCII letters"),
         (["-X", "group.id=billing"], 2, "a group of its own"),
         (["-X", "acks=1", "-X", "enable.idempotence=true"], 2, "acks"),
         (["-X", "acks=1", "--transactions"], 2, "acks"),

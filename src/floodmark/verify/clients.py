@@ -49,8 +49,8 @@ _END_WRITER = {
     "linger.ms": 0,
 }
 _RESERVED = {
-    "group.id": "the run has a group of its own, which --prefix names",
-    "transactional.id": "--transactions gives each producer its own, which --prefix names",
+    "group.id": "the run has a group of its own, which --name-prefix names",
+    "transactional.id": "--transactions gives each producer its own, which --name-prefix names",
     "enable.auto.commit": "the run must know each commit that it makes",
     "delivery.report.only.error": "the run must hear of each acknowledgement",
 }

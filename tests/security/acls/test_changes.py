@@ -128,10 +128,10 @@ def test_add_list_and_remove(run, scene, alice):
     topic, options = scene.topic, f"--user alice --producer --prefix --topic {scene.prefix}"
     entry = {"principal": "User:alice", "permission": "allow", "operation": "write"}
     entry |= {"resource": "topic", "name": scene.prefix, "pattern": "prefixed", "host": "*"}
-    assert json.loads(run(f"add {options} --json")) == [entry]
+    assert json.loads(run(f"add {options} --json")) == {"acls": [entry]}
     assert alice.produce(topic, batch_of(b"x")).error_code == 0
-    assert json.loads(run(f"list --topic {topic} --user User:alice --json")) == [entry]
-    assert json.loads(run(f"list --topic {topic} --user bob --json")) == []
+    assert json.loads(run(f"list --topic {topic} --user User:alice --json")) == {"acls": [entry]}
+    assert json.loads(run(f"list --topic {topic} --user bob --json")) == {"acls": []}
     assert "Removed 1 of 1 ACL." in run(f"remove {options}")
     assert alice.produce(topic, batch_of(b"x")).error_code == ErrorCode.TOPIC_AUTHORIZATION_FAILED
     assert "no such ACL" in run(f"remove {options}", code=1)

@@ -40,7 +40,7 @@ def test_a_secured_cluster_replicates_fails_over_and_keeps_impostors_out(
         write_in_transaction(producer, b"before")
         floodmark("partitions", "balance", "--dry-run", settings=admin)
         described = json.loads(floodmark("topics", "describe", "orders", "--json", settings=admin))
-        assert all(min(each["replica_log_ends"]) >= 1 for each in described["partitions"])
+        assert all(min(each["replica_log_end_offsets"]) >= 1 for each in described["partitions"])
 
         victim = cluster.leader("orders")
         victim.kill()

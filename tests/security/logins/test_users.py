@@ -38,7 +38,7 @@ def test_a_user_is_added_changed_and_removed(secured, floodmark):
     assert can_log_in(secured, name, "hush-ü1")
     own = admin | {"sasl.username": name, "sasl.password": "hush-ü1"}
     listed = json.loads(floodmark("users", "list", "--json", settings=own))["users"]
-    assert {"user": name, "mechanisms": ["SCRAM-SHA-256", "SCRAM-SHA-512"]} in listed
+    assert {"name": name, "mechanisms": ["SCRAM-SHA-256", "SCRAM-SHA-512"]} in listed
     assert "Changed" in floodmark("users", "add", name, settings=admin, input="hush-2")
     assert [can_log_in(secured, name, each) for each in ("hush-ü1", "hush-2")] == [False, True]
     floodmark("users", "remove", name, settings=admin)

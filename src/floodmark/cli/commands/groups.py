@@ -83,14 +83,14 @@ def describe(connection: Connection, name: str, as_json: bool) -> None:
             "topic": partition[0],
             "partition": partition[1],
             "committed_offset": committed.get(partition),
-            "end_offset": ends.get(partition),
+            "high_watermark": ends.get(partition),
             "lag": lags.get(partition),
             "member": owners.get(partition),
         }
         for partition in partitions
     ]
     members: list[dict[str, object]] = [
-        {"member": member.member_id, "client_id": member.client_id, "host": member.host}
+        {"id": member.member_id, "client_id": member.client_id, "host": member.host}
         for member in group.members
     ]
     state, lag = group.state.name.lower(), sum(lags.values())

@@ -71,7 +71,7 @@ def elect(
         {"topic": topic, "partition": index, "error": error}
         for (topic, index), error in results.failed.items()
     ]
-    elected = [{"topic": topic, "partition": index} for topic, index in results.elected]
+    elected = moving.partition_rows(results.elected)
     if not as_json:
         print_table(failed)
     print_outcome(
@@ -203,7 +203,7 @@ def _cancel(cluster: ClusterRequests, plan: Plan | None, as_json: bool) -> None:
     if refused:
         raise moving.refusal(refused, len(chosen))
     sentence = f"Cancelled {counted(len(chosen), 'move')}.{_UNTHROTTLED if removed else ''}"
-    cancelled = [{"topic": topic, "partition": index} for topic, index in chosen]
+    cancelled = moving.partition_rows(chosen)
     print_outcome(sentence, {"cancelled": cancelled, "throttle_removed": removed}, as_json)
 
 
@@ -212,7 +212,7 @@ def _wait_for_all(cluster: ClusterRequests, as_json: bool) -> None:
     removed = moving.finish(cluster, targets, every_throttle=True)
     count = counted(len(targets), "partition")
     sentence = f"Moved {count}." if targets else "No reassignment is running."
-    moved = [{"topic": topic, "partition": index} for topic, index in targets]
+    moved = moving.partition_rows(targets)
     result = {"moved": moved, "throttle_removed": removed}
     print_outcome(sentence + (_UNTHROTTLED if removed else ""), result, as_json)
 

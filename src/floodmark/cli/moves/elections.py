@@ -46,10 +46,10 @@ def elect_leaders(
     return results
 
 
-def settle_leaders(cluster: ClusterRequests, partitions: Collection[Partition]) -> int:
+def settle_leaders(cluster: ClusterRequests, partitions: Collection[Partition]) -> list[Partition]:
     """Elect preferred leaders after a move, which brokers hear of at different times.
 
-    Gives the number elected. A replica that cannot lead yet is worth only a note.
+    Gives those that were elected. A replica that cannot lead yet is worth only a note.
     """
     elected: set[Partition] = set()
     deadline = time.monotonic() + _SETTLING_S
@@ -75,7 +75,7 @@ def settle_leaders(cluster: ClusterRequests, partitions: Collection[Partition]) 
                 raise
             cluster.renew_admin()
         time.sleep(0.1)
-    return len(elected)
+    return sorted(elected)
 
 
 def _key(name: TopicPartition) -> Partition:

@@ -1,7 +1,7 @@
 """Shows, begins and waits for moves. The cluster does the work, so ending a command ends none."""
 
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 import click
 
@@ -51,6 +51,10 @@ def copied_bytes(partition: Partition, move: Move, sizes: Sizes) -> tuple[int, i
     held = sizes.get(partition, {})
     whole = max(held.values(), default=0)
     return sum(held.get(node, 0) for node in move.adding), whole * len(move.adding)
+
+
+def partition_rows(partitions: Iterable[Partition]) -> list[dict[str, object]]:
+    return [{"topic": topic, "partition": index} for topic, index in partitions]
 
 
 def plan_rows(
@@ -146,7 +150,7 @@ def carry_out(
         print_table(rows)
     copies = counted(sum(len(move.adding) for move in moves.values()), "new replica")
     work = f"{counted(len(moves), 'partition')}: {copies}, {counted(total, 'byte')} to copy."
-    elected = 0
+    elected: list[Partition] = []
     if dry_run:
         sentence = f"Would change {work}" if moves else if_empty
     else:
@@ -157,9 +161,11 @@ def carry_out(
         elected = settle_leaders(cluster, electing)
         sentence = f"Changed {counted(len(moves), 'partition')}." if moves else if_empty
         if elected:
-            sentence += f" Elected {counted(elected, 'preferred leader')}."
+            sentence += f" Elected {counted(len(elected), 'preferred leader')}."
     result = {"version": 1, "partitions": rows, "bytes_to_copy": total}
-    print_outcome(sentence, result | {"dry_run": dry_run, "elected": elected}, as_json)
+    print_outcome(
+        sentence, result | {"dry_run": dry_run, "elected": partition_rows(elected)}, as_json
+    )
 
 
 def _wait(

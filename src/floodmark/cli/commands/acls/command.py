@@ -355,7 +355,7 @@ def _wait_until(connection: Connection, shows: Callable[[set[Entry]], bool]) -> 
 def _show(entries: Sequence[Entry], as_json: bool, summary: str | None) -> None:
     rows: list[dict[str, object]] = [dict(entry._asdict()) for entry in entries]
     if as_json:
-        print_json(rows)
+        print_json({"acls": rows})
         return
     print_table(rows)
     if summary:

@@ -98,7 +98,9 @@ def list_letters(
 
 @dlq.command()
 @_choosing_letters
-@click.option("--to", type=Name(), metavar="TOPIC", help="Send there, and not to the origin.")
+@click.option(
+    "--destination", type=Name(), metavar="TOPIC", help="Send there, and not to the origin."
+)
 @click.option("--again", is_flag=True, help="Start over, with letters that were replayed before.")
 @click.option("--dry-run", is_flag=True, help="Count what would be sent, and change nothing.")
 @cluster_command
@@ -109,7 +111,7 @@ def replay(
     first: Position,
     until: Position,
     max_records: int | None,
-    to: str | None,
+    destination: str | None,
     again: bool,
     dry_run: bool,
     as_json: bool,
@@ -122,12 +124,14 @@ def replay(
     Example:
       floodmark dlq replay orders.dlq --origin orders
     """
-    if to is not None:
-        connection.topic(to)
-    group = progress_group(topic, str(connection.topic(topic).topic_id), filters, first, to)
+    if destination is not None:
+        connection.topic(destination)
+    group = progress_group(
+        topic, str(connection.topic(topic).topic_id), filters, first, destination
+    )
     reader = LetterReader(connection, topic, first, until, group)
     with Interruption() as interruption, closing(reader.consumer):
-        run = Replay(connection, reader, to, dry_run)
+        run = Replay(connection, reader, destination, dry_run)
         resumed = not again and resume(reader)
         try:
             with progress(reader.span, wanted=True) as show:

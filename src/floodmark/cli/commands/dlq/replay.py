@@ -23,13 +23,14 @@ _PRODUCER_SETTINGS = {
 
 
 def progress_group(
-    topic: str, topic_id: str, filters: Filters, first: Position, to: str | None
+    topic: str, topic_id: str, filters: Filters, first: Position, destination: str | None
 ) -> str:
     """Each choice of letters has a place of its own, or one replay would skip another's letters.
 
     The name is stored in the cluster, so an option added later must leave it as it is when unused.
     """
-    chosen = {"id": topic_id, "from": first.kind, "at": first.number, "to": to, **filters._asdict()}
+    chosen = {"id": topic_id, "from": first.kind, "at": first.number, "to": destination}
+    chosen |= filters._asdict()
     given = [(name, value) for name, value in sorted(chosen.items()) if value or value in ("", b"")]
     return (
         f"floodmark-replay.{topic[:200]}.{hashlib.sha256(ascii(given).encode()).hexdigest()[:16]}"
@@ -50,7 +51,7 @@ def resume(reader: LetterReader) -> bool:
 
 class Replay:
     def __init__(
-        self, connection: Connection, reader: LetterReader, to: str | None, dry_run: bool
+        self, connection: Connection, reader: LetterReader, destination: str | None, dry_run: bool
     ) -> None:
         try:
             safe = producer_config(connection.bootstrap, connection.settings)
@@ -59,7 +60,7 @@ class Replay:
         self._producer = connection.client(Producer, safe | _PRODUCER_SETTINGS)
         self._connection = connection
         self._reader = reader
-        self._to = to
+        self._destination = destination
         self._dry_run = dry_run
         self._partition_counts: dict[str, int] = {}
         self._keys_in_flight: set[tuple[str, bytes]] = set()
@@ -74,7 +75,7 @@ class Replay:
         self.skipped = 0
 
     def take(self, letter: Letter, wanted: bool) -> None:
-        topic = self._to or (letter.origin.topic if letter.origin else None)
+        topic = self._destination or (letter.origin.topic if letter.origin else None)
         if wanted and (topic is None or letter.headers is None):
             self.skipped += 1
             note(f"{letter.place} is left out: {letter.problem}.")
@@ -110,7 +111,7 @@ class Replay:
         """False if the replay must stop before this letter."""
         if topic not in self._partition_counts:
             if (description := self._connection.find_topic(topic)) is None:
-                self._fail(letter, topic, "There is no such topic. Create it, or use --to.")
+                self._fail(letter, topic, "No such topic. Create it, or use --destination.")
                 return False
             self._partition_counts[topic] = len(description.partitions)
         self.chosen += 1

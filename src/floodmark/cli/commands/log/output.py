@@ -96,7 +96,7 @@ def print_repair(repair: Repair, dry_run: bool, as_json: bool) -> None:
             "mended": [_damage_fields(job.log, fault) for fault in job.survey.mended],
             "lost": job.survey.lost,
             "covered": job.survey.covered,
-            "end_offset": job.survey.end_offset,
+            "log_end_offset": job.survey.end_offset,
             "kept": job.kept,
         }
         for job in repair.logs
@@ -134,7 +134,7 @@ def _check_fields(log: FoundLog, survey: Survey) -> Fields:
     return {
         "directory": log.directory,
         "start_offset": record.start_offset,
-        "end_offset": survey.end_offset,
+        "log_end_offset": survey.end_offset,
         "durable_offset": None if log.is_guess else record.durable_offset,
         "batches": survey.batches,
         "records": survey.records,

@@ -26,7 +26,7 @@ _HEADINGS = {
     "replicas": "AR",
     "start_offset": "start",
     "log_end_offset": "log_end",
-    "replica_log_ends": "ends_by_AR",
+    "replica_log_end_offsets": "ends_by_AR",
 }
 
 _set_option = click.option(

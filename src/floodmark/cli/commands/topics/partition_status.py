@@ -43,7 +43,9 @@ def partition_rows(connection: Connection, topic: str) -> list[dict[str, object]
                 "start_offset": starts.get(partition.id),
                 "high_watermark": high_watermarks.get(partition.id),
                 "log_end_offset": log_ends.get((partition.id, leaders.get(partition.id, -1))),
-                "replica_log_ends": [log_ends.get((partition.id, node)) for node in replicas],
+                "replica_log_end_offsets": [
+                    log_ends.get((partition.id, node)) for node in replicas
+                ],
             }
         )
     return rows

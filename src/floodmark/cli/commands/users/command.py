@@ -84,7 +84,7 @@ def add(register: Register, name: str, password_file: str | None, as_json: bool)
     password = _read_password(password_file)
     is_new = register.add(name, password)
     sentence = f"Added user '{name}'." if is_new else f"Changed the password of '{name}'."
-    print_outcome(sentence, {"user": name, "created": is_new}, as_json)
+    print_outcome(sentence, {"name": name, "created": is_new}, as_json)
 
 
 @users.command("list")
@@ -97,7 +97,7 @@ def list_users(register: Register, as_json: bool) -> None:
       floodmark users list --json
     """
     rows: list[dict[str, object]] = [
-        {"user": name, "mechanisms": sorted(mechanisms)}
+        {"name": name, "mechanisms": sorted(mechanisms)}
         for name, mechanisms in sorted(register.users().items())
     ]
     if as_json:
@@ -122,7 +122,7 @@ def remove(register: Register, name: str, as_json: bool) -> None:
     if not mechanisms:
         raise Failure(f"There is no user '{name}'. See `floodmark users list`.")
     register.remove(name, mechanisms)
-    print_outcome(f"Removed user '{name}'.", {"user": name}, as_json)
+    print_outcome(f"Removed user '{name}'.", {"removed": name}, as_json)
 
 
 def _read_password(path: str | None) -> str:

@@ -54,7 +54,8 @@ def _check_prefix(ctx: click.Context, param: click.Parameter, value: str) -> str
     "--set", "topic_settings", type=Pair(), multiple=True, help="A topic setting; may repeat."
 )
 @click.option(
-    "--prefix",
+    "--name-prefix",
+    "prefix",
     default=Plan.prefix,
     show_default=True,
     callback=_check_prefix,
