@@ -20,7 +20,7 @@ HASTY = {"broker.session.timeout.ms": 1500, "log.retention.check.interval.ms": 1
 
 @pytest.fixture
 def cluster():
-    with Cluster(3, HASTY) as cluster:
+    with Cluster(3, settings=HASTY) as cluster:
         yield cluster
 
 
@@ -189,7 +189,7 @@ def test_a_group_starts_over_when_its_coordinator_loses_its_disk(rule, flagged):
             consumer.commit(message, asynchronous=False)
             return message.value()
 
-    with Cluster(3, settings) as cluster:
+    with Cluster(3, settings=settings) as cluster:
         cluster.create_topic(TOPIC)
         sender = Sender(cluster, TOPIC)
         sender.send(b"paid")

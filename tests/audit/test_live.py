@@ -64,7 +64,7 @@ def test_only_a_group_with_old_records_to_read_is_near_retention(bootstrap, topi
 
 @pytest.mark.floodmark_only
 def test_a_safe_cluster_has_no_errors_until_its_replicas_fail():
-    with Cluster(3, {"broker.session.timeout.ms": 1500}) as cluster:
+    with Cluster(3, settings={"broker.session.timeout.ms": 1500}) as cluster:
         cluster.create_topic("orders")
         leader = cluster.leader_of("orders")
         cluster.coordinator_of("billing")

@@ -108,7 +108,7 @@ def test_a_zombies_late_claim_does_not_stop_the_owner(rig, database_url, paid):
     rig.start(pay, inbox=SqlInbox(database_url))
     rig.send_numbers(range(10))
     rig.wait_for_commit()
-    with contextlib.closing(SqlInbox(database_url)) as zombie:
+    with contextlib.closing(SqlInbox(database_url)._backend) as zombie:
         zombie.open(1, False)
         zombie.claim(rig.group, rig.topic, 0)
     rig.send_numbers(range(10, 20))

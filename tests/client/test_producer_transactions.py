@@ -114,6 +114,9 @@ def test_a_hang_in_librdkafka_does_not_hang_the_caller(topic, producer, consumer
     consumed = take(consumer, 1)
     monkeypatch.setattr(producer_transactions, "_GRACE_S", 0.1)
     producer._queue.handle = Hanging()
-    with pytest.raises(ProducerFailed, match="did not return"), producer.transaction(0.2) as each:
+    with (
+        pytest.raises(ProducerFailed, match="did not return"),
+        producer.transaction(timeout=0.2) as each,
+    ):
         each.add_offsets(consumer, consumed)
     release.set()

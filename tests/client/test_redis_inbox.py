@@ -22,7 +22,8 @@ def owner(redis_server, topic_name):
     with contextlib.ExitStack() as opened:
 
         def make(source=redis_server.url, **options):
-            inbox = opened.enter_context(contextlib.closing(RedisInbox(source, **options)))
+            inbox = RedisInbox(source, **options)._backend
+            opened.callback(inbox.close)
             inbox.open(8, False)
             return inbox, inbox.claim(topic_name, "orders", 0)
 

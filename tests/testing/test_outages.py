@@ -15,7 +15,7 @@ SETTINGS = {
 
 @pytest.fixture(scope="module")
 def shared():
-    with Cluster(3, SETTINGS) as cluster:
+    with Cluster(3, settings=SETTINGS) as cluster:
         yield cluster
 
 

@@ -20,13 +20,15 @@ from floodmark.client.inbox.sql import SqlInbox
 from floodmark.client.message import Message
 from floodmark.client.outbox import Outbox
 from floodmark.client.producer import Producer
-from floodmark.client.receipt import Receipt
+from floodmark.client.producer_transactions import Transaction
+from floodmark.client.receipt import Delivery, Receipt
 from floodmark.client.worker import Health, Retry, Worker
 
 __all__ = [
     "ClientError",
     "ClusterUnavailable",
     "ConfigError",
+    "Delivery",
     "DeliveryFailed",
     "DoNotRetry",
     "Health",
@@ -40,6 +42,7 @@ __all__ = [
     "RedisInbox",
     "Retry",
     "SqlInbox",
+    "Transaction",
     "TransactionAborted",
     "Worker",
     "WorkerFailed",

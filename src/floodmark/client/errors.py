@@ -44,6 +44,11 @@ class DoNotRetry(Exception):
     """A handler raises this, or a subclass, when another attempt cannot help."""
 
 
+# Tracebacks and dead letters name a class by its module, and this one is internal.
+for _error in (ClientError, *ClientError.__subclasses__(), TransactionAborted, DoNotRetry):
+    _error.__module__ = "floodmark.client"
+
+
 def require_extra(module: str, extra: str) -> ModuleType:
     """Imports an optional dependency, or says how to install it."""
     try:

@@ -125,7 +125,7 @@ class Producer:
                     self._queue.on_change.add(wake)
                 await changed
 
-    def transaction(self, timeout: float = 60) -> Transaction:
+    def transaction(self, *, timeout: float = 60) -> Transaction:
         """For `with` or `async with`. `timeout` bounds each step of beginning and ending it."""
         self._check_process()
         _check_seconds("timeout", timeout)

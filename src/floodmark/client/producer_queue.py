@@ -282,7 +282,14 @@ class SendQueue:
                 self._acknowledged_at[entry.topic, partition] = time.monotonic()
                 self._probing.discard((entry.topic, partition))
         offset, timestamp = sent.offset(), sent.timestamp()[1]
-        self._settle(entry, Delivery(entry.topic, partition, offset, timestamp, entry.receipt.id))
+        delivery = Delivery(
+            topic=entry.topic,
+            partition=partition,
+            offset=offset,
+            timestamp=timestamp,
+            id=entry.receipt.id,
+        )
+        self._settle(entry, delivery)
 
     def _settle(self, entry: _Entry, outcome: Delivery | ClientError) -> None:
         if entry.receipt.done():  # Its send was interrupted.

@@ -7,7 +7,8 @@ import os
 import threading
 from collections import Counter
 from collections.abc import Callable, Generator
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from floodmark.client.errors import ClientError, DeliveryFailed, OutcomeUnknown
 
@@ -30,7 +31,8 @@ class StillPending(OutcomeUnknown, TimeoutError):
     """The wait ended, and the producer goes on trying."""
 
 
-class Delivery(NamedTuple):
+@dataclass(slots=True, kw_only=True)
+class Delivery:
     """Where a message was written."""
 
     topic: str

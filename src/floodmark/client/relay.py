@@ -286,6 +286,6 @@ def _message(row: Row) -> Outgoing:
 
 
 def _publish(producer: Producer, messages: Sequence[Outgoing]) -> None:
-    with producer.transaction(_STEP_TIMEOUT_S):
+    with producer.transaction(timeout=_STEP_TIMEOUT_S):
         for message in messages:
             producer._send(message)

@@ -43,7 +43,7 @@ class Cluster:
     brokers' state `RuntimeError`, and a wait of over a minute `TimeoutError`.
     """
 
-    def __init__(self, brokers: int = 1, settings: Mapping[str, object] | None = None) -> None:
+    def __init__(self, brokers: int = 1, *, settings: Mapping[str, object] | None = None) -> None:
         self._size = arguments.whole_number("brokers", brokers, 1, _BROKERS_MAX)
         replicas = {"default.replication.factor": min(brokers, 3)}
         self._settings = {**_SMALL, **replicas, **arguments.broker_settings(settings)}
@@ -121,6 +121,7 @@ class Cluster:
     def create_topic(
         self,
         name: str,
+        *,
         partitions: int = 1,
         replicas: int | None = None,
         settings: Mapping[str, object] | None = None,

@@ -75,6 +75,6 @@ def _run(
 ) -> Iterator[Cluster]:
     from floodmark.testing.cluster import Cluster
 
-    with Cluster(brokers, settings) as cluster:
+    with Cluster(brokers, settings=settings) as cluster:
         _started.setdefault(request.node.nodeid, []).append(cluster)
         yield cluster

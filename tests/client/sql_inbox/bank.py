@@ -48,7 +48,7 @@ class Bank:
         return self.execute("SELECT message_offset FROM floodmark_inbox_messages ORDER BY 1")
 
     def open(self, source=None, is_async=False, **options):
-        self.inboxes.append(inbox := SqlInbox(source or self.url, **options))
+        self.inboxes.append(inbox := SqlInbox(source or self.url, **options)._backend)
         inbox.open(8, is_async)
         return inbox
 

@@ -62,7 +62,7 @@ def test_a_database_that_dies_is_not_the_messages_fault(bank, request):
             lambda: inbox.run(claim, message(1), pay),
             lambda: inbox.advance(claim, 1),
             lambda: inbox.claim("billing", "orders", 1),
-            lambda: SqlInbox(bank.url).open(1, False),
+            lambda: SqlInbox(bank.url)._backend.open(1, False),
         ):
             with pytest.raises(InboxUnavailable, match=f"cannot use .*{server.port}"):
                 call()

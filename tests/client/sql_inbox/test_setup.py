@@ -22,7 +22,7 @@ def test_a_wrong_login_or_name_is_final_and_shows_no_password(postgres, mariadb,
         (f"sqlite:///{tmp_path}/absent/test.db", "unable to open"),
     ):
         with pytest.raises(ConfigError, match=cause) as caught:
-            SqlInbox(url).open(1, False)
+            SqlInbox(url)._backend.open(1, False)
         assert "hunter2" not in str(caught.value)
         assert postgres.password not in str(caught.value)
 

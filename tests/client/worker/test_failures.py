@@ -30,7 +30,9 @@ def test_a_retry_holds_its_key_and_the_commit_but_no_runner(rig, as_handler):
                 raise OSError
         done.append(message.value)
 
-    rig.start(as_handler(handle), concurrency=1, retry=Retry(1000, 0.02, max_backoff=0.1))
+    rig.start(
+        as_handler(handle), concurrency=1, retry=Retry(attempts=1000, backoff=0.02, max_backoff=0.1)
+    )
     wait_until(lambda: len(tries) > 3)
     rig.wait_for_commit(0)
     assert done == [b"other"]
@@ -75,7 +77,7 @@ def test_a_dead_letter_is_the_original_with_springs_headers(rig):
         "kafka_dlt-original-offset": struct.pack(">q", 1),
         "kafka_dlt-original-timestamp": struct.pack(">q", 1234),
         "kafka_dlt-original-consumer-group": rig.group.encode(),
-        "kafka_dlt-exception-fqcn": b"floodmark.client.errors.DoNotRetry",
+        "kafka_dlt-exception-fqcn": b"floodmark.client.DoNotRetry",
         "kafka_dlt-exception-message": b"no such account",
     }
 

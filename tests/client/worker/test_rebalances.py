@@ -164,7 +164,7 @@ def test_a_zombies_late_claim_does_not_stop_the_rightful_owner(rig, sqlite_url):
     rig.create().send_numbers(range(5))
     rig.start(record, inbox=SqlInbox(sqlite_url))
     rig.wait_for_commit(5)
-    with closing(SqlInbox(sqlite_url)) as zombie:
+    with closing(SqlInbox(sqlite_url)._backend) as zombie:
         zombie.open(1, False)
         zombie.claim(rig.group, rig.topic, 0)
     rig.send_numbers(range(5, 10))
@@ -177,7 +177,7 @@ def test_the_inboxs_offset_wins_over_the_groups(rig, sqlite_url):
     first = rig.start(lambda message: None)
     rig.wait_for_commit(6)
     first.stop()
-    with closing(SqlInbox(sqlite_url)) as restored:
+    with closing(SqlInbox(sqlite_url)._backend) as restored:
         restored.open(1, False)
         restored.advance(restored.claim(rig.group, rig.topic, 0), 4)
     rig.start(record, inbox=SqlInbox(sqlite_url))

@@ -1,9 +1,10 @@
-"""What a worker needs from an inbox.
+"""What a worker needs from an inbox, which keeps it out of sight as its `_backend`.
 
 The worker claims a partition before it starts any of its messages, and passes that claim with every
 later call. Whatever `run` raises, other than the three errors here, is the message's own failure.
 """
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -11,12 +12,14 @@ from typing import Any, Protocol
 from floodmark.client.errors import ClientError
 from floodmark.client.message import Message
 
+log = logging.getLogger("floodmark.client.inbox")
+
 
 class Fenced(Exception):
     """Another owner has claimed the partition. Nothing was applied."""
 
 
-class InboxUnavailable(Exception):
+class InboxUnavailable(ClientError):
     """The store cannot serve now, or someone else holds the message. Any call may be made again.
 
     It is not the message's fault, so it uses up no attempt and never makes a dead letter.
@@ -40,14 +43,14 @@ class Claim:
     """Where to resume. With None, the group's offset in the cluster decides."""
 
 
-class Inbox(Protocol):
+class Backend(Protocol):
     """All but the two coroutines block, and may be called from any thread."""
 
     passes_connection: bool
     """Whether the handler takes (message, connection)."""
 
     def open(self, concurrency: int, is_async: bool) -> None:
-        """Create tables and size the pool. A ClientError is final, and InboxUnavailable is not."""
+        """Create tables and size the pool. Any ClientError but InboxUnavailable is final."""
 
     def claim(
         self,

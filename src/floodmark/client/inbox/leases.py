@@ -4,7 +4,6 @@
 `lease TOKEN` while a handler runs, and then `done PARTITION OFFSET TIMESTAMP`.
 """
 
-import logging
 import secrets
 import threading
 from collections.abc import Iterator
@@ -18,10 +17,8 @@ from redis.retry import Retry
 
 from floodmark.client.errors import ConfigError
 from floodmark.client.inbox.identity import check_same_record, fenced, scope_of, timestamp_of
-from floodmark.client.inbox.interface import Claim, InboxUnavailable
+from floodmark.client.inbox.interface import Claim, InboxUnavailable, log
 from floodmark.client.message import Message
-
-log = logging.getLogger("floodmark.client.inbox")
 
 _TIMEOUT_S = 5
 # A call whose answer was lost may be sent again, and then finds its own lease.

@@ -33,7 +33,7 @@ librdkafka_log = log.getChild("librdkafka")
 librdkafka_log.addFilter(_FewConnectionFailures())
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Health:
     """True when the worker is running and has no problem."""
 

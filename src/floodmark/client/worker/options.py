@@ -13,7 +13,7 @@ from typing import Any, Literal
 from floodmark.client.config import Bootstrap, Config, consumer_config, is_true
 from floodmark.client.dead_letters import ledger_topic
 from floodmark.client.errors import ConfigError
-from floodmark.client.inbox.interface import Inbox
+from floodmark.client.inbox.interface import Backend
 from floodmark.client.worker.schedule import Partition
 
 Order = Literal["key", "partition", "none"]
@@ -38,7 +38,7 @@ _CONSUMERS_ALONE = (
 )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Retry:
     """`attempts` counts the first. The wait starts at `backoff` seconds and doubles."""
 
@@ -72,7 +72,7 @@ class Options:
     breaker: int | None
     park: bool
     max_parked: int
-    inbox: Inbox | None
+    inbox: Backend | None
     start_at: Start | None
     assignor: Assignor | None
     on_assign: Hook | None
@@ -147,8 +147,6 @@ class Options:
                 raise ConfigError(f"{name} is a generator, so a call would not run it.")
         if _is_kind(inspect.iscoroutinefunction, self.decode):
             raise ConfigError("decode is a plain function. Await in the handler instead.")
-        if self.inbox is not None and not hasattr(self.inbox, "passes_connection"):
-            raise ConfigError("inbox is an SqlInbox or a RedisInbox.")
         passes_connection = self.inbox is not None and self.inbox.passes_connection
         arguments = ["message", "connection"] if passes_connection else ["message"]
         try:

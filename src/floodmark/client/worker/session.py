@@ -4,7 +4,7 @@ import threading
 import time
 
 from floodmark.client.errors import ClientError
-from floodmark.client.inbox.interface import Inbox
+from floodmark.client.inbox.interface import Backend
 from floodmark.client.worker.cluster import Cluster
 from floodmark.client.worker.dispatch import Dispatcher
 from floodmark.client.worker.errands import Errands
@@ -62,7 +62,7 @@ class Session:
             self.dispatcher.letters.close()
 
     @property
-    def open_inbox(self) -> Inbox | None:
+    def open_inbox(self) -> Backend | None:
         return self.options.inbox if self._errands and self._errands.inbox_is_open else None
 
     def raise_failure(self) -> None:
@@ -83,7 +83,7 @@ class Session:
             problems.append(f"No poll for {now - self.poller.polled_at:.0f} s. Is a hook hung?")
         if self.dispatcher.failure is not None:
             problems.append(str(self.dispatcher.failure))
-        return Health(state, tuple(problems), partitions)
+        return Health(state=state, problems=tuple(problems), partitions=partitions)
 
     def _state(self) -> State:
         if self._ended:

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from floodmark.client.config import Bootstrap, Config
 from floodmark.client.errors import ClientError, ConfigError
-from floodmark.client.inbox.interface import Inbox
+from floodmark.client.inbox.redis import RedisInbox
+from floodmark.client.inbox.sql import SqlInbox
 from floodmark.client.worker.health import Health
 from floodmark.client.worker.options import Assignor, Hook, Options, Order, Retry, Start
 from floodmark.client.worker.runners import Coroutines, Threads
@@ -46,7 +47,7 @@ class Worker:
         breaker: int | None = 20,
         park: bool = False,
         max_parked: int = 100_000,
-        inbox: Inbox | None = None,
+        inbox: SqlInbox | RedisInbox | None = None,
         start_at: Start | None = None,
         assignor: Assignor | None = None,
         on_assign: Hook | None = None,
@@ -63,6 +64,10 @@ class Worker:
         if isinstance(topics, bytes) or not isinstance(topics, Iterable):
             raise ConfigError("topics is a list of names.")
         arguments["topics"] = [topics] if isinstance(topics, str) else list(topics)
+        if inbox is not None:
+            if not isinstance(inbox, SqlInbox | RedisInbox):
+                raise ConfigError("inbox is an SqlInbox or a RedisInbox.")
+            arguments["inbox"] = inbox._backend
         self._options = Options(**arguments)
         self._session = Session(self._options)
 
