@@ -1,0 +1,84 @@
+"""Where the promise ends. Each story shows a limit that docs/guarantees.md states."""
+
+from floodmark.protocol import batches
+from tests.simulation.driver import A, B, C, batch, story
+from tests.simulation.producer import start_producer
+from tests.simulation.test_coordinators import commit, commit_5_on_a, committed
+from tests.simulation.test_elections import leave_c_stale_and_b_eligible
+from tests.simulation.test_transactions import ends_with
+
+DAY_MS = 24 * 3_600_000
+PROMPT_RETENTION = {"log.retention.check.interval.ms": "1000"}
+
+
+@story()
+async def test_losing_both_disks_of_a_shrunken_isr_elects_the_stale_replica_with_a_warning(play):
+    await leave_c_stale_and_b_eligible(play)
+    play.checker.inspect = lambda: None
+    for node in (A, B):
+        play.machines[node].wipe()
+    await play.ends_with("m1")
+    await play.elapse(2)
+    assert play.times_logged("every replica may have lost data") == 1
+
+
+@story()
+async def test_losing_two_disks_of_a_whole_isr_loses_nothing(play):
+    await play.write("m1")
+    for node in (A, B):
+        play.machines[node].wipe()
+    await play.ends_with("m1")
+
+
+@story(settings=PROMPT_RETENTION)
+async def test_retention_goes_by_the_timestamp_that_the_producer_gave(play):
+    long_ago_ms = play.machines[A].clock.wall_ms() - 8 * DAY_MS
+    assert await play.send(A, batches.build([batches.Record(b"old", None, long_ago_ms)])) == 0
+    await play.until(lambda: play.log(A).start_offset == 1)
+
+
+@story(settings=PROMPT_RETENTION)
+async def test_retention_goes_by_the_leaders_clock_and_by_no_followers(play):
+    await play.write("m1")
+    play.machines[B].clock.skew_ms = 8 * DAY_MS
+    await play.elapse(5)
+    await play.ends_with("m1")
+
+    play.machines[A].clock.skew_ms = 8 * DAY_MS
+    await play.until(lambda: all(play.log(node).start_offset == 1 for node in (A, B, C)))
+
+
+@story(settings=PROMPT_RETENTION)
+async def test_retry_of_a_producer_that_has_expired_is_written_again(play):
+    play.checker.inspect = lambda: None
+    assert await play.send(A, batch("paid", producer_id=7, sequence=0)) == 0
+    for idle_ms, offset in ((DAY_MS - 60_000, 0), (120_000, 1)):
+        play.cluster.skip_time(idle_ms)
+        await play.elapse(2)
+        assert await play.send(A, batch("paid", producer_id=7, sequence=0)) == offset
+
+
+@story()
+async def test_deposed_coordinator_gives_an_older_offset_and_commits_nothing(play):
+    await commit_5_on_a(play)
+    play.cut_from_store(A)
+    await play.until_leads(B)
+    await play.elapse(2)
+    assert await commit(play, B, 6) == "NONE"
+
+    assert await committed(play, A) == 5
+    assert await commit(play, A, 7) == "COORDINATOR_NOT_AVAILABLE"
+    play.heal()
+    await play.settle()
+    assert await committed(play, B) == 6
+
+
+@story()
+async def test_batch_delayed_into_the_next_transaction_commits_with_it(play):
+    producer = await start_producer(play)
+    await producer.begin()
+    await producer.abort()
+    await producer.begin()
+    assert await producer.send("meant for the first") == "NONE"
+    await producer.commit()
+    await ends_with(play, "meant for the first")
