@@ -1,6 +1,7 @@
 """The console's bounds on connections, on pages under way, and on how much of a message shows."""
 
 import asyncio
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -27,6 +28,12 @@ def lone(tmp_path_factory):
     directory = tmp_path_factory.mktemp("lone")
     with FloodmarkProcess(directory, {"journal.bytes": 16 << 20}, http=True) as broker:
         yield broker
+
+
+def connect(entrance, abort):
+    link = entrance.admit(asyncio.Protocol)
+    link.connection_made(transport := SimpleNamespace(get_protocol=lambda: link, abort=abort))
+    return transport
 
 
 def test_a_page_reloads_only_when_asked_to(lone):
@@ -70,11 +77,18 @@ async def test_pages_beyond_the_queue_or_the_time_limit_get_503(play):
 
 
 @simulated
+async def test_unread_answers_beyond_their_budget_close_the_quietest_connections():
+    entrance, aborted = door.Door(None, TaskScope(pytest.fail)), []
+    for name in "abc":
+        transport = connect(entrance, partial(aborted.append, name))
+        entrance.note_progress(transport, door.UNTAKEN_BYTES_MAX // 2)
+    assert aborted == ["a"]
+
+
+@simulated
 async def test_connection_is_closed_once_it_has_been_quiet_for_45_seconds():
-    entrance = door.Door(None, TaskScope(pytest.fail))
-    link, aborted = entrance.admit(asyncio.Protocol), []
-    transport = SimpleNamespace(get_protocol=lambda: link, abort=lambda: aborted.append(True))
-    link.connection_made(transport)
+    entrance, aborted = door.Door(None, TaskScope(pytest.fail)), []
+    transport = connect(entrance, partial(aborted.append, True))
     for _ in range(2):
         await asyncio.sleep(44)
         entrance.note_progress(transport)

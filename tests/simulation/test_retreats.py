@@ -1,0 +1,37 @@
+"""Going back: a move that is cancelled late, and a compacted log that must be cut."""
+
+from tests.simulation.driver import A, B, C, story
+from tests.simulation.test_compaction import COMPACTED, compact, put, table_on, take_c_away
+from tests.simulation.test_elections import UNCLEAN
+from tests.simulation.test_reassignment import D, move
+
+
+@story(brokers=4, replicas=(A,))
+async def test_cancelled_move_keeps_the_added_replicas_until_the_original_is_back(play):
+    await play.write("m1")
+    play.kill(D)
+    await move(play, B, D)
+    await play.until(lambda: B in play.state.isr)
+    play.kill(A)
+    await play.until_leads(B)
+
+    assert await move(play) is None
+    await play.elapse(3)
+    assert await play.read() == ["m1"]
+    await play.ends_with("m1")
+    assert play.state.replicas == (A,)
+
+
+@story(settings={"log.cleaner.backoff.ms": "200"}, topic=COMPACTED | UNCLEAN)
+async def test_follower_that_is_cut_within_its_compacted_part_gets_the_older_value_back(play):
+    await put(play, "price", "older")
+    await take_c_away(play)
+    await put(play, "price", "lost")
+    await compact(play, A, B)
+
+    play.checker.inspect = lambda: None  # This story gives up the promise.
+    play.kill(A, B)
+    await play.start(C)
+    await play.until_leads(C)
+    await play.start(A, B)
+    assert await table_on(play, A) == {"price": "older"}
