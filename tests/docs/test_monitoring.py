@@ -1,0 +1,70 @@
+"""The configuration, alerts and log lines in docs/monitoring.md are the real ones."""
+
+import re
+import shutil
+import subprocess
+import sys
+
+import yaml
+
+from floodmark.console import metrics, metrics_readings, peers
+from floodmark.metadata import chronicle
+from harness.manual import example
+from tests.deploy.test_alerts import RULES, promtool
+from tests.docs.prose import missing_from, names_in, rows
+from tests.simulation.driver import A, story
+
+PAGE = "docs/monitoring.md"
+DURATIONS = {"s": "{} s", "m": "{} minutes"}
+
+
+def test_prometheus_accepts_the_configuration(tmp_path):
+    shutil.copy(RULES, tmp_path)
+    (tmp_path / "prometheus.yml").write_text(example("docs/monitoring.md", "scrape_configs").text)
+    promtool("check", "config", tmp_path / "prometheus.yml")
+
+
+def test_each_alert_has_its_severity_and_its_wait():
+    (group,) = yaml.safe_load(RULES.read_text())["groups"]
+    documented = {name.strip("`"): rest for name, *rest in rows(PAGE, "Alert")}
+    assert documented.keys() == {rule["alert"] for rule in group["rules"]}
+    for rule in group["rules"]:
+        severity, words = documented[rule["alert"]]
+        assert severity == rule["labels"]["severity"]
+        if wait := rule.get("for"):
+            expected = "a minute" if wait == "1m" else DURATIONS[wait[-1]].format(wait[:-1])
+            assert expected in words, rule["alert"]
+
+
+@story()
+async def test_a_failover_and_a_return_log_the_lines_that_are_shown(play):
+    play.kill(A)
+    await play.until(lambda: play.state.leader != A)
+    await play.ends_with()
+    await play.elapse(2)
+    for line in example("docs/monitoring.md", "INFO Election").text.splitlines():
+        assert play.times_logged(re.search("INFO (.*: orders-0)", line)[1]) == 1
+
+
+def test_an_events_fields_are_listed():
+    listed = [name for cell, _ in rows(PAGE, "Field", "Value") for name in names_in(cell)]
+    assert listed == [*chronicle._Event._fields, "partitions"]
+
+
+def test_an_error_in_the_settings_is_plain_text_under_json(tmp_path):
+    command = [sys.executable, "-m", "floodmark", "serve", "--set", "log.format=json"]
+    command += ["--set", "num.partitions=many"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=60)
+    assert (result.returncode, result.stdout) == (2, "")
+    assert "num.partitions" in result.stderr and not result.stderr.startswith("{")
+
+
+def test_the_figures_are_the_codes():
+    assert metrics._PROBE_AFTER_SCRAPE_S == 600
+    assert not missing_from(
+        PAGE,
+        f"takes over {peers.TIMEOUT_S:g} s",
+        f"Beyond {metrics_readings.LAG_SERIES_MAX:,} pairs",
+        f"over {metrics_readings._LABEL_CHARACTERS_MAX} characters",
+        f"a {metrics._PROBE_INTERVAL_S * 1000:g} ms timer fires. It runs for ten minutes",
+    )

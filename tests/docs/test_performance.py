@@ -1,0 +1,35 @@
+"""docs/performance.md and docs/scale.md agree with themselves and with the benchmarks."""
+
+import re
+
+import pytest
+
+from benchmarks.__main__ import STUDIES
+from benchmarks.loads import KAFKA, KAFKA_SYNCED, LOADS, RATE
+from harness.manual import CHECKOUT
+from tests.docs.prose import rows
+
+PAGE = "docs/performance.md"
+LOAD_NAMES = {"Bulk under `relaxed`": "bulk-relaxed"}
+
+
+def number(cell):
+    return float(re.search(r"[\d,.]+", cell)[0].replace(",", ""))
+
+
+def test_each_ratio_follows_from_its_rates_and_is_bold_if_it_misses_its_target():
+    loads, load = {load.name: load for load in LOADS}, None
+    for title, _, ours, synced, plain, to_synced, to_plain, _ in rows(PAGE, "MB/s", "Client"):
+        if title:
+            load = loads[LOAD_NAMES.get(title, title.lower().replace(" ", "-"))]
+        floors = {target.peer: target.bound for target in load.targets if target.unit == RATE}
+        for peer, theirs, ratio in (KAFKA_SYNCED, synced, to_synced), (KAFKA, plain, to_plain):
+            if ratio:
+                assert number(ratio) == pytest.approx(number(ours) / number(theirs), rel=0.04)
+                assert ratio.startswith("**") == (number(ratio) < floors.get(peer, 0)), load.name
+
+
+def test_the_loads_that_are_named_exist():
+    named = set(re.findall(r"--load ([\w-]+)", (CHECKOUT / PAGE).read_text()))
+    named |= set(re.findall(r"^\| `([\w-]+)`", (CHECKOUT / "docs/scale.md").read_text(), re.M))
+    assert len(named) > 5 and named <= {each.name for each in (*LOADS, *STUDIES)}
