@@ -37,7 +37,8 @@ from floodmark.security.tls import keep_renewing
 from floodmark.server.admission import Admission
 from floodmark.server.connection import Connection
 from floodmark.server.deadlines import Deadlines
-from floodmark.server.gate import FailedLogins, Gate
+from floodmark.server.failed_logins import FailedLogins
+from floodmark.server.gate import Gate
 from floodmark.server.holdups import Holdups
 from floodmark.server.listeners import Listeners
 from floodmark.storage.directory import Identity

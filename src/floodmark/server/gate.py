@@ -5,13 +5,10 @@ No `Connection` exists before then.
 """
 
 import asyncio
-import collections
 import dataclasses
-import logging
-from typing import TYPE_CHECKING, Literal, cast
+from typing import TYPE_CHECKING, cast
 
 from floodmark.protocol.codec import MalformedMessage
-from floodmark.runtime.environment import Environment
 from floodmark.runtime.network import Socket, accept_tls, detach
 from floodmark.runtime.tasks import wait_for_event
 from floodmark.security.scram import Refused
@@ -25,38 +22,9 @@ from floodmark.server.session import Session
 if TYPE_CHECKING:
     from floodmark.server.broker import Broker
 
-logger = logging.getLogger(__name__)
-
 #: For the TLS handshake and the login together.
 LOGIN_TIMEOUT_S = 30.0
-#: Lines in the log each minute, so that a flood of one cause does not hide the others.
-_LINES_PER_CAUSE_MAX = 10
-_CAUSES_MAX = 50
 _TLS_HANDSHAKE = b"\x16\x03"
-
-
-class FailedLogins:
-    """Counts them all, and logs as many as cannot flood the log."""
-
-    def __init__(self, environment: Environment) -> None:
-        self._environment = environment
-        self._minute_end = 0.0
-        self._lines: collections.Counter[str] = collections.Counter()
-
-    def report(self, kind: Literal["tls", "sasl"], session: Session, cause: object) -> None:
-        self._environment.meters.failed_logins[kind] += 1
-        if (now := self._environment.clock.monotonic()) >= self._minute_end:
-            self._minute_end = now + 60
-            self._lines.clear()
-        lines, text = self._lines, str(cause)
-        if lines[text] < _LINES_PER_CAUSE_MAX and (text in lines or len(lines) < _CAUSES_MAX):
-            lines[text] += 1
-            is_last = lines[text] == _LINES_PER_CAUSE_MAX
-            logger.warning(
-                "Refused %s on the %s listener: %s%s",
-                *(session.host, session.listener, text),
-                ". More like it are only counted, for up to a minute" if is_last else "",
-            )
 
 
 class Gate(asyncio.Protocol):
