@@ -156,7 +156,7 @@ def test_a_letter_that_cannot_be_delivered_is_neither_skipped_nor_overtaken(cli,
     small, large = f"{shop.orders}.small", b"x" * 5000
     values = [b"first", large, b"last"]
     shop.bury(*((b"k", value, spring(small, n)) for n, value in enumerate(values)))
-    assert "There is no such topic" in cli.error("dlq", "replay", shop.dlq)
+    assert "No such topic" in cli.error("dlq", "replay", shop.dlq)
     shop.create(NewTopic(small, 1, config={"max.message.bytes": "2000"}))
     assert "Offset 1 of partition 0 cannot go" in cli.error("dlq", "replay", shop.dlq)
     assert shop.values(small) == [b"first"]

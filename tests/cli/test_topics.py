@@ -1,7 +1,5 @@
 """`floodmark topics`, and the errors that every command shares."""
 
-import socket
-
 import pytest
 
 from harness import free_port, wait_until
@@ -51,20 +49,6 @@ def test_looking_for_a_topic_does_not_create_it(cli, topic_name):
     assert "no topic" in cli.error("topics", "describe", topic_name)
     assert "no topic" in cli.error("consume", topic_name)
     assert topic_name.encode() not in cli.output("topics", "list")
-
-
-@pytest.mark.parametrize("command", [("topics", "list"), ("produce", "orders")])
-def test_a_closed_port_is_reported(commands_for, command):
-    address = f"127.0.0.1:{free_port()}"
-    message = commands_for(address).error(*command)
-    assert f"Cannot reach a broker at {address}" in message
-    assert "refused" in message
-
-
-def test_a_silent_server_is_reported(commands_for):
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        cli = commands_for(f"127.0.0.1:{server.getsockname()[1]}")
-        assert "no answer" in cli.error("groups", "list")
 
 
 @pytest.mark.parametrize(

@@ -1,33 +1,47 @@
-"""The entry point. A subcommand's module is imported only when it is needed."""
+"""The entry point, and the endings that every command shares.
 
+A command's module is imported only when it is run or completed, so that `floodmark serve`, the
+list of commands and the first Tab load nothing that they do not need.
+"""
+
+import errno
 import importlib
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from floodmark import __version__
 
-COMMANDS = (
-    "serve",
-    "cluster",
-    "topics",
-    "produce",
-    "consume",
-    "groups",
-    "dlq",
-    "brokers",
-    "partitions",
-    "users",
-    "acls",
-    "metadata",
-    "log",
-    "outbox",
-    "audit",
-    "verify",
-    "work",
-)
+if TYPE_CHECKING:
+    from click.shell_completion import CompletionItem
+
+COMMANDS = {
+    "serve": "Run a broker.",
+    "cluster": "Run several brokers on this machine.",
+    "topics": "Create, list, describe, alter and delete topics.",
+    "produce": "Write a record for each line of input.",
+    "consume": "Print a topic's records.",
+    "groups": "List, describe, reset and delete consumer groups.",
+    "brokers": "List, drain and remove brokers.",
+    "partitions": "Elect leaders, move replicas and balance the brokers.",
+    "users": "Add, list and remove users.",
+    "acls": "Add, list and remove ACLs.",
+    "metadata": "Copy a cluster's metadata to another store.",
+    "log": "Dump, check or repair a stopped broker's files.",
+    "work": "Run an application's Worker.",
+    "dlq": "List and replay dead letters.",
+    "outbox": "Deliver the rows of an outbox table.",
+    "audit": "Find settings that can lose or duplicate a message.",
+    "verify": "Check that a running cluster loses nothing.",
+    "completion": "Print the script that completes commands in a shell.",
+}
 
 
-class LazyGroup(click.Group):
+class _Floodmark(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
 
@@ -38,8 +52,77 @@ class LazyGroup(click.Group):
         command: click.Command = getattr(module, cmd_name)
         return command
 
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(COMMANDS.items()))
 
-@click.group(cls=LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> "list[CompletionItem]":
+        from click.shell_completion import CompletionItem
+
+        names = [name for name in COMMANDS if name.startswith(incomplete)]
+        options = click.Command.shell_complete(self, ctx, incomplete)
+        return [*(CompletionItem(name, help=COMMANDS[name]) for name in names), *options]
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if args[0] not in COMMANDS and not ctx.resilient_parsing:
+            import difflib
+
+            close = difflib.get_close_matches(args[0].lower(), COMMANDS, n=1)
+            remedy = f"Did you mean '{close[0]}'?" if close else "`floodmark --help` lists them."
+            ctx.fail(f"No such command {args[0]!r}. {remedy}")
+        return super().resolve_command(ctx, args)
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        with _short_endings():
+            return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        with _short_endings():
+            try:
+                return super().invoke(ctx)
+            finally:
+                if sys.stdout is not None:
+                    sys.stdout.flush()  # Here, where a failure can still be put into words.
+
+
+@contextmanager
+def _short_endings() -> Iterator[None]:
+    try:
+        yield
+    except click.NoSuchOption as error:
+        if error.ctx is None or not isinstance(error.ctx.command, click.Group):
+            raise
+        raise click.UsageError(
+            f"No such option {error.option_name!r} here. Put options after the last command word,"
+            " as in `floodmark topics list --json`.",
+            error.ctx,
+        ) from None
+    except KeyboardInterrupt:
+        if sys.stderr.isatty():
+            click.echo(err=True)  # Ends the line of the terminal's ^C.
+        raise click.ClickException(
+            "Interrupted. A change that was already sent may still take effect."
+        ) from None
+    except OSError as error:
+        # Each command words the failures of its own files, which leaves those of the output.
+        if error.filename or error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or the exit flushes again.
+        raise click.ClickException(
+            f"Cannot write the output: {error.strerror}. Make room, or send it elsewhere."
+        ) from None
+
+
+@click.group(cls=_Floodmark, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, prog_name="floodmark")
 def main() -> None:
-    """A Kafka-compatible broker that syncs before it acknowledges, and tools for any Kafka."""
+    """A Kafka-compatible broker that syncs before it acknowledges, and tools for any Kafka.
+
+    \b
+    Examples:
+      floodmark serve
+      echo 'order 17 paid' | floodmark produce orders
+      floodmark consume orders --until-end
+    """

@@ -1,5 +1,6 @@
 """Printing results. Text from a cluster or a file is never allowed to drive the terminal."""
 
+import base64
 import json
 import re
 import sys
@@ -12,6 +13,8 @@ import click
 _UNSAFE = re.compile(
     "[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]",
 )
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
 def visible(text: str) -> str:
@@ -29,6 +32,27 @@ def note(text: str) -> None:
 
 def print_json(result: object) -> None:
     click.echo(json.dumps(result, indent=2))
+
+
+def text_or_base64(data: bytes | str | None) -> object:
+    """Bytes as JSON can hold them."""
+    if not isinstance(data, bytes):
+        return data
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return {"base64": base64.b64encode(data).decode()}
+
+
+def print_listing(
+    key: str, rows: Sequence[dict[str, object]], if_empty: str, as_json: bool
+) -> None:
+    if as_json:
+        print_json({key: rows})
+    elif rows:
+        print_table(rows)
+    else:
+        note(if_empty)
 
 
 def print_outcome(sentence: str, result: object, as_json: bool) -> None:

@@ -27,7 +27,7 @@ def brokers() -> None:
 @brokers.command("list")
 @cluster_command
 def list_brokers(connection: Connection, as_json: bool) -> None:
-    """List the brokers that are up, and those that are down but hold replicas.
+    """List the brokers that are up or hold replicas.
 
     \b
     Example:

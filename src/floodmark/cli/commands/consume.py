@@ -13,9 +13,10 @@ from confluent_kafka import (
     TopicPartition,
 )
 
-from floodmark.cli.failures import BadInput, Failure, explain
+from floodmark.cli.failures import BadInput, Failure
 from floodmark.cli.interruption import Interruption
 from floodmark.cli.kafka.connection import REQUEST_TIMEOUT_S, Connection, retried
+from floodmark.cli.kafka.errors import explain
 from floodmark.cli.kafka.options import Name, Separator, cluster_command
 from floodmark.cli.kafka.positions import Position, PositionType
 from floodmark.cli.kafka.record_output import RecordOutput

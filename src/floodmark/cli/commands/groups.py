@@ -11,11 +11,19 @@ from confluent_kafka import (
     TopicPartition,
 )
 
-from floodmark.cli.failures import Failure, explain
+from floodmark.cli.failures import Failure
 from floodmark.cli.kafka.connection import Connection, Partition, retried
+from floodmark.cli.kafka.errors import explain
 from floodmark.cli.kafka.options import Name, cluster_command
 from floodmark.cli.kafka.positions import Position, PositionType
-from floodmark.cli.terminal import counted, note, print_json, print_outcome, print_table, visible
+from floodmark.cli.terminal import (
+    counted,
+    print_json,
+    print_listing,
+    print_outcome,
+    print_table,
+    visible,
+)
 
 
 @click.group()
@@ -48,12 +56,8 @@ def list_groups(connection: Connection, as_json: bool) -> None:
         {"name": group.group_id, "state": group.state.name.lower()}
         for group in sorted(retried(complete_listing), key=lambda group: group.group_id)
     ]
-    if as_json:
-        print_json({"groups": rows})
-    elif rows:
-        print_table(rows)
-    else:
-        note("There are no groups. `floodmark consume --group` starts one.")
+    if_empty = "There are no groups. `floodmark consume --group` starts one."
+    print_listing("groups", rows, if_empty, as_json)
 
 
 @groups.command()

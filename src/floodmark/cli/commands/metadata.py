@@ -6,17 +6,16 @@ import os
 
 import click
 
-from floodmark.cli.commands.serve.command import BadSetting
-from floodmark.cli.terminal import counted, print_outcome
+from floodmark.cli.failures import BadInput, Failure
+from floodmark.cli.stores import file_of, store_at
+from floodmark.cli.terminal import counted, json_option, print_outcome
 from floodmark.metadata.copying import Copied, CopyRefused, copy_metadata
 from floodmark.metadata.settings import BrokerSettings, SettingError, StaticSettings
 from floodmark.metadata.stores.interface import Store, StoreUnavailable
-from floodmark.metadata.stores.location import StoreLocation, locate
+from floodmark.metadata.stores.location import StoreLocation
 from floodmark.runtime import system
 from floodmark.runtime.os_disk import OsDisk
 from floodmark.storage.repair import is_in_use
-
-_SQLITE = "sqlite://"
 
 
 @click.group()
@@ -33,7 +32,7 @@ def metadata() -> None:
 @click.argument("from_url")
 @click.argument("to_url")
 @click.option("--from-backup", is_flag=True, help="The source is older than the brokers' data.")
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@json_option
 def copy(from_url: str, to_url: str, from_backup: bool, as_json: bool) -> None:
     """Copy from a store that no broker uses to one that is empty.
 
@@ -46,18 +45,16 @@ def copy(from_url: str, to_url: str, from_backup: bool, as_json: bool) -> None:
     """
     try:
         settings = StaticSettings.load(environment=os.environ).broker()
-        source, target = _locate(from_url, settings), _locate(to_url, settings)
     except SettingError as error:
-        raise BadSetting(str(error)) from None
+        raise BadInput(*str(error).splitlines()) from None
+    source, target = store_at(from_url, os.environ), store_at(to_url, os.environ)
     try:
         _check_file(source)
         copied = system.run(_copy(source, target, settings, from_backup))
     except CopyRefused as error:
-        raise click.ClickException(str(error)) from None
+        raise Failure(str(error)) from None
     except StoreUnavailable as error:
-        raise click.ClickException(
-            f"Cannot use a store: {error}. It is safe to try again."
-        ) from None
+        raise Failure(f"Cannot use a store: {error}. It is safe to try again.") from None
     print_outcome(
         f"Copied cluster {copied.cluster_id}, with {counted(copied.topics, 'topic')} and"
         f" {counted(copied.partitions, 'partition')}."
@@ -67,22 +64,14 @@ def copy(from_url: str, to_url: str, from_backup: bool, as_json: bool) -> None:
     )
 
 
-def _locate(url: str, settings: BrokerSettings) -> StoreLocation:
-    if not url.strip():
-        raise SettingError(
-            "A store's URL is empty. Write it as sqlite:///PATH or etcd://HOST:PORT."
-        )
-    return locate(url.strip(), "", None if url.strip().lower().startswith(_SQLITE) else settings)
-
-
 def _check_file(source: StoreLocation) -> None:
-    if source.description.startswith(_SQLITE):
-        path = source.description.removeprefix(_SQLITE)
-        if not os.path.isfile(path):
-            raise BadSetting(f"There is no file {path}. The path after sqlite:// is absolute.")
-        # The lock tells even of a broker that is paused, and so renews no lease.
-        if is_in_use(OsDisk(), os.path.dirname(path)):
-            raise CopyRefused("The source is in use by its broker. Stop that first.")
+    if (path := file_of(source)) is None:
+        return
+    if not os.path.isfile(path):
+        raise BadInput(f"There is no file {path}. The path after sqlite:// is absolute.")
+    # The lock tells even of a broker that is paused, and so renews no lease.
+    if is_in_use(OsDisk(), str(path.parent)):
+        raise CopyRefused("The source is in use by its broker. Stop that first.")
 
 
 async def _copy(

@@ -11,7 +11,7 @@ from floodmark.cli.interruption import Interruption
 from floodmark.cli.kafka.connection import Connection
 from floodmark.cli.kafka.options import cluster_command
 from floodmark.cli.terminal import counted, note, print_outcome
-from floodmark.client.errors import ClientError, ConfigError, require_extra
+from floodmark.client.errors import ClientError, ConfigError, MissingExtra, require_extra
 from floodmark.client.outbox import DEFAULT_TABLE
 
 _STOP_TIMEOUT_S = 8
@@ -31,7 +31,12 @@ class _Notes(logging.Handler):
 
 @click.group(cls=_Group)
 def outbox() -> None:
-    """Deliver what applications have written to an outbox table."""
+    """Deliver what applications have written to an outbox table.
+
+    \b
+    Example:
+      floodmark outbox relay postgresql://shop@localhost/shop
+    """
 
 
 @outbox.command(context_settings={"allow_extra_args": True})
@@ -94,7 +99,7 @@ def relay(
 
     try:
         with Interruption() as interruption:
-            require_extra("sqlalchemy", "sql")
+            require_extra("sqlalchemy.ext.asyncio", "sql")
             from floodmark.client.database import parse_url
             from floodmark.client.relay import Relay
             from floodmark.client.relay_store import RelayStore
@@ -114,7 +119,7 @@ def relay(
             thread.join()
         if raised:
             raise raised[0]
-    except ConfigError as error:
+    except (ConfigError, MissingExtra) as error:
         raise BadInput(str(error)) from None
     except ClientError as error:
         raise Failure(str(error)) from None

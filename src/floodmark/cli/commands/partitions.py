@@ -52,7 +52,7 @@ def elect(
     unclean: bool,
     as_json: bool,
 ) -> None:
-    """Hand each partition to its preferred leader, the first of its replicas.
+    """Hand each partition to its preferred leader, its first replica.
 
     \b
     Example:
@@ -103,7 +103,7 @@ def _partitions_to_elect(
 
 
 @partitions.command()
-@click.argument("file", required=False)
+@click.argument("file", type=click.Path(readable=False), required=False)
 @moving.throttle_option
 @click.option("--wait", is_flag=True, help="Wait for the moves, then remove their throttle.")
 @click.option("--list", "listing", is_flag=True, help="Show the moves that are running.")
@@ -118,7 +118,9 @@ def reassign(
     cancel: bool,
     as_json: bool,
 ) -> None:
-    """Move replicas as FILE says, in Kafka's reassignment JSON; - is standard input.
+    """Move replicas as a plan says.
+
+    FILE is Kafka's reassignment JSON, and - is standard input.
 
     \b
     Example:
@@ -233,7 +235,7 @@ def balance(
     dry_run: bool,
     as_json: bool,
 ) -> None:
-    """Even out replicas and leaders over the brokers that are up, with few moves.
+    """Even out replicas and leaders over the brokers that are up.
 
     \b
     Example:

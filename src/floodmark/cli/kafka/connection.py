@@ -1,6 +1,5 @@
 """A command's way to a cluster: quiet clients, and questions that end within a deadline."""
 
-import re
 import time
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, wait
@@ -10,7 +9,8 @@ from typing import Any, TypeVar
 from confluent_kafka import KafkaError, KafkaException, TopicCollection, TopicPartition
 from confluent_kafka.admin import AdminClient, OffsetSpec  # type: ignore[attr-defined]
 
-from floodmark.cli.failures import BadInput, Failure, explain
+from floodmark.cli.failures import BadInput, Failure
+from floodmark.cli.kafka.errors import explain_settings
 
 T = TypeVar("T")
 Partition = tuple[str, int]
@@ -44,7 +44,9 @@ def retried(call: Callable[[], T], also: Iterable[int] = ()) -> T:
 
 
 class Connection:
-    def __init__(self, bootstrap: str, settings: Mapping[str, str]) -> None:
+    def __init__(self, bootstrap: str, settings: Mapping[str, str], *, is_named: bool) -> None:
+        self.is_named = is_named
+        """Whether -b was given."""
         self.bootstrap = settings.get("bootstrap.servers", bootstrap)
         self.settings = settings
         self._errors: dict[int, KafkaError] = {}
@@ -57,9 +59,9 @@ class Connection:
         try:
             return kind({**config, **defaults, **self.settings})
         except KafkaException as error:
-            raise BadInput(f"Cannot use the -X settings: {explain(error.args[0])}") from None
+            raise BadInput(*explain_settings(error.args[0])) from None
         except (TypeError, ValueError, AttributeError) as error:
-            raise BadInput(f"Cannot use the -X settings: {error}.") from None
+            raise BadInput(f"Cannot use the client's settings: {error}. Drop that -X.") from None
 
     @cached_property
     def admin(self) -> AdminClient:
@@ -90,23 +92,9 @@ class Connection:
         self._errors.clear()
 
     def _unreachable(self) -> Failure:
-        cause, remedy = "no answer", "Start one with `floodmark serve`, or name another with -b."
-        for code in (
-            KafkaError._TRANSPORT,
-            KafkaError._RESOLVE,
-            KafkaError._SSL,
-            KafkaError._AUTHENTICATION,
-        ):
-            if code in self._errors:
-                # Without librdkafka's name for the connection, and its timings.
-                cause = re.sub(r"^\S+: | \(after \d+ms.*", "", self._errors[code].str())
-        if "security.protocol" in self.settings:
-            remedy = (
-                "Check the address, and the security settings given with -X or --client-config."
-            )
-        elif KafkaError._RESOLVE not in self._errors and "refused" not in cause:
-            remedy += " If it needs TLS or a login, give those settings with --client-config."
-        return Failure(f"Cannot reach a broker at {self.bootstrap}: {cause.rstrip('.?')}.", remedy)
+        from floodmark.cli.kafka.diagnosis import unreachable
+
+        return unreachable(self.bootstrap, self.settings, self._errors)
 
     def ask(self, request: Callable[..., Any], *arguments: Any) -> Any:
         """The result of an admin request about one thing."""
@@ -140,7 +128,9 @@ class Connection:
 
         names = self.admin.list_topics(timeout=REQUEST_TIMEOUT_S).topics
         close = difflib.get_close_matches(name, names, n=1, cutoff=0.8)
-        remedy = f"Did you mean '{close[0]}'?" if close else "Use `floodmark topics create` first."
+        remedy = (
+            f"Did you mean '{close[0]}'?" if close else "See `floodmark topics list`, or create it."
+        )
         return Failure(f"There is no topic '{name}' at {self.bootstrap}. {remedy}")
 
     def partitions(self, topic: str) -> list[Partition]:

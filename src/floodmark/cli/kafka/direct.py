@@ -13,7 +13,7 @@ from floodmark.metadata.settings.security import MECHANISMS
 from floodmark.protocol.schema import Request
 from floodmark.rpc.peer import Peer
 from floodmark.runtime.system import system_environment
-from floodmark.security.dialing import Identity, SecuredNetwork
+from floodmark.security.dialing import ClientIdentity, SecuredNetwork
 from floodmark.security.pem import Pem, load_authorities, load_identity
 
 Address = tuple[str, int]
@@ -22,7 +22,7 @@ _RESPONSE_BYTES_MAX = 256 << 20
 _NOT_SUPPORTED = ("ssl.keystore.location", "ssl.crl.location", "ssl.engine.location")
 
 
-def identity_of(settings: Mapping[str, str]) -> Identity:
+def identity_of(settings: Mapping[str, str]) -> ClientIdentity:
     """Raises `BadInput` for what only librdkafka can do."""
     protocol = settings.get("security.protocol", "").strip().upper()
     try:
@@ -30,16 +30,16 @@ def identity_of(settings: Mapping[str, str]) -> Identity:
     except SettingError as error:
         raise BadInput(str(error)) from None
     if not protocol.startswith("SASL"):
-        return Identity(lambda: context)
+        return ClientIdentity(lambda: context)
     mechanism = settings.get("sasl.mechanism", settings.get("sasl.mechanisms", "")).strip()
     if mechanism not in MECHANISMS:
         raise BadInput(f"This command needs a sasl.mechanism of {', '.join(MECHANISMS)}.")
     login = Login(*(settings.get(f"sasl.{name}", "").lstrip() for name in ("username", "password")))
-    return Identity(lambda: context, login, mechanism)
+    return ClientIdentity(lambda: context, login, mechanism)
 
 
 def ask_each(
-    identity: Identity,
+    identity: ClientIdentity,
     requests: Mapping[int, tuple[Address, Request]],
     version: int,
     timeout_s: float,

@@ -8,9 +8,10 @@ from typing import Any
 import click
 from confluent_kafka import KafkaException
 
-from floodmark.cli.failures import Failure, explain
+from floodmark.cli.failures import Failure, unreadable
 from floodmark.cli.kafka.connection import Connection
-from floodmark.cli.terminal import visible
+from floodmark.cli.kafka.errors import explain
+from floodmark.cli.terminal import json_option, visible
 
 _DEFAULT = click.core.ParameterSource.DEFAULT
 
@@ -63,7 +64,7 @@ def _read_client_config(
     ctx: click.Context, param: click.Parameter, path: str | None
 ) -> dict[str, str]:
     """As librdkafka's own tools read it: a backslash is a backslash."""
-    if path is None:
+    if path is None or ctx.resilient_parsing:
         return {}
     from floodmark.metadata.settings import SettingError
     from floodmark.metadata.settings.properties import decode_text, plain_name
@@ -72,7 +73,7 @@ def _read_client_config(
         with open(path, "rb") as file:
             text = decode_text(file.read(1 << 20), path)
     except OSError as error:
-        raise click.BadParameter(f"cannot read {visible(path)}: {error.strerror}.") from None
+        raise unreadable(path, error) from None
     except SettingError as error:
         raise click.BadParameter(visible(str(error))) from None
     settings = {}
@@ -107,11 +108,12 @@ def cluster_command(function: Callable[..., None]) -> Callable[..., None]:
     )
     @click.option(
         "--client-config",
+        type=click.Path(readable=False),
         metavar="FILE",
         callback=_read_client_config,
         help="A file of such settings, which keeps passwords off the command line.",
     )
-    @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+    @json_option
     @functools.wraps(function)
     def command(
         bootstrap: str,
@@ -119,10 +121,12 @@ def cluster_command(function: Callable[..., None]) -> Callable[..., None]:
         client_config: dict[str, str],
         **options: Any,
     ) -> None:
-        if click.get_current_context().get_parameter_source("bootstrap") is not _DEFAULT:
+        is_named = click.get_current_context().get_parameter_source("bootstrap") is not _DEFAULT
+        if is_named:
             client_config.pop("bootstrap.servers", None)
+        settings = client_config | dict(client_settings)
         try:
-            function(Connection(bootstrap, client_config | dict(client_settings)), **options)
+            function(Connection(bootstrap, settings, is_named=is_named), **options)
         except KafkaException as error:
             raise Failure(explain(error.args[0])) from None
 

@@ -6,6 +6,7 @@ from datetime import datetime
 from typing import Literal, NamedTuple
 
 import click
+from click.shell_completion import CompletionItem
 
 from floodmark.cli.failures import Failure
 from floodmark.cli.kafka.connection import Connection, Partition
@@ -44,6 +45,11 @@ class PositionType(click.ParamType):  # type: ignore[type-arg]  # Not generic in
 
     def get_metavar(self, param: click.Parameter, ctx: click.Context) -> str:
         return "start|end|OFFSET|TIME"
+
+    def shell_complete(
+        self, ctx: click.Context, param: click.Parameter, incomplete: str
+    ) -> list[CompletionItem]:
+        return click.Choice(["start", "end"]).shell_complete(ctx, param, incomplete)
 
     def convert(
         self, value: str, param: click.Parameter | None, ctx: click.Context | None

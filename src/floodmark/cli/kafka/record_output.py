@@ -1,6 +1,5 @@
 """Writes records to standard output: as they are to a pipe or file, escaped to a terminal."""
 
-import base64
 import json
 import os
 import select
@@ -9,8 +8,8 @@ import sys
 
 from confluent_kafka import TIMESTAMP_NOT_AVAILABLE, Message
 
-from floodmark.cli.failures import Failure
-from floodmark.cli.terminal import visible
+from floodmark.cli.failures import BadInput, Failure
+from floodmark.cli.terminal import text_or_base64, visible
 from floodmark.client.record_headers import UNREADABLE, read_headers
 
 _BUFFER_BYTES = 64 * 1024
@@ -18,6 +17,8 @@ _BUFFER_BYTES = 64 * 1024
 
 class RecordOutput:
     def __init__(self, key_separator: bytes | None, as_json: bool) -> None:
+        if sys.stdout is None:
+            raise BadInput("Standard output is closed. Send it to a file or a pipe.")
         self._descriptor = sys.stdout.fileno()
         self.is_terminal = os.isatty(self._descriptor)
         self.is_file = stat.S_ISREG(os.fstat(self._descriptor).st_mode)
@@ -52,7 +53,9 @@ class RecordOutput:
             except BrokenPipeError:
                 raise
             except OSError as error:
-                raise Failure(f"Cannot write the output: {error.strerror}.") from None
+                raise Failure(
+                    f"Cannot write the output: {error.strerror}. Make room, or send it elsewhere."
+                ) from None
 
     def is_abandoned(self) -> bool:
         """Whether the reader has gone, which no write would show while the topic is quiet."""
@@ -76,16 +79,7 @@ def record_fields(message: Message) -> dict[str, object]:
         "partition": message.partition(),
         "offset": message.offset(),
         "timestamp": None if kind == TIMESTAMP_NOT_AVAILABLE else timestamp,
-        "key": _text_or_base64(message.key()),
-        "value": _text_or_base64(message.value()),
-        "headers": [[name, _text_or_base64(value)] for name, value in pairs],
+        "key": text_or_base64(message.key()),
+        "value": text_or_base64(message.value()),
+        "headers": [[name, text_or_base64(value)] for name, value in pairs],
     }
-
-
-def _text_or_base64(data: bytes | str | None) -> object:
-    if not isinstance(data, bytes):
-        return data
-    try:
-        return data.decode()
-    except UnicodeDecodeError:
-        return {"base64": base64.b64encode(data).decode()}

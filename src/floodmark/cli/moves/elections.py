@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from confluent_kafka import ElectionType, KafkaError, KafkaException, TopicPartition
 from confluent_kafka.admin import AdminClient
 
-from floodmark.cli.failures import explain
 from floodmark.cli.kafka.connection import REQUEST_TIMEOUT_S
+from floodmark.cli.kafka.errors import explain
 from floodmark.cli.moves.cluster_requests import ClusterRequests, label
 from floodmark.cli.moves.planner import Partition
 from floodmark.cli.terminal import counted, note

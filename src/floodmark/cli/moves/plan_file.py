@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Collection
 from typing import Any
 
-from floodmark.cli.failures import BadInput
+from floodmark.cli.failures import BadInput, unreadable
 from floodmark.cli.moves.planner import Assignment, Partition, Plan
 
 _BYTES_MAX = 32 << 20
@@ -23,7 +23,7 @@ def read_plan(path: str) -> Plan:
             with open(path, "rb") as file:
                 data = file.read(_BYTES_MAX + 1)
     except OSError as error:
-        raise BadInput(f"Cannot read {path}: {error.strerror}.") from None
+        raise unreadable(path, error) from None
     return parse_plan(data)
 
 

@@ -23,7 +23,7 @@ class Site(NamedTuple):
 
 class TooFewBrokers(ValueError):
     def __init__(self, partition: Partition, replicas: int) -> None:
-        super().__init__(f"{partition[0]}-{partition[1]} needs {replicas} brokers")
+        super().__init__(f"{partition[0]}-{partition[1]} needs {replicas}")
 
 
 def crowding(replicas: Iterable[int], sites: Mapping[int, Site]) -> tuple[int, int]:

@@ -1,9 +1,9 @@
 """`floodmark audit`: can these settings lose, duplicate or reorder a message?"""
 
+import difflib
 from collections.abc import Sequence
 
 import click
-from click.core import ParameterSource
 
 from floodmark.audit.brokers import SERVERS
 from floodmark.audit.clients import LIBRARIES, parse_library
@@ -31,11 +31,17 @@ def _split(ctx: click.Context, param: click.Parameter, texts: Sequence[str]) -> 
 
 @click.command()
 @click.option(
-    "--broker", "brokers", metavar="FILE", multiple=True, help="Brokers' settings; may repeat."
+    "--broker",
+    "brokers",
+    type=click.Path(readable=False),
+    metavar="FILE",
+    multiple=True,
+    help="Brokers' settings; may repeat.",
 )
 @click.option(
     "--producer",
     "producers",
+    type=click.Path(readable=False),
     metavar="[CLIENT:]FILE",
     multiple=True,
     help="Producers' settings; may repeat.",
@@ -43,6 +49,7 @@ def _split(ctx: click.Context, param: click.Parameter, texts: Sequence[str]) -> 
 @click.option(
     "--consumer",
     "consumers",
+    type=click.Path(readable=False),
     metavar="[CLIENT:]FILE",
     multiple=True,
     help="Consumers' settings; may repeat.",
@@ -52,6 +59,7 @@ def _split(ctx: click.Context, param: click.Parameter, texts: Sequence[str]) -> 
     "library",
     metavar="NAME[@VERSION]",
     callback=_check_client,
+    shell_complete=click.Choice(list(LIBRARIES)).shell_complete,
     help=f"Whose defaults apply: {', '.join(LIBRARIES)}. Default: told from each file.",
 )
 @click.option(
@@ -77,6 +85,7 @@ def _split(ctx: click.Context, param: click.Parameter, texts: Sequence[str]) -> 
     "--waive",
     "waived",
     metavar="RULE",
+    shell_complete=click.Choice(list(RULES)).shell_complete,
     multiple=True,
     callback=_split,
     help="A rule whose findings are accepted; may repeat.",
@@ -104,14 +113,15 @@ def audit(
     Example:
       floodmark audit --broker compose.yml --producer app.yml --consumer app.yml
     """
-    source = click.get_current_context().get_parameter_source("bootstrap")
-    is_live = source is not ParameterSource.DEFAULT
+    is_live = connection.is_named
     if not (is_live or brokers or producers or consumers):
         raise BadInput("Nothing to audit. Give --broker, --producer, --consumer or -b.")
     if (topics or connection.settings) and not is_live:
         raise BadInput("--topic and -X are for a live cluster. Name one with -b.")
     if unknown := [name for name in waived if name not in RULES]:
-        raise BadInput(f"There is no rule '{unknown[0]}'.", f"The rules are {', '.join(RULES)}.")
+        close = difflib.get_close_matches(unknown[0], RULES, n=1)
+        remedy = f"Did you mean '{close[0]}'?" if close else f"The rules are {', '.join(RULES)}."
+        raise BadInput(f"There is no rule '{unknown[0]}'.", remedy)
 
     setup = Setup()
     files = ClientFiles(dict(variables), profiles, setup.notes)

@@ -15,8 +15,8 @@ from confluent_kafka import (
 
 from floodmark.audit import live
 from floodmark.audit.model import Backlog, Topic
-from floodmark.cli.failures import explain
 from floodmark.cli.kafka.connection import Connection, Partition
+from floodmark.cli.kafka.errors import explain
 
 _READ_TIMEOUT_S = 5
 

@@ -7,7 +7,8 @@ from pathlib import Path
 import click
 
 from floodmark.cli.commands.cluster.supervisor import Member, supervise
-from floodmark.cli.commands.serve.command import BadSetting, parse_assignments
+from floodmark.cli.commands.serve.command import parse_assignments
+from floodmark.cli.failures import BadInput, Failure
 from floodmark.metadata.settings import SettingError, StaticSettings
 
 _DEFAULT_PORT = 9092
@@ -19,28 +20,54 @@ _OWN_SETTINGS = {
 }
 
 
-@click.command(epilog="\b\nExample:\n  floodmark cluster --brokers 3 --set num.partitions=6")
-@click.option("--brokers", type=click.IntRange(1, _BROKERS_MAX), default=3, show_default=True)
-@click.option("--data-dir", metavar="DIR", default="./floodmark-cluster", show_default=True)
+@click.command()
+@click.option(
+    "--brokers",
+    type=click.IntRange(1, _BROKERS_MAX),
+    default=3,
+    show_default=True,
+    metavar="N",
+    help="How many to run.",
+)
+@click.option(
+    "--data-dir",
+    type=click.Path(readable=False),
+    metavar="DIR",
+    default="./floodmark-cluster",
+    show_default=True,
+    help="Where their data and their store are kept.",
+)
 @click.option(
     "--port",
     type=click.IntRange(1, 65535),
     default=_DEFAULT_PORT,
     show_default=True,
+    metavar="PORT",
     help="The first broker's. The others follow it.",
 )
-@click.option("--set", "assignments", metavar="KEY=VALUE", multiple=True, help="For every broker.")
+@click.option(
+    "--set",
+    "assignments",
+    metavar="KEY=VALUE",
+    multiple=True,
+    help="A setting for every broker; may repeat.",
+)
 def cluster(brokers: int, data_dir: str, port: int, assignments: tuple[str, ...]) -> None:
-    """Run a cluster on this machine, until SIGTERM or Ctrl-C."""
+    """Run a cluster on this machine, until SIGTERM or Ctrl-C.
+
+    \b
+    Example:
+      floodmark cluster --brokers 3 --set num.partitions=6
+    """
     flags = parse_assignments(assignments)
     if fixed := sorted(_OWN_SETTINGS & {name.lower() for name in flags}):
-        raise BadSetting(f"{fixed[0]} is set by this command. Use `floodmark serve` to choose it.")
+        raise BadInput(f"{fixed[0]} is set by this command. Use `floodmark serve` to choose it.")
     if port + brokers - 1 > 65535:
-        raise BadSetting(f"{brokers} brokers do not fit from port {port} on. Lower --port.")
+        raise BadInput(f"{brokers} brokers do not fit from port {port} on. Lower --port.")
     try:
         settings = StaticSettings.load(environment=os.environ, flags=flags).broker()
     except SettingError as error:
-        raise BadSetting(str(error)) from None
+        raise BadInput(*str(error).splitlines()) from None
     if settings.default_replication_factor is None:
         flags["default.replication.factor"] = str(min(brokers, 3))
     # A cluster that was moved off the default port is probably not alone on this machine.
@@ -63,16 +90,19 @@ def cluster(brokers: int, data_dir: str, port: int, assignments: tuple[str, ...]
 
 
 def _prepare(root: Path, brokers: int) -> None:
+    from floodmark.cli.data_directory import check_not_kafkas
+
+    check_not_kafkas(str(root))
     try:
         root.mkdir(parents=True, exist_ok=True)
         names = os.listdir(root)
     except OSError as error:
-        raise click.ClickException(f"Cannot use {root}: {error.strerror}.") from None
+        raise Failure(f"Cannot use {root}: {error.strerror}. Choose another --data-dir.") from None
     if "identity.json" in names:
-        raise click.ClickException(f"{root} is one broker's data. Choose another --data-dir.")
+        raise Failure(f"{root} is one broker's data. Choose another --data-dir.")
     present = [int(found[1]) for name in names if (found := re.fullmatch(r"broker-([0-9]+)", name))]
     if max(present, default=0) > brokers:
-        raise click.ClickException(
+        raise Failure(
             f"{root} holds the data of {max(present)} brokers."
             f" Use --brokers {max(present)}, or another --data-dir."
         )

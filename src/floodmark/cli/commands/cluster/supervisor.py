@@ -92,7 +92,9 @@ class _Supervisor:
             if code > 0 and member.node_id in self._ready:
                 self._problem = self._problem or f"Broker {member.node_id} failed. {cause}"
         elif len(self._ready) < len(self._members):
-            cause = cause.replace("address with --listen", "range of ports with --port")
+            cause = cause.replace(
+                "address with --listen or listeners", "range of ports with --port"
+            )
             cause = cause.replace("with --http", "with --set http.listener=HOST:PORT")
             self._problem = f"Broker {member.node_id} did not start. {cause}"
             self._stop()

@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from confluent_kafka import Consumer, KafkaError, Message, TopicPartition
 
-from floodmark.cli.failures import BadInput, Failure, explain
+from floodmark.cli.failures import BadInput, Failure
 from floodmark.cli.interruption import Interruption
 from floodmark.cli.kafka.connection import REQUEST_TIMEOUT_S, Connection
+from floodmark.cli.kafka.errors import explain
 from floodmark.cli.kafka.positions import Position
 from floodmark.client import dead_letters
 from floodmark.client.dead_letters import Cause, Headers, Origin

@@ -7,8 +7,9 @@ from functools import partial
 from confluent_kafka import KafkaError, KafkaException, Message, Producer, TopicPartition
 
 from floodmark.cli.commands.dlq.letters import Filters, Letter, LetterReader
-from floodmark.cli.failures import BadInput, Failure, explain
+from floodmark.cli.failures import BadInput, Failure
 from floodmark.cli.kafka.connection import REQUEST_TIMEOUT_S, Connection, retried
+from floodmark.cli.kafka.errors import explain
 from floodmark.cli.kafka.positions import Position
 from floodmark.cli.terminal import note
 from floodmark.client import ConfigError, dead_letters

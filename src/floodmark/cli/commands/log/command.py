@@ -11,7 +11,8 @@ from collections.abc import Callable, Iterator
 import click
 
 from floodmark.cli.commands.log import output
-from floodmark.cli.terminal import note, visible
+from floodmark.cli.failures import BadInput, Failure
+from floodmark.cli.terminal import json_option, note
 from floodmark.runtime.disk import Disk, is_out_of_space
 from floodmark.runtime.os_disk import OsDisk
 from floodmark.storage import inspection
@@ -20,25 +21,33 @@ from floodmark.storage.errors import DirectoryError
 from floodmark.storage.inspection import FoundLog, Inventory, NotALog, Target
 from floodmark.storage.overlay import OverlayDisk
 
-_json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-
-
-class _Unreadable(click.ClickException):
-    exit_code = 2
+_path_argument = click.argument("path", type=click.Path(readable=False))
 
 
 @click.group()
 def log() -> None:
-    """Dump, check or repair a stopped broker's files."""
+    """Dump, check or repair a stopped broker's files.
+
+    \b
+    Example:
+      floodmark log check floodmark-data
+    """
 
 
-@log.command(epilog="\b\nExample:\n  floodmark log dump floodmark-data/orders-0 --records")
-@click.argument("path")
+@log.command()
+@_path_argument
 @click.option("--records", is_flag=True, help="Show each batch's records too.")
-@_json_option
+@json_option
 def dump(path: str, records: bool, as_json: bool) -> None:
-    """Show the batches of a data directory, a partition's directory or a .log file."""
-    with _short_errors(_Unreadable):
+    """Show the batches of a log.
+
+    PATH is a data directory, a partition's directory or a .log file.
+
+    \b
+    Example:
+      floodmark log dump floodmark-data/orders-0 --records
+    """
+    with _short_errors(BadInput):
         disk, inventory, logs = _look(path)
         if inventory.problem:
             note(f"{inventory.problem}, so the newest records may be missing.")
@@ -46,29 +55,43 @@ def dump(path: str, records: bool, as_json: bool) -> None:
     sys.exit(0 if all(are_sound) else 1)
 
 
-@log.command(epilog="\b\nExample:\n  floodmark log check floodmark-data")
-@click.argument("path")
-@_json_option
+@log.command()
+@_path_argument
+@json_option
 def check(path: str, as_json: bool) -> None:
-    """Verify every batch, and change nothing. Exit code 1 means corruption."""
-    with _short_errors(_Unreadable):
+    """Verify every batch, and change nothing.
+
+    PATH is a data directory, a partition's directory or a .log file. Exit code 1 means corruption.
+
+    \b
+    Example:
+      floodmark log check floodmark-data
+    """
+    with _short_errors(BadInput):
         disk, inventory, logs = _look(path)
         surveys = [(found, found.survey(disk)) for found in logs]
     sys.exit(0 if output.print_check(inventory, surveys, as_json) else 1)
 
 
-@log.command(epilog="\b\nExample:\n  floodmark log repair floodmark-data --dry-run")
-@click.argument("path")
+@log.command()
+@_path_argument
 @click.option("--dry-run", is_flag=True, help="Say what would be done, and change nothing.")
-@_json_option
+@json_option
 def repair(path: str, dry_run: bool, as_json: bool) -> None:
-    """Salvage a data directory or a partition's directory, and say which offsets are lost."""
+    """Salvage damaged logs, and say which offsets are lost.
+
+    PATH is a data directory or a partition's directory.
+
+    \b
+    Example:
+      floodmark log repair floodmark-data --dry-run
+    """
     disk = OsDisk(read_only=dry_run)
-    with _short_errors(_Unreadable):
+    with _short_errors(BadInput):
         target = _locate(disk, path)
     if dry_run:
         _silence_recovery()
-    with _short_errors(click.ClickException):
+    with _short_errors(Failure):
         now_ms = time.time_ns() // 1_000_000
         topic_ids = _topic_ids(target)
         done = repairing.repair(disk, target, now_ms, dry_run=dry_run, topic_ids=topic_ids)
@@ -112,17 +135,17 @@ def _silence_recovery() -> None:
 
 
 @contextlib.contextmanager
-def _short_errors(failure: type[click.ClickException]) -> Iterator[None]:
+def _short_errors(failure: type[Failure]) -> Iterator[None]:
     try:
         yield
     except NotALog as error:
-        raise _Unreadable(visible(str(error))) from None
+        raise BadInput(str(error)) from None
     except DirectoryError as error:
-        raise failure(visible(str(error))) from None
+        raise failure(str(error)) from None
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(0)
     except OSError as error:
         remedy = "Make room, and run this again" if is_out_of_space(error) else "Check the path"
         cause = f"{error.filename}: {error.strerror}" if error.filename else error.strerror
-        raise failure(visible(f"{cause}. {remedy}.")) from None
+        raise failure(f"{cause}. {remedy}.") from None

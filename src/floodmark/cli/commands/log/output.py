@@ -1,12 +1,11 @@
 """What `floodmark log` prints. Nothing that comes from a file reaches the terminal unescaped."""
 
-import base64
 import contextlib
 import json
 import sys
 from typing import Any
 
-from floodmark.cli.terminal import counted, print_json, visible
+from floodmark.cli.terminal import counted, print_json, text_or_base64, visible
 from floodmark.protocol import batches
 from floodmark.protocol.batches import BatchHeader
 from floodmark.protocol.compression import Compression
@@ -182,24 +181,17 @@ def _record_fields(batch: Batch, data: bytes) -> Fields:
             {
                 "offset": record.offset,
                 "timestamp": record.timestamp,
-                "key": _text(record.key),
-                "value": _text(record.value),
-                "headers": [[_text(name), _text(value)] for name, value in record.headers],
+                "key": text_or_base64(record.key),
+                "value": text_or_base64(record.value),
+                "headers": [
+                    [text_or_base64(name), text_or_base64(value)] for name, value in record.headers
+                ],
             }
             for record in batches.read_records(whole)
         ]
     except (KafkaError, ValueError, IndexError):
         return {"problem": "the batch matches its CRC, but its records cannot be read"}
     return {"records": records}
-
-
-def _text(data: bytes | None) -> object:
-    if data is None:
-        return None
-    try:
-        return data.decode()
-    except UnicodeDecodeError:
-        return {"base64": base64.b64encode(data).decode()}
 
 
 def _pairs(fields: Fields) -> str:

@@ -3,6 +3,7 @@
 import os
 import select
 import stat
+import sys
 import time
 from functools import partial
 from typing import BinaryIO
@@ -11,9 +12,10 @@ import click
 from confluent_kafka import KafkaError, KafkaException, Message, Producer
 
 from floodmark.cli.commands.produce.lines import LineSplitter, UnreadableLine, too_long
-from floodmark.cli.failures import BadInput, Failure, explain
+from floodmark.cli.failures import BadInput, Failure, unreadable
 from floodmark.cli.interruption import Interruption
 from floodmark.cli.kafka.connection import REQUEST_TIMEOUT_S, Connection
+from floodmark.cli.kafka.errors import explain
 from floodmark.cli.kafka.options import Name, Pair, Separator, cluster_command
 from floodmark.cli.terminal import counted, note, print_outcome, progress
 
@@ -32,7 +34,7 @@ _PRODUCER_SETTINGS = {
 
 @click.command()
 @click.argument("topic", type=Name())
-@click.argument("file", type=click.File("rb"), default="-")
+@click.argument("path", type=click.Path(readable=False), metavar="[FILE]", default="-")
 @click.option(
     "--key-separator",
     type=Separator(),
@@ -46,7 +48,7 @@ _PRODUCER_SETTINGS = {
 def produce(
     connection: Connection,
     topic: str,
-    file: BinaryIO,
+    path: str,
     key_separator: bytes | None,
     headers: list[tuple[str, str]],
     raw: bool,
@@ -62,6 +64,7 @@ def produce(
     """
     if "delivery.report.only.error" in connection.settings:
         raise BadInput("produce counts every acknowledgement. Drop -X delivery.report.only.error.")
+    file = _open(path)
     missing = connection.find_topic(topic) is None
     sender = _Sender(connection, topic, key_separator, headers)
     if missing:
@@ -69,27 +72,38 @@ def produce(
     if file.isatty():
         note("Type a record on each line, and Ctrl-D to finish.")
 
-    unreadable = None
+    bad_line = None
     with Interruption() as interruption:
         try:
             _send_file(file, LineSplitter(sender.max_record_bytes, raw), sender, interruption)
         except UnreadableLine as error:
-            unreadable = f"Line {sender.line + 1} {error}."
+            bad_line = f"Line {sender.line + 1} {error}."
         sender.flush()
 
-    if sender.failed or unreadable or (interruption.requested and not file.isatty()):
-        causes = [*sender.describe_failures(), *filter(None, [unreadable])] or ["Interrupted."]
+    if sender.failed or bad_line or (interruption.requested and not file.isatty()):
+        causes = [*sender.describe_failures(), *filter(None, [bad_line])] or ["Interrupted."]
         summary = (
             f"Wrote {counted(sender.acknowledged, 'record')}; "
             f"nothing after line {sender.line} was sent."
         )
-        kind = BadInput if unreadable and not sender.failed else Failure
+        kind = BadInput if bad_line and not sender.failed else Failure
         raise kind(*causes, summary if sender.line else "Nothing was sent.")
     print_outcome(
         f"Wrote {counted(sender.acknowledged, 'record')} to {topic}.",
         {"topic": topic, "records": sender.acknowledged},
         as_json,
     )
+
+
+def _open(path: str) -> BinaryIO:
+    if path == "-":
+        if sys.stdin is None:
+            raise BadInput("Standard input is closed. Name a FILE, or pipe the records in.")
+        return sys.stdin.buffer
+    try:
+        return click.get_current_context().with_resource(open(path, "rb"))
+    except OSError as error:
+        raise unreadable(path, error) from None
 
 
 def _let_broker_create(connection: Connection, producer: Producer, topic: str) -> None:

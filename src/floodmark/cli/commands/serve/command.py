@@ -11,17 +11,31 @@ _CONFIG_BYTES_MAX = 1 << 20
 
 
 class BadSetting(click.ClickException):
+    """As `BadInput`, whose modules a broker has no other need to load."""
+
     exit_code = 2
 
 
-@click.command(epilog="\b\nExample:\n  floodmark serve --data-dir /var/lib/floodmark")
-@click.option("--config", metavar="FILE", help="Settings in the format of server.properties.")
-@click.option("--data-dir", metavar="DIR", help="Where data is kept.  [default: ./floodmark-data]")
+@click.command(context_settings={"allow_extra_args": True})
+@click.option(
+    "--config",
+    type=click.Path(readable=False),
+    metavar="FILE",
+    help="Settings in the format of server.properties.",
+)
+@click.option(
+    "--data-dir",
+    type=click.Path(readable=False),
+    metavar="DIR",
+    help="Where data is kept.  [default: ./floodmark-data]",
+)
 @click.option("--listen", metavar="HOST:PORT", help="For Kafka clients.  [default: localhost:9092]")
 @click.option("--node-id", metavar="N", help="This broker's number.  [default: 1]")
 @click.option("--metadata", metavar="URL", help="The metadata store.  [default: embedded]")
 @click.option(
-    "--http", metavar="HOST:PORT|off", help="For health checks.  [default: localhost:9080]"
+    "--http",
+    metavar="HOST:PORT|off",
+    help="For the console, metrics and health checks.  [default: localhost:9080]",
 )
 @click.option("--set", "assignments", metavar="KEY=VALUE", multiple=True, help="Any other setting.")
 def serve(
@@ -33,7 +47,15 @@ def serve(
     http: str | None,
     assignments: tuple[str, ...],
 ) -> None:
-    """Run a broker, until SIGTERM or Ctrl-C."""
+    """Run a broker, until SIGTERM or Ctrl-C.
+
+    \b
+    Examples:
+      floodmark serve
+      floodmark serve --config server.properties --set num.partitions=6
+    """
+    if click.get_current_context().args:  # As kafka-server-start.sh would take it.
+        raise BadSetting("serve takes no arguments. Name a file of settings with --config FILE.")
     # Imports take a while. Until the broker takes the signals over, there is nothing to put away.
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: os._exit(0))
@@ -52,7 +74,8 @@ def serve(
         content = None if config is None else _read(config)
         settings = StaticSettings.load(content, config or "", os.environ, flags)
         if listen is not None:
-            _check_nothing_is_opened(content, config or "", parse_assignments(assignments))
+            others = {name: flags[name] for name in flags if name != "listeners"}
+            _check_nothing_is_opened(content, config or "", others | parse_assignments(assignments))
         from floodmark.cli.commands.serve.broker_process import run_broker
 
         run_broker(settings)
@@ -97,7 +120,7 @@ def _read(path: str) -> bytes:
         with Path(path).open("rb") as file:
             content = file.read(_CONFIG_BYTES_MAX + 1)
     except OSError as error:
-        raise BadSetting(f"Cannot read {path}: {error.strerror}.") from None
+        raise BadSetting(f"Cannot read {path}: {error.strerror}. Check --config.") from None
     if len(content) > _CONFIG_BYTES_MAX:
         raise BadSetting(f"{path} is over 1 MiB, which is too large for a settings file.")
     return content

@@ -17,7 +17,14 @@ from floodmark.cli.commands.topics.partition_status import partition_rows
 from floodmark.cli.failures import BadInput, Failure
 from floodmark.cli.kafka.connection import REQUEST_TIMEOUT_S, Connection
 from floodmark.cli.kafka.options import Name, Pair, cluster_command
-from floodmark.cli.terminal import counted, note, print_json, print_outcome, print_table, visible
+from floodmark.cli.terminal import (
+    counted,
+    print_json,
+    print_listing,
+    print_outcome,
+    print_table,
+    visible,
+)
 
 _PARTITIONS = click.IntRange(1, 100_000)  # librdkafka's own limits, here and for replicas.
 _REPLICAS = click.IntRange(1, 10_000)
@@ -104,19 +111,15 @@ def list_topics(connection: Connection, as_json: bool) -> None:
         }
         for name, topic in sorted(found.items())
     ]
-    if as_json:
-        print_json({"topics": rows})
-    elif rows:
-        print_table(rows)
-    else:
-        note("There are no topics. Make one with `floodmark topics create`.")
+    if_empty = "There are no topics. Make one with `floodmark topics create`."
+    print_listing("topics", rows, if_empty, as_json)
 
 
 @topics.command()
 @click.argument("name", type=Name())
 @cluster_command
 def describe(connection: Connection, name: str, as_json: bool) -> None:
-    """Show a topic's settings, and each partition's replicas and offsets.
+    """Show a topic's settings, replicas and offsets.
 
     AR are the assigned replicas, and ISR those of them that are in sync.
 

@@ -10,13 +10,12 @@ from collections.abc import Callable
 from typing import Any
 
 import click
-from click.core import ParameterSource
 
 from floodmark.cli.commands.users.registers import BrokerRegister, Register, StoreRegister
-from floodmark.cli.failures import BadInput, Failure
+from floodmark.cli.failures import BadInput, Failure, unreadable
 from floodmark.cli.kafka.connection import Connection
 from floodmark.cli.kafka.options import Name, cluster_command
-from floodmark.cli.terminal import print_json, print_outcome, print_table, visible
+from floodmark.cli.terminal import print_listing, print_outcome, visible
 from floodmark.metadata.settings import SettingError
 from floodmark.metadata.settings.properties import decode_text
 from floodmark.protocol.errors import KafkaError
@@ -28,15 +27,19 @@ _PASSWORD_BYTES_MAX = 1024
 def _register_command(function: Callable[..., None]) -> Callable[..., None]:
     """Adds the ways to say where the users are. The function takes a `Register` first."""
 
-    @click.option("--data-dir", metavar="DIR", help="Use the embedded store, in place of a broker.")
+    @click.option(
+        "--data-dir",
+        type=click.Path(readable=False),
+        metavar="DIR",
+        help="Use the embedded store, in place of a broker.",
+    )
     @click.option("--metadata", metavar="URL", help="Use this store, in place of a broker.")
     @cluster_command
     @functools.wraps(function)
     def command(
         connection: Connection, data_dir: str | None, metadata: str | None, **options: Any
     ) -> None:
-        source = click.get_current_context().get_parameter_source("bootstrap")
-        names_broker = source is not ParameterSource.DEFAULT or bool(connection.settings)
+        names_broker = connection.is_named or bool(connection.settings)
         if names_broker + (data_dir is not None) + (metadata is not None) > 1:
             raise BadInput("Name one place: a broker (-b, -X), --data-dir or --metadata.")
         try:
@@ -64,7 +67,12 @@ def users() -> None:
 
 @users.command()
 @click.argument("name", type=Name())
-@click.option("--password-file", metavar="FILE", help="Read the password from here.")
+@click.option(
+    "--password-file",
+    type=click.Path(readable=False),
+    metavar="FILE",
+    help="Read the password from here.",
+)
 @_register_command
 def add(register: Register, name: str, password_file: str | None, as_json: bool) -> None:
     """Add a user, or change the password of one.
@@ -100,12 +108,7 @@ def list_users(register: Register, as_json: bool) -> None:
         {"name": name, "mechanisms": sorted(mechanisms)}
         for name, mechanisms in sorted(register.users().items())
     ]
-    if as_json:
-        print_json({"users": rows})
-    elif rows:
-        print_table(rows)
-    else:
-        click.echo("There are no users.")
+    print_listing("users", rows, "There are no users. Add one with `floodmark users add`.", as_json)
 
 
 @users.command()
@@ -126,6 +129,8 @@ def remove(register: Register, name: str, as_json: bool) -> None:
 
 
 def _read_password(path: str | None) -> str:
+    if path in (None, "-") and sys.stdin is None:
+        raise BadInput("Standard input is closed. Give the password with --password-file.")
     if path in (None, "-") and sys.stdin.isatty():
         text: str = click.prompt("Password", hide_input=True, confirmation_prompt=True, err=True)
         return _one_password(text, "the terminal")
@@ -134,7 +139,7 @@ def _read_password(path: str | None) -> str:
         with click.open_file(path or "-", "rb") as file:
             return _one_password(decode_text(file.read(64 << 10), source), source)
     except OSError as error:
-        raise BadInput(f"Cannot read {source}: {error.strerror}.") from None
+        raise unreadable(source, error) from None
     except SettingError:
         raise BadInput(f"Cannot read {source}: it is not text. Save it as UTF-8.") from None
 

@@ -4,7 +4,6 @@ import asyncio
 import os
 import secrets
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 import confluent_kafka
@@ -15,8 +14,10 @@ from confluent_kafka.admin import (  # type: ignore[attr-defined]
     UserScramCredentialUpsertion,
 )
 
+from floodmark.cli.data_directory import check_not_kafkas
 from floodmark.cli.failures import BadInput, Failure
 from floodmark.cli.kafka.connection import Connection
+from floodmark.cli.stores import file_of, store_at
 from floodmark.metadata.settings import StaticSettings
 from floodmark.metadata.stores.interface import StoreUnavailable
 from floodmark.metadata.stores.location import EMBEDDED_FILE, StoreLocation, locate
@@ -28,7 +29,6 @@ from floodmark.security.users import ITERATIONS, change_user, hash_password
 
 T = TypeVar("T")
 
-_SQLITE = "sqlite://"
 _CODES = {name: ScramMechanism(each.code) for name, each in scram.MECHANISMS.items()}
 
 
@@ -88,21 +88,16 @@ class StoreRegister:
 
     def __init__(self, location: StoreLocation) -> None:
         self._location = location
-        description = location.description
-        is_file = description.startswith(_SQLITE)
-        self._file = Path(description.removeprefix(_SQLITE)) if is_file else None
+        self._file = file_of(location)
 
     @classmethod
     def at(cls, url: str, environment: Mapping[str, str]) -> "StoreRegister":
-        if not (url := url.strip()):
-            raise BadInput("--metadata is empty. Write it as sqlite:///PATH or etcd://HOST:PORT.")
-        own = {k: v for k, v in environment.items() if k.startswith("FLOODMARK_METADATA_STORE_")}
-        settings = StaticSettings.load(environment=own).broker()
-        return cls(locate(url, "", None if url.lower().startswith(_SQLITE) else settings))
+        return cls(store_at(url, environment))
 
     @classmethod
     def in_directory(cls, data_dir: str) -> "StoreRegister":
         path = os.path.abspath(os.path.expanduser(data_dir))
+        check_not_kafkas(path)
         holds = {n for n in ("identity.json", EMBEDDED_FILE) if os.path.exists(f"{path}/{n}")}
         if holds == {"identity.json"}:
             raise BadInput(f"The broker of {path} has its metadata elsewhere. Use --metadata URL.")
@@ -123,7 +118,10 @@ class StoreRegister:
             try:
                 self._file.parent.mkdir(parents=True, exist_ok=True)
             except OSError as error:
-                raise Failure(f"Cannot use {self._file.parent}: {error.strerror}.") from None
+                raise Failure(
+                    f"Cannot use {self._file.parent}: {error.strerror}.",
+                    "Check the path, and run this as the broker's user.",
+                ) from None
         credentials = hash_password(password, secrets.token_bytes)
 
         async def store(view: ClusterView) -> bool:
@@ -154,6 +152,9 @@ class StoreRegister:
         try:
             return system.run(run())
         except StoreUnavailable as error:
-            raise Failure(f"Cannot use the metadata store: {error}.") from None
+            raise Failure(
+                f"Cannot use the metadata store: {error}.",
+                "Check the URL or the directory, and that the store is up.",
+            ) from None
         except KafkaError as error:
             raise Failure(str(error)) from None

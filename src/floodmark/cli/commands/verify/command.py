@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import click
-from click.core import ParameterSource
 
 from floodmark.cli.commands.verify.watch import Watch
 from floodmark.cli.failures import BadInput, Failure
@@ -135,8 +134,7 @@ def verify(
 
 
 def _refuse_another_cluster(connection: Connection) -> None:
-    source = click.get_current_context().get_parameter_source("bootstrap")
-    if source is not ParameterSource.DEFAULT or _BOOTSTRAP_SETTINGS & connection.settings.keys():
+    if connection.is_named or _BOOTSTRAP_SETTINGS & connection.settings.keys():
         raise BadInput(
             "--chaos injects faults only into a cluster that it starts itself.",
             "Drop -b and any -X bootstrap.servers, or drop --chaos and cause the faults yourself.",
@@ -200,7 +198,9 @@ def _check_writable(path: Path) -> None:
         else:
             path.unlink()
     except OSError as error:
-        raise BadInput(f"Cannot write the report to {path}: {error.strerror}.") from None
+        raise BadInput(
+            f"Cannot write the report to {path}: {error.strerror}. Change --report."
+        ) from None
 
 
 def _deliver(result: Result, as_json: bool, report_path: Path | None) -> None:
