@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: run test lint kafka test-kafka conformance audit-proofs simulate fuzz pressure soak loss-table payments example bench bench-throttle bench-compaction bench-worker bench-outbox bench-inbox messages clean
+.PHONY: run test lint kafka test-kafka conformance audit-proofs simulate fuzz pressure soak loss-table payments example bench bench-throttle bench-compaction bench-worker bench-outbox bench-inbox messages surface release-data install-matrix clean
 
 run: $(READY)  ## Start a broker. Pass flags with ARGS="...".
 	$(BIN)/floodmark serve $(ARGS)
@@ -72,6 +72,15 @@ bench-worker: $(READY)  ## Measure the Worker beside a plain poll loop, and its 
 
 messages: $(READY)  ## Generate the protocol's message classes.
 	$(BIN)/python -m tools.generate_messages
+
+surface: $(READY)  ## Add new public names to tests/compatibility/surface.txt. It never drops a line.
+	$(BIN)/python -m tests.compatibility.surface
+
+release-data: $(READY)  ## Keep data written by this version, for later ones to open. Needs every server of the tests.
+	$(BIN)/python -m tests.compatibility.writing
+
+install-matrix: $(READY)  ## Install from a wheel, a source archive and git, and use each: PYTHONS="python3.11 python3.15".
+	INSTALL_PYTHONS="$(or $(PYTHONS),$(PYTHON))" $(BIN)/pytest tests/test_install.py --verbose $(ARGS)
 
 clean:
 	rm -rf .venv .kafka .conformance .fuzz dist
