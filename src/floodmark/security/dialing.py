@@ -27,7 +27,7 @@ class LoginFailed(ConnectionError):
     """The other side is there, and one of the two does not accept the other."""
 
 
-class Identity(NamedTuple):
+class ClientIdentity(NamedTuple):
     """What a client brings. With neither part, it speaks plain text and is anonymous."""
 
     #: Asked for each connection, since certificates are renewed.
@@ -42,7 +42,7 @@ class SecuredNetwork:
     def __init__(
         self,
         environment: Environment,
-        identity: Identity,
+        identity: ClientIdentity,
         on_failure: Callable[[Endpoint, LoginFailed], None] = lambda address, error: None,
     ) -> None:
         self._environment = environment
@@ -123,7 +123,7 @@ class SecuredNetwork:
 class Dialer:
     """A broker's way to the others."""
 
-    def __init__(self, environment: Environment, identity: Identity) -> None:
+    def __init__(self, environment: Environment, identity: ClientIdentity) -> None:
         self.network = SecuredNetwork(environment, identity, self._report)
         self._clock = environment.clock
         self._quiet_until: dict[Endpoint, float] = {}

@@ -14,7 +14,7 @@ from floodmark.protocol.errors import ErrorCode
 from floodmark.protocol.schema import NO_UUID, Response
 from floodmark.security.acls import Operation, ResourceType
 from floodmark.server.api import Call, CloseConnection, Handler, Reply, Rule, guarded
-from floodmark.server.mirror import Mirror
+from floodmark.server.refusals import Refuser
 from floodmark.server.replies import amended
 
 #: Makes the response that refuses all of a request with that error.
@@ -36,7 +36,7 @@ def refuse_each(call: Call, request: Any, error: ErrorCode) -> Any:
     message = None
     if error in _DENIED.values():
         message = "The ACLs do not allow this. The broker's log says which right is missing."
-    return Mirror(call.version, error, message).refuse(request)
+    return Refuser(call.version, error, message).refuse(request)
 
 
 def refuse_outright(call: Call, request: Any, error: ErrorCode) -> Any:

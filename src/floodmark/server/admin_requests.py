@@ -2,14 +2,10 @@
 
 from collections import Counter
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
-from floodmark.controller.configuration import ResourceType, SettingsEdit
 from floodmark.metadata.model import Topic
 from floodmark.protocol.errors import ErrorCode, KafkaError
-from floodmark.security import acls
-from floodmark.server.access import Judge, verdict
-from floodmark.server.api import Call
 
 if TYPE_CHECKING:
     from floodmark.server.broker import Broker
@@ -42,31 +38,6 @@ async def apply_each(
                     store_failure = error  # The other items would each wait as long.
         outcomes.append((item, outcome))
     return outcomes
-
-
-async def configure(
-    broker: "Broker", resource: tuple[int, str], edit: SettingsEdit, validate_only: bool
-) -> None:
-    """Change the settings of the resource with that type and name."""
-    if resource == (ResourceType.TOPIC, ""):
-        reason = "Name a topic. The defaults of all topics are settings of the brokers."
-        raise KafkaError(ErrorCode.INVALID_REQUEST, reason)
-    await broker.administration.configure(*resource, edit, validate_only=validate_only)
-
-
-def configurable(operation: acls.Operation) -> Judge:
-    """Judges items that name something with settings. All but topics and groups are the cluster."""
-    kinds = {
-        ResourceType.TOPIC: acls.ResourceType.TOPIC,
-        ResourceType.GROUP: acls.ResourceType.GROUP,
-    }
-
-    def judge(call: Call, request: Any, item: Any) -> ErrorCode:
-        if kind := kinds.get(item.resource_type):
-            return verdict(call, operation, kind, item.resource_name)
-        return verdict(call, operation, acls.ResourceType.CLUSTER, acls.CLUSTER_NAME)
-
-    return judge
 
 
 def error_of(outcome: object) -> tuple[ErrorCode, str | None]:

@@ -19,7 +19,7 @@ _ON_CLUSTER = (
 )
 
 
-class Endpoint(NamedTuple):
+class BrokerEndpoint(NamedTuple):
     """A broker, as the clients of one listener reach it."""
 
     node_id: int
@@ -28,14 +28,14 @@ class Endpoint(NamedTuple):
     rack: str | None
 
 
-def endpoint(image: Image, node_id: int, listener: str) -> Endpoint | None:
+def endpoint(image: Image, node_id: int, listener: str) -> BrokerEndpoint | None:
     broker = image.brokers.get(node_id)
     if broker and (address := broker.address_on(listener)):
-        return Endpoint(node_id, *address, broker.rack)
+        return BrokerEndpoint(node_id, *address, broker.rack)
     return None
 
 
-def live_brokers(image: Image, listener: str) -> list[Endpoint]:
+def live_brokers(image: Image, listener: str) -> list[BrokerEndpoint]:
     found = (endpoint(image, node_id, listener) for node_id in sorted(image.brokers))
     return [each for each in found if each]
 

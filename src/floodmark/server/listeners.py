@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from floodmark.metadata.settings import Endpoint, ListenerSettings, StaticSettings
 from floodmark.runtime.network import Listener, Network
-from floodmark.security.dialing import Identity
+from floodmark.security.dialing import ClientIdentity
 from floodmark.security.tls import Tls
 
 
@@ -41,11 +41,11 @@ class Listeners:
         self.is_open = True
 
     @property
-    def identity(self) -> Identity:
+    def identity(self) -> ClientIdentity:
         """What this broker shows to the others."""
         tls, listener = self.inter_broker.tls, self.inter_broker.listener
         mechanism = listener.settings.sasl_mechanism_inter_broker_protocol
-        return Identity(lambda: tls.client if tls else None, listener.login, mechanism)
+        return ClientIdentity(lambda: tls.client if tls else None, listener.login, mechanism)
 
     async def accept(self, factory: Callable[[Entrance], asyncio.Protocol]) -> None:
         for entrance in self.entrances:

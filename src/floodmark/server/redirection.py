@@ -3,14 +3,14 @@
 from floodmark.protocol.errors import ErrorCode
 from floodmark.protocol.identifiers import PartitionId
 from floodmark.server.api import Call
-from floodmark.server.cluster_facts import Endpoint, endpoint
+from floodmark.server.cluster_facts import BrokerEndpoint, endpoint
 
 _WRONG_BROKER = (ErrorCode.NOT_LEADER_OR_FOLLOWER, ErrorCode.FENCED_LEADER_EPOCH)
 
 
 def current_leader(
     call: Call, topic: str | bytes, partition: int, error_code: int
-) -> tuple[Endpoint, int] | None:
+) -> tuple[BrokerEndpoint, int] | None:
     """The leader and its epoch, if the error calls for them. `topic` is a name or an id."""
     if error_code not in _WRONG_BROKER:
         return None

@@ -15,7 +15,7 @@ from floodmark.protocol.messages.metadata import (
 from floodmark.protocol.schema import Request, Response
 from floodmark.server.api import Call
 from floodmark.server.cluster_facts import live_brokers
-from floodmark.server.mirror import Mirror
+from floodmark.server.refusals import Refuser
 
 
 def api_name(request: type[Request]) -> str:
@@ -30,12 +30,12 @@ def refusal(call: Call, request: Request, error: ErrorCode) -> Response | None:
         return DescribeLogDirsResponse(error_code=error, results=[DescribeLogDirsResult(error)])
     if isinstance(request, MetadataRequest) and request.topics is None:
         request = MetadataRequest([MetadataRequestTopic(name=name) for name in image.topics])
-    mirror = Mirror(call.version, error)
-    response: Response = mirror.refuse(request)
+    refuser = Refuser(call.version, error)
+    response: Response = refuser.refuse(request)
     if isinstance(response, MetadataResponse):
         # Clients discard a response without brokers, and would not see the error.
         response.brokers = [
             MetadataResponseBroker(*broker) for broker in live_brokers(image, call.session.listener)
         ]
         response.cluster_id = image.cluster.cluster_id if image.cluster else None
-    return response if mirror.has_error else None
+    return response if refuser.has_error else None

@@ -19,7 +19,7 @@ from floodmark.protocol.messages.sasl_handshake import SaslHandshakeRequest
 from floodmark.rpc.peer import Peer
 from floodmark.runtime.system import system_environment
 from floodmark.security import scram
-from floodmark.security.dialing import Identity, LoginFailed, SecuredNetwork
+from floodmark.security.dialing import ClientIdentity, LoginFailed, SecuredNetwork
 from floodmark.server.registry import APIS
 from floodmark.testing.broker_set import metadata_from
 from floodmark.testing.wire import Connection, HungUp
@@ -209,7 +209,7 @@ def test_a_client_refuses_a_server_that_does_not_know_its_hash(secured, monkeypa
         return answer()
 
     async def connect():
-        identity = Identity(login=Login("bob", password_of("bob")), mechanism=SHA_256.name)
+        identity = ClientIdentity(login=Login("bob", password_of("bob")), mechanism=SHA_256.name)
         network = SecuredNetwork(system_environment(), identity)
         host, port = secured.addresses["SASL_PLAINTEXT"].split(":")
         try:

@@ -10,7 +10,7 @@ from floodmark.metadata.settings import SettingError, StaticSettings
 from floodmark.protocol.messages.metadata import MetadataRequest
 from floodmark.rpc.peer import Peer
 from floodmark.runtime.system import system_environment
-from floodmark.security.dialing import Identity, LoginFailed, SecuredNetwork
+from floodmark.security.dialing import ClientIdentity, LoginFailed, SecuredNetwork
 from floodmark.security.tls import Tls
 from floodmark.testing.wire import Connection
 from harness import free_port, wait_until
@@ -177,7 +177,7 @@ def test_a_broker_checks_the_host_in_anothers_certificate(secured, authority):
         flags = {name: str(value) for name, value in secured.settings.items() if "ssl." in name}
         flags |= {"listeners": "SSL://:1", "ssl.endpoint.identification.algorithm": algorithm}
         tls = Tls("it", StaticSettings.load(flags=flags).broker(), "none", dials=True)
-        network = SecuredNetwork(system_environment(), Identity(lambda: tls.client))
+        network = SecuredNetwork(system_environment(), ClientIdentity(lambda: tls.client))
         port = int(secured.addresses["SSL"].partition(":")[2])
         (await Peer.connect(network, host, port, "test", 1 << 20)).close()
 

@@ -1,6 +1,6 @@
 """AlterConfigs: replaces all the overrides of a topic or broker."""
 
-from floodmark.controller.configuration import Alteration, replacing
+from floodmark.controller.configuration import Alteration, SettingsEdit, replacing
 from floodmark.protocol.messages.alter_configs import (
     AlterConfigsRequest,
     AlterConfigsResource,
@@ -9,25 +9,19 @@ from floodmark.protocol.messages.alter_configs import (
 )
 from floodmark.security.acls import Operation
 from floodmark.server.access import Each
-from floodmark.server.admin_requests import apply_each, configurable, configure, error_of
 from floodmark.server.api import Api, Call
+from floodmark.server.config_requests import configurable, configure_each
 
 
 async def handle(call: Call, request: AlterConfigsRequest) -> AlterConfigsResponse:
-    async def alter(resource: AlterConfigsResource) -> None:
-        edit = replacing([Alteration(c.name, c.value) for c in resource.configs])
-        await configure(call.broker, _identity(resource), edit, request.validate_only)
-
+    results = await configure_each(call, request, _edit_of)
     return AlterConfigsResponse(
-        responses=[
-            AlterConfigsResourceResponse(*error_of(outcome), *_identity(resource))
-            for resource, outcome in await apply_each(request.resources, _identity, alter)
-        ]
+        responses=[AlterConfigsResourceResponse(*result) for result in results]
     )
 
 
-def _identity(resource: AlterConfigsResource) -> tuple[int, str]:
-    return resource.resource_type, resource.resource_name
+def _edit_of(resource: AlterConfigsResource) -> SettingsEdit:
+    return replacing([Alteration(c.name, c.value) for c in resource.configs])
 
 
 _NEEDS = Each("resources", configurable(Operation.ALTER_CONFIGS), "responses")

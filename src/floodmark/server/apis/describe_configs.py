@@ -14,8 +14,8 @@ from floodmark.protocol.messages.describe_configs import (
 )
 from floodmark.security.acls import Operation
 from floodmark.server.access import Each
-from floodmark.server.admin_requests import configurable
 from floodmark.server.api import Api, Call
+from floodmark.server.config_requests import configurable
 
 
 def handle(call: Call, request: DescribeConfigsRequest) -> DescribeConfigsResponse:

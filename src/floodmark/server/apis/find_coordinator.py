@@ -12,7 +12,7 @@ from floodmark.protocol.messages.find_coordinator import (
 from floodmark.security.acls import Operation, ResourceType
 from floodmark.server.access import Each, When, Whole, verdict
 from floodmark.server.api import Api, Call
-from floodmark.server.cluster_facts import Endpoint, endpoint
+from floodmark.server.cluster_facts import BrokerEndpoint, endpoint
 
 GROUP = 0
 TRANSACTION = 1
@@ -52,7 +52,7 @@ def _shards(call: Call, key_type: int) -> Shards[Any]:
     raise KafkaError(ErrorCode.INVALID_REQUEST, reason)
 
 
-def _leader(call: Call, shards: Shards[Any], key: str) -> Endpoint | None:
+def _leader(call: Call, shards: Shards[Any], key: str) -> BrokerEndpoint | None:
     state = shards.partition_state(key)
     return endpoint(call.broker.view.image, state.leader, call.session.listener) if state else None
 

@@ -1,6 +1,6 @@
 """IncrementalAlterConfigs: changes some overrides of a topic or broker, and keeps the rest."""
 
-from floodmark.controller.configuration import Alteration, amending
+from floodmark.controller.configuration import Alteration, SettingsEdit, amending
 from floodmark.protocol.messages.incremental_alter_configs import (
     AlterConfigsResource,
     AlterConfigsResourceResponse,
@@ -9,27 +9,21 @@ from floodmark.protocol.messages.incremental_alter_configs import (
 )
 from floodmark.security.acls import Operation
 from floodmark.server.access import Each
-from floodmark.server.admin_requests import apply_each, configurable, configure, error_of
 from floodmark.server.api import Api, Call
+from floodmark.server.config_requests import configurable, configure_each
 
 
 async def handle(
     call: Call, request: IncrementalAlterConfigsRequest
 ) -> IncrementalAlterConfigsResponse:
-    async def alter(resource: AlterConfigsResource) -> None:
-        edit = amending([Alteration(c.name, c.value, c.config_operation) for c in resource.configs])
-        await configure(call.broker, _identity(resource), edit, request.validate_only)
-
+    results = await configure_each(call, request, _edit_of)
     return IncrementalAlterConfigsResponse(
-        responses=[
-            AlterConfigsResourceResponse(*error_of(outcome), *_identity(resource))
-            for resource, outcome in await apply_each(request.resources, _identity, alter)
-        ]
+        responses=[AlterConfigsResourceResponse(*result) for result in results]
     )
 
 
-def _identity(resource: AlterConfigsResource) -> tuple[int, str]:
-    return resource.resource_type, resource.resource_name
+def _edit_of(resource: AlterConfigsResource) -> SettingsEdit:
+    return amending([Alteration(c.name, c.value, c.config_operation) for c in resource.configs])
 
 
 _NEEDS = Each("resources", configurable(Operation.ALTER_CONFIGS), "responses")

@@ -18,11 +18,13 @@ from floodmark.protocol.messages.metadata import MetadataResponse
 from floodmark.protocol.schema import Request, fields_of
 
 _ERROR_FIELDS = ("error_code", "partition_error_code")
+#: The fields that say which item of the request a result is for.
 _KEY_FIELDS = (
     *("name", "topic", "topic_id", "index", "partition", "partition_index", "partition_id"),
     *("group_id", "member_id", "key", "transactional_id", "producer_id"),
     *("resource_type", "resource_name", "user", "allow_replication_factor_change"),
 )
+#: The numbers for which a refusal gives -1.
 _UNKNOWN_FIELDS = (
     "base_offset",
     "high_watermark",
@@ -56,7 +58,7 @@ _ERRORS_OF_THE_WHOLE: dict[type, tuple[ErrorCode, ...]] = {
 _fields_of = functools.cache(fields_of)
 
 
-class Mirror:
+class Refuser:
     def __init__(self, version: int, error: ErrorCode, message: str | None = None) -> None:
         self._version = version
         self._error = error
