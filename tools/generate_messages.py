@@ -1,9 +1,11 @@
 """Writes `floodmark.protocol.messages` from the names, types and versions in kio's schemas.
 
-kio has a class for each version of a structure. This merges them into one class.
+Each handler in `floodmark.server.apis` gets a module of the same name. kio has a class for each
+version of a structure, and this merges them into one class.
 """
 
 import dataclasses
+import difflib
 import graphlib
 import importlib
 import itertools
@@ -21,22 +23,13 @@ from kio.schema.index import schema_name_map
 
 from floodmark.protocol.schema import implicit_default
 
-TARGET = Path(__file__).parent.parent / "src/floodmark/protocol/messages"
+PACKAGE = Path(__file__).parent.parent / "src/floodmark"
+TARGET = PACKAGE / "protocol/messages"
+HANDLERS = PACKAGE / "server/apis"
 
-APIS = (
-    *("api_versions", "metadata", "produce", "fetch", "list_offsets", "init_producer_id"),
-    *("offset_for_leader_epoch", "find_coordinator", "join_group", "sync_group", "heartbeat"),
-    *("leave_group", "offset_commit", "offset_fetch", "describe_groups", "list_groups"),
-    *("delete_groups", "offset_delete", "create_topics", "delete_topics", "create_partitions"),
-    *("delete_records", "describe_configs", "alter_configs", "incremental_alter_configs"),
-    *("list_config_resources", "describe_cluster", "describe_topic_partitions"),
-    *("describe_log_dirs", "elect_leaders", "alter_partition_reassignments"),
-    *("list_partition_reassignments", "unregister_broker", "add_partitions_to_txn"),
-    *("add_offsets_to_txn", "end_txn", "txn_offset_commit", "write_txn_markers"),
-    *("describe_producers", "describe_transactions", "list_transactions"),
-    *("sasl_handshake", "sasl_authenticate", "describe_acls", "create_acls", "delete_acls"),
-    *("describe_user_scram_credentials", "alter_user_scram_credentials"),
-)
+#: Files are listed, not imported: a new handler imports messages that are yet to be written.
+#: The registry itself answers ApiVersions.
+APIS = ("api_versions", *sorted(path.stem for path in HANDLERS.glob("[!_.]*.py")))
 
 #: Tagged fields of our own, which only brokers send to each other. Kafka's tags count up from 0.
 OWN_FIELDS = {
@@ -224,12 +217,23 @@ def render_error_codes() -> str:
     return "\n".join(lines) + "\n"
 
 
+def check_is_kafkas(api: str) -> None:
+    if api not in schema_name_map:
+        (closest,) = difflib.get_close_matches(api, list(schema_name_map), n=1, cutoff=0)
+        sys.exit(
+            f"server/apis/{api}.py is named after no API that kio knows; did you mean {closest}.py?"
+            " What handlers share belongs in server/."
+        )
+
+
 def generate(target: Path) -> None:
+    for api in APIS:
+        check_is_kafkas(api)
     (target / "__init__.py").write_text(f'"""One module for each API. {NOTICE}"""\n')
     (target / "error_codes.py").write_text(render_error_codes())
     for api in APIS:
         (target / f"{api}.py").write_text(render_api(api))
-    ruff = [sys.executable, "-m", "ruff", "--config", str(TARGET.parents[3] / "pyproject.toml")]
+    ruff = [sys.executable, "-m", "ruff", "--config", str(PACKAGE.parents[1] / "pyproject.toml")]
     subprocess.run([*ruff, "check", "--quiet", "--select", "I,F401", "--fix", target], check=True)
     subprocess.run([*ruff, "format", "--quiet", target], check=True)
 

@@ -10,7 +10,6 @@ from floodmark.metadata.settings import (
     SettingError,
     StaticSettings,
     is_list_setting,
-    kafka_names,
     validate_broker_overrides,
     validate_topic_overrides,
 )
@@ -108,8 +107,6 @@ def test_the_declarations_agree():
     for limit in ("partitions", "groups", "transactional.ids"):
         del dynamic[f"max.broker.{limit}"]
     assert dynamic == {each.synonym: each.doc for each in TOPIC_SETTINGS.values() if each.synonym}
-    assert not kafka_names.BROKER & BROKER_SETTINGS.keys()
-    assert not kafka_names.TOPIC & TOPIC_SETTINGS.keys()
 
 
 def test_the_page_is_current():

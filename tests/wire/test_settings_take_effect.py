@@ -4,7 +4,9 @@ import struct
 
 import pytest
 
+from floodmark.protocol import batches
 from floodmark.protocol.errors import ErrorCode
+from floodmark.testing import Cluster
 from floodmark.testing.wire import Connection
 from harness import wait_until
 from tests.wire.driver import (
@@ -16,6 +18,7 @@ from tests.wire.driver import (
     Driver,
     batch_of,
     now_ms,
+    records_in,
     values_in,
 )
 
@@ -124,3 +127,59 @@ def test_retention_deletes_whole_segments_by_size_and_by_time(start_broker, brok
         wait_until(lambda: wire.start_offset(by_time) == 5, what="the last segment to expire")
         assert wire.write(by_time, b"after") == 5
         assert (wire.start_offset(kept), wire.start_offset(by_size)) == (0, 3)
+
+
+def test_a_topic_bounds_how_far_ahead_a_timestamp_may_lie(wire, topic_name):
+    topic = wire.create(topic_name, settings={"message.timestamp.after.max.ms": "600000"})
+    near, far = (batch_of(b"a", timestamp=now_ms() + ahead) for ahead in (300_000, 900_000))
+    assert wire.produce(topic, near).error_code == ErrorCode.NONE
+    assert wire.produce(topic, far).error_code == ErrorCode.INVALID_TIMESTAMP
+
+
+@pytest.mark.floodmark_only
+def test_compaction_spares_records_within_the_minimum_lag(start_broker):
+    settings = {"segment.bytes": "1024", "min.compaction.lag.ms": "600000"}
+    with Driver(start_broker({"log.cleaner.backoff.ms": 50}).bootstrap) as wire:
+        topic = wire.create("orders", settings=settings)
+        for age_ms in (900_000, 900_000, 0, 0, 0):
+            record = batches.Record(b"key", bytes(1000), now_ms() - age_ms)
+            assert wire.produce(topic, batches.build([record])).error_code == ErrorCode.NONE
+        wire.alter(TOPIC, topic, ("cleanup.policy", SET, "compact"))
+
+        def offsets():
+            found = {r.offset for at in range(5) for r in records_in(wire.fetch(topic, at))}
+            return sorted(found)
+
+        wait_until(lambda: 0 not in offsets(), what="the old records to be compacted")
+        assert offsets() == [1, 2, 3, 4]
+
+
+@pytest.mark.floodmark_only
+def test_a_shorter_index_interval_makes_a_larger_index(start_broker):
+    broker = start_broker()
+    with Driver(broker.bootstrap) as wire:
+        for name, interval in (("dense", "0"), ("sparse", "1000000")):
+            wire.create(name, settings={"index.interval.bytes": interval})
+            for _ in range(10):
+                wire.write(name, b"a")
+    broker.stop()
+    (dense,), (sparse,) = (broker.data_dir.rglob(f"{n}-0*/*.index") for n in ("dense", "sparse"))
+    assert dense.stat().st_size > sparse.stat().st_size
+
+
+@pytest.mark.floodmark_only
+def test_flush_ms_saves_a_relaxed_topic_from_a_power_cut():
+    with Cluster(settings={"durability": "relaxed"}) as cluster:
+        cluster.create_topic("flushed", settings={"flush.ms": 0})
+        cluster.create_topic("unflushed")
+        with Driver(cluster.bootstrap_servers) as wire:
+            for topic in ("flushed", "unflushed"):
+                wire.write(topic, b"a")
+                wire.write(topic, b"b")
+        cluster.power_cut(1)
+        cluster.restart(1)
+        with Driver(cluster.bootstrap_servers) as wire:
+            wire.wait_until_served("flushed")
+            wire.wait_until_served("unflushed")
+            assert values_in(wire.fetch("flushed")) == [b"a", b"b"]
+            assert b"b" not in values_in(wire.fetch("unflushed"))

@@ -1,7 +1,7 @@
 """The settings of a broker: its own, fixed at start, and the defaults that it gives to topics."""
 
-from dataclasses import dataclass, replace
-from typing import Any, Literal
+from dataclasses import dataclass, make_dataclass, replace
+from typing import TYPE_CHECKING, Any, Literal
 
 from floodmark.metadata.settings.declaration import (
     DAY_MS,
@@ -9,6 +9,7 @@ from floodmark.metadata.settings.declaration import (
     MIB,
     MINUTE_MS,
     ConfigType,
+    Value,
     declare,
     declared_in,
     field_for,
@@ -17,10 +18,6 @@ from floodmark.metadata.settings.declaration import (
 from floodmark.metadata.settings.endpoints import Endpoint, parse_endpoint, parse_listeners
 from floodmark.metadata.settings.security import SecuritySettings
 from floodmark.metadata.settings.topic import TOPIC_SETTINGS
-
-
-def _default_for(topic_setting: str) -> Any:
-    return field_for(replace(TOPIC_SETTINGS[topic_setting], synonym=""))
 
 
 def _milliseconds(
@@ -47,8 +44,26 @@ def _parse_http_listener(text: str) -> Endpoint | None:
     return None if text.lower() == "off" else parse_endpoint(text)
 
 
+if TYPE_CHECKING:
+    # A topic's defaults are read through its `TopicSettings`, and never from here.
+    _WithTopicDefaults = SecuritySettings
+else:
+    _WithTopicDefaults = make_dataclass(
+        "_WithTopicDefaults",
+        [
+            (setting.synonym.replace(".", "_"), Value, field_for(replace(setting, synonym="")))
+            for setting in TOPIC_SETTINGS.values()
+            if setting.synonym
+        ],
+        bases=(SecuritySettings,),
+        frozen=True,
+        slots=True,
+        repr=False,
+    )
+
+
 @dataclass(frozen=True, slots=True, repr=False)  # A repr would show passwords.
-class BrokerSettings(SecuritySettings):
+class BrokerSettings(_WithTopicDefaults):
     node_id: int = declare(
         ConfigType.INT,
         1,
@@ -266,27 +281,6 @@ class BrokerSettings(SecuritySettings):
     replica_lag_time_max_ms: int = _milliseconds(
         10_000, "A follower that lags longer than this leaves the ISR.", ConfigType.LONG, 100
     )
-
-    durability: Literal["strict", "relaxed"] = _default_for("durability")
-    log_cleanup_policy: str = _default_for("cleanup.policy")
-    log_cleaner_delete_retention_ms: int = _default_for("delete.retention.ms")
-    log_cleaner_min_compaction_lag_ms: int = _default_for("min.compaction.lag.ms")
-    log_cleaner_max_compaction_lag_ms: int = _default_for("max.compaction.lag.ms")
-    log_cleaner_min_cleanable_ratio: float = _default_for("min.cleanable.dirty.ratio")
-    compression_type: str = _default_for("compression.type")
-    log_retention_ms: int = _default_for("retention.ms")
-    log_retention_bytes: int = _default_for("retention.bytes")
-    log_segment_bytes: int = _default_for("segment.bytes")
-    log_roll_ms: int = _default_for("segment.ms")
-    log_index_interval_bytes: int = _default_for("index.interval.bytes")
-    message_max_bytes: int = _default_for("max.message.bytes")
-    log_message_timestamp_type: str = _default_for("message.timestamp.type")
-    log_message_timestamp_before_max_ms: int = _default_for("message.timestamp.before.max.ms")
-    log_message_timestamp_after_max_ms: int = _default_for("message.timestamp.after.max.ms")
-    min_insync_replicas: int = _default_for("min.insync.replicas")
-    unclean_leader_election_enable: bool = _default_for("unclean.leader.election.enable")
-    log_flush_interval_messages: int = _default_for("flush.messages")
-    log_flush_interval_ms: int = _default_for("flush.ms")
 
     @property
     def http_endpoint(self) -> Endpoint | None:
