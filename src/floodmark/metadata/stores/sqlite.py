@@ -225,7 +225,9 @@ class _Database:
             if db.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION_ID:
                 raise StoreUnavailable(f"{self.path} is not a Floodmark metadata store")
             if db.execute("PRAGMA user_version").fetchone()[0] > FORMAT_VERSION:
-                raise StoreUnavailable(f"{self.path} was written by a newer Floodmark")
+                raise StoreUnavailable(
+                    f"{self.path} was written by a newer Floodmark, so upgrade this one"
+                )
         _switch_to_wal(db)
         db.execute("PRAGMA wal_autocheckpoint = 100")  # Keeps the log small on a full disk.
 

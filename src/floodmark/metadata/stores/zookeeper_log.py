@@ -147,6 +147,10 @@ async def _stage(connection: Connection, record: Record) -> bytes:
 async def _load(connection: Connection, data: bytes) -> Record:
     try:
         version, revision, stamp, previous_stamp, name, count = _HEADER.unpack_from(data)
+        if version > _FORMAT:
+            raise StoreUnavailable(
+                f"ZooKeeper holds format {version}, from a newer Floodmark, so upgrade this one"
+            )
         if version != _FORMAT:
             raise ValueError(f"format {version}")
         parts = [data[_HEADER.size :]]
@@ -159,9 +163,7 @@ async def _load(connection: Connection, data: bytes) -> Record:
         is_large = len(body) > _INLINE_BYTES_MAX
         items = await asyncio.to_thread(_decode, body) if is_large else _decode(body)
     except (struct.error, zlib.error, ValueError) as error:
-        raise StoreUnavailable(
-            f"ZooKeeper holds a record that is damaged, or from a newer Floodmark ({error})"
-        ) from None
+        raise StoreUnavailable(f"ZooKeeper holds a record that is damaged ({error})") from None
     return Record(Position(revision, stamp), previous_stamp, items)
 
 
