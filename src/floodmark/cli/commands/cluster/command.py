@@ -8,6 +8,7 @@ import click
 
 from floodmark.cli.commands.cluster.supervisor import Member, supervise
 from floodmark.cli.commands.serve.command import parse_assignments
+from floodmark.cli.data_directory import check_not_kafkas
 from floodmark.cli.failures import BadInput, Failure
 from floodmark.metadata.settings import SettingError, StaticSettings
 
@@ -90,8 +91,6 @@ def cluster(brokers: int, data_dir: str, port: int, assignments: tuple[str, ...]
 
 
 def _prepare(root: Path, brokers: int) -> None:
-    from floodmark.cli.data_directory import check_not_kafkas
-
     check_not_kafkas(str(root))
     try:
         root.mkdir(parents=True, exist_ok=True)

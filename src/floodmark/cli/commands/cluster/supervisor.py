@@ -11,11 +11,18 @@ import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import click
 
+from floodmark.cli.failures import Failure
+from floodmark.protocol.messages.metadata import MetadataRequest
+from floodmark.rpc.peer import Peer
+from floodmark.runtime.network import OsNetwork
+
 _LINE_BYTES_MAX = 1 << 20
+_REPLY_BYTES_MAX = 1 << 20
+_MEETING_TIMEOUT_S = 10
 _PR_SET_PDEATHSIG = 1
 
 
@@ -28,7 +35,7 @@ class Member(NamedTuple):
 
 def supervise(members: Sequence[Member], root: Path) -> None:
     if problem := asyncio.run(_Supervisor(members, root).run()):
-        raise click.ClickException(problem)
+        raise Failure(problem)
 
 
 class _Supervisor:
@@ -70,21 +77,30 @@ class _Supervisor:
         async for data in process.stdout:
             line = data.decode(errors="replace").rstrip()
             if line.startswith(f"Floodmark node {member.node_id} is ready"):
-                self._note_ready(member)
+                await self._note_ready(member)
             elif line.startswith("Error: "):
                 error = line.removeprefix("Error: ")
             else:
                 click.echo(f"[{member.node_id}] {line}", err=True)
         self._note_end(member, await process.wait(), error)
 
-    def _note_ready(self, member: Member) -> None:
+    async def _note_ready(self, member: Member) -> None:
         self._ready.add(member.node_id)
         if len(self._ready) == len(self._members):
+            await self._let_all_meet()
             addresses = ",".join(member.address for member in self._members)
             for each in self._members:
                 pid = self._processes[each.node_id].pid
                 click.echo(f"Broker {each.node_id} listens on {each.address}, as process {pid}")
             click.echo(f"Floodmark cluster is ready: Kafka on {addresses}, data in {self._root}")
+
+    async def _let_all_meet(self) -> None:
+        """Until the others have heard of the last one, a topic with every replica is refused."""
+        with contextlib.suppress(OSError):  # A time-out too. One that has ended is reported anyway.
+            async with asyncio.timeout(_MEETING_TIMEOUT_S):
+                for member in self._members:
+                    while await _brokers_known_to(member) < len(self._members):
+                        await asyncio.sleep(0.02)
 
     def _note_end(self, member: Member, code: int, error: str | None) -> None:
         cause = error or (f"It got signal {-code}." if code < 0 else f"Its exit code was {code}.")
@@ -102,6 +118,16 @@ class _Supervisor:
             command = shlex.join(["floodmark", "serve", *member.arguments])
             click.echo(f"Broker {member.node_id} has ended. {cause}", err=True)
             click.echo(f"To bring it back, run: {command}", err=True)
+
+
+async def _brokers_known_to(member: Member) -> int:
+    host, _, port = member.address.rpartition(":")
+    peer = await Peer.connect(OsNetwork(), host, int(port), "floodmark", _REPLY_BYTES_MAX)
+    try:
+        response: Any = await peer.send(MetadataRequest([]), 1)
+    finally:
+        peer.close()
+    return len(response.brokers)
 
 
 def _end_with_parent() -> None:
