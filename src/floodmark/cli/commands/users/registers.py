@@ -18,6 +18,7 @@ from floodmark.cli.data_directory import check_not_kafkas
 from floodmark.cli.failures import BadInput, Failure
 from floodmark.cli.kafka.connection import Connection
 from floodmark.cli.stores import file_of, store_at
+from floodmark.metadata.model import FORMAT_VERSION
 from floodmark.metadata.settings import StaticSettings
 from floodmark.metadata.stores.interface import StoreUnavailable
 from floodmark.metadata.stores.location import EMBEDDED_FILE, StoreLocation, locate
@@ -140,6 +141,8 @@ class StoreRegister:
             view = ClusterView(store, StaticSettings())
             try:
                 await view.reload()
+                if (cluster := view.image.cluster) and cluster.format_version > FORMAT_VERSION:
+                    raise Failure("The cluster's metadata is of a newer format. Upgrade Floodmark.")
                 following = asyncio.create_task(view.follow())
                 try:
                     return await work(view)
