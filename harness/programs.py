@@ -8,6 +8,7 @@ import pytest
 
 _HOW_TO_INSTALL = {
     "etcd": "`apt-get install etcd-server` or `brew install etcd`",
+    "fish": "`apt-get install fish` or `brew install fish`",
     "git": "`apt-get install git` or `brew install git`",
     "java": "`apt-get install default-jre-headless` or `brew install openjdk` (17 or later)",
     "kcat": "`apt-get install kcat` or `brew install kcat`",
@@ -18,6 +19,7 @@ _HOW_TO_INSTALL = {
     "postgres": "`apt-get install postgresql` or `brew install postgresql`",
     "redis-server": "`apt-get install redis-server` or `brew install redis`",
     "setpriv": "`apt-get install util-linux`",
+    "zsh": "`apt-get install zsh` or `brew install zsh`",
 }
 
 
