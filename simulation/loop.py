@@ -9,6 +9,7 @@ import collections
 import contextlib
 import contextvars
 import heapq
+import inspect
 import itertools
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
@@ -163,9 +164,18 @@ class VirtualLoop:
     def unwind(self) -> None:
         for task in list(self._tasks):
             coroutine: Any = task.get_coro()
+            held = list(coroutine.cr_frame.f_locals.values()) if _is_live(coroutine) else []
             with contextlib.suppress(BaseException):
                 for _ in range(100):  # A `finally` block that awaits needs another push.
                     coroutine.throw(_Unwinding())
+            # A task's callback may have been due to close these, and no callback runs any more.
+            for work in filter(_is_live, held):
+                if inspect.getcoroutinestate(work) == inspect.CORO_CREATED:
+                    work.close()
+
+
+def _is_live(work: object) -> bool:
+    return inspect.iscoroutine(work) and work.cr_frame is not None
 
 
 _AsyncioLoop: Any = type("AsyncioLoop", (VirtualLoop, asyncio.AbstractEventLoop), {})

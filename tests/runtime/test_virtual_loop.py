@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import inspect
 
 import pytest
 
@@ -72,3 +73,18 @@ def test_exception_in_a_callback_ends_the_run():
 
     with pytest.raises(ZeroDivisionError):
         run(main())
+
+
+def test_work_that_a_killed_process_had_yet_to_begin_is_closed():
+    async def after_a_while(work):
+        await asyncio.sleep(1)
+        await work
+
+    async def main():
+        process, work = Process(), tick([])
+        process.start(after_a_while(work))
+        await asyncio.sleep(0.5)
+        process.kill()
+        return work
+
+    assert inspect.getcoroutinestate(run(main())) == inspect.CORO_CLOSED
