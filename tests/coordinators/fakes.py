@@ -176,7 +176,7 @@ class FakeReplica:
         while self.waiters and self.waiters[0][0] <= self.high_watermark:
             self.waiters.popleft()[1](ErrorCode.NONE)
 
-    async def read(self, offset, max_bytes, *, uncommitted=False):
+    async def read(self, offset, bytes_max, *, uncommitted=False):
         if self.refusal:
             raise KafkaError(self.refusal)
         return next(b for b in self.batches if batches.read_header(b).end_offset > offset)

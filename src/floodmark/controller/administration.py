@@ -6,7 +6,6 @@ Any broker does this itself, by a commit that is guarded on what it read. A refu
 
 import asyncio
 import contextlib
-import re
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import replace
@@ -14,6 +13,7 @@ from dataclasses import replace
 from floodmark.controller import configuration
 from floodmark.controller.configuration import ResourceType, SettingsEdit
 from floodmark.controller.placement import place
+from floodmark.controller.topic_names import NAME_LENGTH_MAX, check_topic_name
 from floodmark.metadata import settings as declared
 from floodmark.metadata.image import Image
 from floodmark.metadata.model import INTERNAL_TOPICS, OFFSETS_TOPIC, Deletion, Record, Topic
@@ -31,25 +31,6 @@ REQUEST_PARTITIONS_MAX = 10_000
 COMMIT_TIMEOUT_S = 15.0
 
 _KAFKA_METADATA_TOPIC = "__cluster_metadata"
-_NAME_LENGTH_MAX = 249
-_NAME = re.compile(r"[a-zA-Z0-9._-]+")
-
-
-def topic_name_problem(name: str) -> str | None:
-    """Names become directory names, so this is also what keeps files in the data directory."""
-    if name in ("", ".", ".."):
-        return "it may not be empty, '.' or '..'"
-    if len(name) > _NAME_LENGTH_MAX:
-        return f"it is longer than {_NAME_LENGTH_MAX} characters"
-    if not _NAME.fullmatch(name):
-        return "only ASCII letters, digits, '.', '_' and '-' are allowed"
-    return None
-
-
-def check_topic_name(name: str) -> None:
-    if problem := topic_name_problem(name):
-        reason = f"The topic name {name[:_NAME_LENGTH_MAX]!r} is invalid: {problem}."
-        raise KafkaError(ErrorCode.INVALID_TOPIC_EXCEPTION, reason)
 
 
 def check_request_size(new_partitions: int) -> None:
@@ -211,7 +192,7 @@ class Administration:
     def topic(self, name: str) -> Topic:
         topic = self._view.image.topics.get(name)
         if topic is None:
-            reason = f"There is no topic {name[:_NAME_LENGTH_MAX]!r}."
+            reason = f"There is no topic {name[:NAME_LENGTH_MAX]!r}."
             raise KafkaError(ErrorCode.UNKNOWN_TOPIC_OR_PARTITION, reason)
         return topic
 

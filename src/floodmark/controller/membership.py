@@ -72,7 +72,8 @@ class Membership:
         if not self.is_trusted:
             logger.warning(
                 "%s is not the data directory that node %d last had, or is an older copy of it",
-                *(self._data_dir, self._node_id),
+                self._data_dir,
+                self._node_id,
             )
 
     async def register(

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from floodmark.controller import election, reassignment
 from floodmark.controller.administration import check_replicas, store_timeout
 from floodmark.controller.reasons import explained
+from floodmark.controller.topic_names import NAME_LENGTH_MAX
 from floodmark.metadata import transitions
 from floodmark.metadata.chronicle import Chronicle, Transition
 from floodmark.metadata.model import NO_LEADER, PartitionState
@@ -125,7 +126,8 @@ class PartitionRequests:
         topic = image.topics.get(name.topic)
         state = topic and image.partitions.get(PartitionId(topic.topic_id, name.partition))
         if not state:
-            reason = f"There is no partition {name.partition} of topic {name.topic[:249]!r}."
+            shown = name.topic[:NAME_LENGTH_MAX]
+            reason = f"There is no partition {name.partition} of topic {shown!r}."
             raise KafkaError(ErrorCode.UNKNOWN_TOPIC_OR_PARTITION, reason)
         return state
 

@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 from floodmark.protocol.errors import ErrorCode
 from floodmark.protocol.markers import Marker
-from floodmark.replication.transactions import Ticket
+from floodmark.replication.tickets import Ticket
 
 
 class Entry(NamedTuple):

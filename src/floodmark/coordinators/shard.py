@@ -78,7 +78,7 @@ class Shard(Generic[M]):
         self.machine = new_machine(self)
 
     @property
-    def closed(self) -> bool:
+    def is_closed(self) -> bool:
         return self.refusal == ErrorCode.NOT_COORDINATOR
 
     def open(self) -> None:
@@ -90,7 +90,7 @@ class Shard(Generic[M]):
             self.replica.when_committed(self._written_offset, self._start_serving)
 
     def close(self) -> None:
-        if self.closed:
+        if self.is_closed:
             return
         self.refusal = ErrorCode.NOT_COORDINATOR
         self.replica.on_marker = None
@@ -129,7 +129,7 @@ class Shard(Generic[M]):
 
     def set_timer(self, key: Hashable, delay_ms: float, action: Callable[[], None]) -> None:
         self.cancel_timer(key)
-        if not self.closed:
+        if not self.is_closed:
             loop = asyncio.get_running_loop()
             self._timers[key] = loop.call_later(max(delay_ms, 0) / 1000, self._fire, key, action)
 
@@ -165,7 +165,9 @@ class Shard(Generic[M]):
                     # Going on would hand out older state as if it were the latest.
                     logger.error(
                         "%s is not served: a record in the batch at offset %d is unreadable: %s",
-                        *(self._name, header.base_offset, error),
+                        self._name,
+                        header.base_offset,
+                        error,
                     )
                     self.refusal = ErrorCode.COORDINATOR_NOT_AVAILABLE
                     return
@@ -188,7 +190,7 @@ class Shard(Generic[M]):
     def _start_serving(self, error: ErrorCode) -> None:
         if error:
             self.close()
-        elif not self.closed:
+        elif not self.is_closed:
             self.refusal = ErrorCode.NONE
             self.machine.resume()
 
@@ -215,7 +217,8 @@ class Shard(Generic[M]):
             if len(batch) > self.replica.settings.max_message_bytes:
                 logger.warning(
                     "Refused a write of %d bytes to %s: it is over the topic's max.message.bytes",
-                    *(len(batch), self._name),
+                    len(batch),
+                    self._name,
                 )
                 raise KafkaError(ErrorCode.MESSAGE_TOO_LARGE)
             return self.replica.append(batch, ticket=writer.ticket).end_offset

@@ -137,7 +137,7 @@ class FetchSessions:
         if uses_topic_ids != found.uses_topic_ids:
             raise KafkaError(ErrorCode.FETCH_SESSION_TOPIC_ID_ERROR)
         self._unlist(found)
-        found.next_epoch = found.next_epoch % _EPOCH_MAX + 1
+        found.next_epoch = next_session_epoch(found.next_epoch)
         found.update(request)
         self._list(found)
         if not found.may_be_kept or (not found.follower and self._partitions > PARTITIONS_MAX):
@@ -173,6 +173,10 @@ class FetchSessions:
         if session := self._sessions.get(session_id):
             self._unlist(session)
             session.close()
+
+
+def next_session_epoch(epoch: int) -> int:
+    return epoch % _EPOCH_MAX + 1
 
 
 def _follower(request: FetchRequest) -> Follower | None:

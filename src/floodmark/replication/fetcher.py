@@ -20,6 +20,8 @@ from floodmark.protocol.messages.fetch import (
     PartitionData,
     ReplicaState,
 )
+from floodmark.replication.backoff import backoff_s
+from floodmark.replication.fetch_sessions import next_session_epoch
 from floodmark.replication.following import Following, Restart, Truncate
 from floodmark.replication.precedence import Precedence
 from floodmark.replication.throttle import Throttle
@@ -33,7 +35,6 @@ _FETCH_VERSION = 17
 _BYTES_MAX = 16 << 20
 #: The longest that a follower takes to hear of a high watermark that moved with no new records.
 _WAIT_MAX_MS = 500
-_BACKOFF_MIN_S, _BACKOFF_MAX_S = 0.02, 1.0
 
 
 class Owner(Protocol):
@@ -100,13 +101,16 @@ class Fetcher:
                 async with asyncio.timeout(owner.timeout_s):
                     peer = await Peer.connect(
                         owner.environment.network,
-                        *(leader.host, leader.port, client_id, owner.response_bytes_max),
+                        leader.host,
+                        leader.port,
+                        client_id,
+                        owner.response_bytes_max,
                     )
-                session_id = epoch = 0
+                session_id = session_epoch = 0
                 while True:
-                    response = await self._fetch(peer, session_id, epoch)
+                    response = await self._fetch(peer, session_id, session_epoch)
                     session_id, failures, has_answered = response.session_id, 0, True
-                    epoch = epoch % (2**31 - 1) + 1 if session_id else 0
+                    session_epoch = next_session_epoch(session_epoch) if session_id else 0
             except OSError as error:
                 if has_answered and isinstance(error, ConnectionRefusedError):
                     has_answered = False
@@ -118,10 +122,10 @@ class Fetcher:
                 self._polling = None
                 if peer:
                     peer.close()
-            await asyncio.sleep(_backoff_s(failures))
+            await asyncio.sleep(backoff_s(failures))
             failures += 1
 
-    async def _fetch(self, peer: Peer, session_id: int, epoch: int) -> FetchResponse:
+    async def _fetch(self, peer: Peer, session_id: int, session_epoch: int) -> FetchResponse:
         if not session_id:
             self._changed = {key: f for key, f in self.assigned.items() if key not in self._resting}
         while not self._is_ready():
@@ -129,7 +133,7 @@ class Fetcher:
         self._polling = peer
         async with asyncio.timeout(self._owner.timeout_s):
             response: FetchResponse = await peer.send(
-                self._request(session_id, epoch), _FETCH_VERSION
+                self._request(session_id, session_epoch), _FETCH_VERSION
             )
         self._polling = None
         if response.error_code == ErrorCode.CLUSTER_AUTHORIZATION_FAILED:
@@ -151,7 +155,7 @@ class Fetcher:
         is_any_active = len(self.assigned) > len(self._resting)
         return is_any_active and all(following.may_ask for following in self._changed.values())
 
-    def _request(self, session_id: int, epoch: int) -> FetchRequest:
+    def _request(self, session_id: int, session_epoch: int) -> FetchRequest:
         wanted: dict[bytes, list[FetchPartition]] = {}
         throttled = [
             key for key, following in self._changed.items() if self._is_throttled(following)
@@ -173,7 +177,7 @@ class Fetcher:
             min_bytes=1,
             max_bytes=_BYTES_MAX,
             session_id=session_id,
-            session_epoch=epoch,
+            session_epoch=session_epoch,
             topics=[FetchTopic("", *entry) for entry in wanted.items()],
             forgotten_topics_data=[ForgottenTopic("", *entry) for entry in forgotten.items()],
         )
@@ -187,7 +191,7 @@ class Fetcher:
         except KafkaError as error:
             level = logging.WARNING if error.code == ErrorCode.CORRUPT_MESSAGE else logging.DEBUG
             logger.log(level, "Cannot follow %s for now: %s", following.replica, error)
-            self._rest(partition_id, following, _backoff_s(following.failures))
+            self._rest(partition_id, following, backoff_s(following.failures))
             following.failures += 1
             return
         if change:
@@ -216,7 +220,3 @@ class Fetcher:
         self._forgotten[partition_id] = None
         if timer := self._resting.pop(partition_id, None):
             timer.cancel()
-
-
-def _backoff_s(failures: int) -> float:
-    return min(_BACKOFF_MIN_S * (1 << min(failures, 10)), _BACKOFF_MAX_S)

@@ -92,10 +92,8 @@ class Following:
         if answer.records:
             if log.end_offset < answer.purged_offset and not self._may_copy(answer.purged_offset):
                 return Truncate(0, "the leader has removed tombstones or markers that it lacks")
-            records, headers = (
-                answer.records,
-                _verified(answer.records, log.epochs.last, self.epoch),
-            )
+            records = answer.records
+            headers = _verified(records, log.epochs.last, self.epoch)
             first = headers[0]
             if is_filler(first) and first.base_offset < log.end_offset < first.end_offset:
                 headers[0], rest = build_filler(

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from floodmark.metadata import transitions
 from floodmark.metadata.model import PartitionState, Registration
-from floodmark.replication.transactions import Tickets
+from floodmark.replication.tickets import Tickets
 
 #: Lag is counted in ticks, not seconds, so that a leader that was paused blames nobody for it.
 TICKS_PER_LAG_MAX = 10

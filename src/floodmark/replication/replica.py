@@ -8,7 +8,7 @@ import bisect
 import collections
 import operator
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from floodmark.metadata.model import INTERNAL_TOPICS, PartitionState
 from floodmark.metadata.settings import TopicSettings
@@ -22,7 +22,7 @@ from floodmark.protocol.validation import BatchRules
 from floodmark.replication.leadership import Leadership
 from floodmark.replication.precedence import Precedence
 from floodmark.replication.throttle import is_listed
-from floodmark.replication.transactions import Ticket
+from floodmark.replication.tickets import Ticket
 from floodmark.runtime.environment import Clock
 from floodmark.runtime.meters import Meters
 from floodmark.storage.log import Log, LogPolicy
@@ -56,21 +56,6 @@ class Host(Protocol):
 
     def review(self, replica: "Replica") -> None:
         """See whether the replica has a change to commit to the store."""
-
-
-class Traffic(NamedTuple):
-    """A total over replicas."""
-
-    records_in: int = 0
-    bytes_in: int = 0
-    bytes_out: int = 0
-
-    def plus(self, replica: "Replica") -> "Traffic":
-        return Traffic(
-            self.records_in + replica.records_in,
-            self.bytes_in + replica.bytes_in,
-            self.bytes_out + replica.bytes_out,
-        )
 
 
 class Replica:
@@ -361,12 +346,12 @@ class Replica:
         for watcher in (*self.consumers, *self.followers):
             watcher.notify(urgent=True)
 
-    async def read(self, offset: int, max_bytes: int, *, uncommitted: bool = False) -> Buffer:
+    async def read(self, offset: int, bytes_max: int, *, uncommitted: bool = False) -> Buffer:
         self.check_leader()
         log = self.log
         if not log.start_offset <= offset <= log.end_offset:
             raise KafkaError(ErrorCode.OFFSET_OUT_OF_RANGE)
-        span = Span(offset, log.end_offset if uncommitted else log.high_watermark, max_bytes)
+        span = Span(offset, log.end_offset if uncommitted else log.high_watermark, bytes_max)
         return (await self._host.storage.reads.read(log, span)).records
 
     async def delete_records(self, offset: int, timeout_s: float) -> int:

@@ -24,8 +24,9 @@ from floodmark.protocol.errors import ErrorCode, KafkaError
 from floodmark.protocol.identifiers import PartitionId
 from floodmark.replication.precedence import Precedence
 from floodmark.replication.proposals import Proposals
-from floodmark.replication.replica import Replica, Traffic
+from floodmark.replication.replica import Replica
 from floodmark.replication.throttle import Throttle
+from floodmark.replication.traffic import Traffic
 from floodmark.runtime.environment import Environment
 from floodmark.runtime.tasks import TaskScope, wait_for_event
 from floodmark.storage.storage import Storage

@@ -244,9 +244,8 @@ class Fetch:
                     at_least_one |= room > copy_room  # Or a large batch might never fit a step.
                 room = min(room, copy_room)
             try:
-                replica.check_leader(
-                    wanted.current_leader_epoch
-                )  # An earlier read may have waited.
+                # An earlier read may have waited.
+                replica.check_leader(wanted.current_leader_epoch)
                 if not self._start_offset(log) <= wanted.fetch_offset <= log.end_offset:
                     raise KafkaError(ErrorCode.OFFSET_OUT_OF_RANGE)
                 answer = _answer(interest, log)

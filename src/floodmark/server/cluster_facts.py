@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from floodmark.controller.administration import topic_name_problem
+from floodmark.controller.topic_names import topic_name_problem
 from floodmark.metadata.image import Image
 from floodmark.metadata.model import NO_LEADER, PartitionState
 from floodmark.metadata.view import ClusterView

@@ -12,11 +12,12 @@ from floodmark.coordinators.capacity import Capacity
 from floodmark.coordinators.encoding import fits
 from floodmark.coordinators.groups import joining, records, retention
 from floodmark.coordinators.groups.group import Group, State, SyncReply
-from floodmark.coordinators.groups.ledger import Ledger
-from floodmark.coordinators.groups.records import NO_TIMESTAMP, OffsetKey, OffsetValue
+from floodmark.coordinators.groups.ledger import Ledger, TopicPartition
+from floodmark.coordinators.groups.records import OffsetKey, OffsetValue
 from floodmark.coordinators.machine import Entry, Host, Writer
 from floodmark.metadata.model import Topic
 from floodmark.metadata.view import ClusterView
+from floodmark.protocol.batches import NO_TIMESTAMP
 from floodmark.protocol.errors import ErrorCode, KafkaError
 from floodmark.protocol.markers import Marker
 from floodmark.protocol.messages.heartbeat import HeartbeatRequest
@@ -174,7 +175,7 @@ class GroupCore:
                 yield topic, partition, value
 
     def delete_offsets(
-        self, group_id: str, partitions: Sequence[tuple[str, int]]
+        self, group_id: str, partitions: Sequence[TopicPartition]
     ) -> list[ErrorCode]:
         group = self.group(group_id)
         if group.state is not State.EMPTY and group.protocol_type != retention.CONSUMER:
@@ -232,11 +233,11 @@ class GroupCore:
         topic = self._view.image.topics.get(topic_name)
         return topic is not None and value.topic_id in (topic.topic_id, NO_UUID)
 
-    def _tidy(self, group_id: str, partitions: Iterable[tuple[str, int]]) -> None:
+    def _tidy(self, group_id: str, partitions: Iterable[TopicPartition]) -> None:
         """Erase, but not where the tombstone would also undo an open transaction's offset."""
         self._erase(group_id, [p for p in partitions if not self.ledger.is_pending(group_id, p)])
 
-    def _erase(self, group_id: str, partitions: Iterable[tuple[str, int]]) -> None:
+    def _erase(self, group_id: str, partitions: Iterable[TopicPartition]) -> None:
         stored = self.ledger.offsets.get(group_id, {})
         keys = [
             OffsetKey(group_id, *partition)

@@ -305,7 +305,9 @@ class Group:
         self._enter(State.STABLE)
         logger.info(
             "Group %r is stable in generation %d, with %d members",
-            *(self.group_id, generation, len(self.roster)),
+            self.group_id,
+            generation,
+            len(self.roster),
         )
 
     def _excuse_from_sync(self, member: Member) -> None:

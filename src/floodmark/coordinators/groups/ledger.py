@@ -17,7 +17,7 @@ from floodmark.protocol.markers import Marker
 V = TypeVar("V")
 
 #: A topic's name and a partition.
-Position = tuple[str, int]
+TopicPartition = tuple[str, int]
 #: By producer id, in the order of the log. None for an offset that a later one has overtaken.
 Bids = dict[int, OffsetValue | None]
 
@@ -26,11 +26,11 @@ Bids = dict[int, OffsetValue | None]
 class Ledger:
     groups: dict[str, GroupValue] = field(default_factory=dict)
     #: By group.
-    offsets: dict[str, dict[Position, OffsetValue]] = field(default_factory=dict)
+    offsets: dict[str, dict[TopicPartition, OffsetValue]] = field(default_factory=dict)
     #: By group, the offsets in open transactions.
-    pending: dict[str, dict[Position, Bids]] = field(default_factory=dict)
+    pending: dict[str, dict[TopicPartition, Bids]] = field(default_factory=dict)
     #: By producer id, where its open transaction has written.
-    _written: dict[int, dict[tuple[str, Position], None]] = field(default_factory=dict)
+    _written: dict[int, dict[tuple[str, TopicPartition], None]] = field(default_factory=dict)
 
     def replay(self, entry: Entry, producer_id: int = -1) -> None:
         key = records.read_key(entry.key)
@@ -40,47 +40,49 @@ class Ledger:
             else:
                 self.groups[key.group_id] = read_value(GroupValue, entry.value)
         elif isinstance(key, OffsetKey):
-            group_id, position = key.group_id, (key.topic, key.partition)
+            group_id, partition = key.group_id, (key.topic, key.partition)
             if entry.value is None:
-                _discard(self.offsets, group_id, position)
-                _discard(self.pending, group_id, position)
+                _discard(self.offsets, group_id, partition)
+                _discard(self.pending, group_id, partition)
             elif producer_id < 0:
-                self._store(group_id, position, read_value(OffsetValue, entry.value))
+                self._store(group_id, partition, read_value(OffsetValue, entry.value))
             else:
-                bids = self.pending.setdefault(group_id, {}).setdefault(position, {})
+                bids = self.pending.setdefault(group_id, {}).setdefault(partition, {})
                 bids.pop(producer_id, None)
                 bids[producer_id] = read_value(OffsetValue, entry.value)
-                self._written.setdefault(producer_id, {})[group_id, position] = None
+                self._written.setdefault(producer_id, {})[group_id, partition] = None
 
     def replay_marker(self, marker: Marker) -> None:
         producer_id = marker.producer_id
-        for group_id, position in self._written.pop(producer_id, ()):
-            bids = self._bids(group_id, position)
+        for group_id, partition in self._written.pop(producer_id, ()):
+            bids = self._bids(group_id, partition)
             if marker.is_commit and (value := bids.get(producer_id)):
-                self._store(group_id, position, value, producer_id)
+                self._store(group_id, partition, value, producer_id)
             bids.pop(producer_id, None)
             if not bids:
-                _discard(self.pending, group_id, position)
+                _discard(self.pending, group_id, partition)
 
-    def is_pending(self, group_id: str, position: Position) -> bool:
-        return position in self.pending.get(group_id, ())
+    def is_pending(self, group_id: str, partition: TopicPartition) -> bool:
+        return partition in self.pending.get(group_id, ())
 
-    def _bids(self, group_id: str, position: Position) -> Bids:
-        return self.pending.get(group_id, {}).get(position, {})
+    def _bids(self, group_id: str, partition: TopicPartition) -> Bids:
+        return self.pending.get(group_id, {}).get(partition, {})
 
     def _store(
-        self, group_id: str, position: Position, value: OffsetValue, producer_id: int = -1
+        self, group_id: str, partition: TopicPartition, value: OffsetValue, producer_id: int = -1
     ) -> None:
-        self.offsets.setdefault(group_id, {})[position] = value
-        bids = self._bids(group_id, position)
+        self.offsets.setdefault(group_id, {})[partition] = value
+        bids = self._bids(group_id, partition)
         for bidder in bids:
             if bidder == producer_id:
                 break
             bids[bidder] = None
 
 
-def _discard(by_group: dict[str, dict[Position, V]], group_id: str, position: Position) -> None:
+def _discard(
+    by_group: dict[str, dict[TopicPartition, V]], group_id: str, partition: TopicPartition
+) -> None:
     if held := by_group.get(group_id):
-        held.pop(position, None)
+        held.pop(partition, None)
         if not held:
             del by_group[group_id]

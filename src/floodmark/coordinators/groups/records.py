@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from floodmark.coordinators.encoding import PRIVATE_TAG, encode
 from floodmark.coordinators.machine import Entry
 from floodmark.protocol import codec
+from floodmark.protocol.batches import NO_TIMESTAMP
 from floodmark.protocol.schema import Message, wire
-
-NO_TIMESTAMP = -1
 
 _OFFSET_KEY_KIND = 1
 _GROUP_KEY_KIND = 2

@@ -3,8 +3,10 @@
 from collections.abc import Container, Iterator, Mapping
 
 from floodmark.coordinators.groups.group import Group, State
-from floodmark.coordinators.groups.records import NO_TIMESTAMP, OffsetValue, Subscription
+from floodmark.coordinators.groups.ledger import TopicPartition
+from floodmark.coordinators.groups.records import OffsetValue, Subscription
 from floodmark.protocol import codec
+from floodmark.protocol.batches import NO_TIMESTAMP
 
 CONSUMER = "consumer"
 
@@ -26,8 +28,8 @@ def subscribed_topics(group: Group) -> Container[str] | None:
 
 
 def expired(
-    group: Group, offsets: Mapping[tuple[str, int], OffsetValue], now_ms: int, retention_ms: int
-) -> Iterator[tuple[str, int]]:
+    group: Group, offsets: Mapping[TopicPartition, OffsetValue], now_ms: int, retention_ms: int
+) -> Iterator[TopicPartition]:
     in_use = subscribed_topics(group)
     if in_use is None or group.state not in (State.EMPTY, State.STABLE):
         return

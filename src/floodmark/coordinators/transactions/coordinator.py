@@ -9,7 +9,7 @@ from floodmark.coordinators.capacity import Capacity
 from floodmark.coordinators.machine import Host
 from floodmark.coordinators.shards import Shards
 from floodmark.coordinators.transactions.core import Producer, TransactionCore
-from floodmark.coordinators.transactions.marking import Courier
+from floodmark.coordinators.transactions.courier import Courier
 from floodmark.coordinators.transactions.messages import Claim
 from floodmark.metadata.model import TRANSACTIONS_TOPIC
 from floodmark.metadata.view import ClusterView

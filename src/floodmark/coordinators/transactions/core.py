@@ -285,7 +285,8 @@ class TransactionCore:
         else:
             logger.info(
                 "Aborting the transaction of %r: it is past its time-out of %d ms",
-                *(transactional_id, old.timeout_ms),
+                transactional_id,
+                old.timeout_ms,
             )
 
     def _fence(self, transactional_id: str, heir_id: int, heir_epoch: int) -> None:

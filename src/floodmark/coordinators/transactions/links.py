@@ -100,8 +100,11 @@ class _Link(Generic[Q, A]):
         try:
             async with asyncio.timeout(TIMEOUT_S):
                 return await Peer.connect(
-                    *(self._owner.network, broker.host, broker.port),
-                    *(f"floodmark-{view.node_id}", view.settings.socket_request_max_bytes),
+                    self._owner.network,
+                    broker.host,
+                    broker.port,
+                    f"floodmark-{view.node_id}",
+                    view.settings.socket_request_max_bytes,
                 )
         except OSError:
             return None

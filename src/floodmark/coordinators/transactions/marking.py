@@ -1,20 +1,15 @@
-"""Takes a transaction's markers to the leaders of its partitions, and writes those that arrive.
+"""Writes the markers that reach a leader, from a coordinator or from an operator's tool.
 
-A marker is delivered once it is committed. Until then it is sent again, for as long as it takes.
+A partition is reported as done only once its marker is committed.
 """
 
 import asyncio
-import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 from floodmark.coordinators.shards import resolve
-from floodmark.coordinators.transactions.links import Exchange, Links
-from floodmark.coordinators.transactions.messages import MarkedTopic, MarkerOrder, MarkersRequest
-from floodmark.metadata.model import NO_LEADER
-from floodmark.metadata.view import ClusterView
+from floodmark.coordinators.transactions.messages import MarkedTopic, MarkerOrder
 from floodmark.protocol.errors import ErrorCode, KafkaError
-from floodmark.protocol.identifiers import PartitionId
 from floodmark.protocol.markers import Marker
 from floodmark.protocol.messages.write_txn_markers import (
     WritableTxnMarkerPartitionResult,
@@ -25,17 +20,10 @@ from floodmark.protocol.messages.write_txn_markers import (
 from floodmark.protocol.schema import NO_UUID
 from floodmark.replication.replica import Replica, Waiter
 from floodmark.replication.replicas import Replicas
-from floodmark.runtime.network import Network
-from floodmark.runtime.tasks import TaskScope
-
-logger = logging.getLogger(__name__)
 
 #: Short, because replies leave in order and others wait behind. A repeat is not written again.
 COORDINATOR_WAIT_S = 0.5
 TOOL_WAIT_S = 15.0
-
-_BACKOFF_MIN_S, _BACKOFF_MAX_S = 0.02, 1.0
-_ATTEMPTS_BEFORE_WARNING = 15
 
 
 class MarkerWrite:
@@ -60,8 +48,11 @@ class MarkerWrite:
 
     def _mark(self, order: MarkerOrder, topic: MarkedTopic) -> WritableTxnMarkerTopicResult:
         marker = Marker(
-            *(order.producer_id, order.producer_epoch, order.transaction_result),
-            *(order.coordinator_epoch, order.serial),
+            order.producer_id,
+            order.producer_epoch,
+            order.transaction_result,
+            order.coordinator_epoch,
+            order.serial,
         )
         results = []
         for index in topic.partition_indexes:
@@ -94,79 +85,3 @@ class MarkerWrite:
     def _respond(self) -> None:
         self._timer.cancel()
         resolve(self.response, WriteTxnMarkersResponse(self._results))
-
-
-class Courier:
-    def __init__(
-        self, network: Network, view: ClusterView, replicas: Replicas, tasks: TaskScope
-    ) -> None:
-        self._view = view
-        self._replicas = replicas
-        exchange: Exchange[MarkerOrder, WritableTxnMarkerResult]
-        exchange = Exchange(1, MarkersRequest, lambda response: response.markers)
-        self._links = Links(network, view, tasks, exchange)
-
-    async def deliver(self, marker: Marker, partitions: Iterable[PartitionId]) -> None:
-        remaining = list(partitions)
-        attempts = 0
-        while failures := await self._attempt(marker, remaining):
-            remaining = list(failures)
-            await asyncio.sleep(min(_BACKOFF_MIN_S * 2 ** min(attempts, 10), _BACKOFF_MAX_S))
-            attempts += 1
-            if attempts == _ATTEMPTS_BEFORE_WARNING:
-                topic = self._view.image.topics_by_id.get(remaining[0].topic_id)
-                logger.warning(
-                    "The transaction of producer %d cannot end yet: %d of its partitions have"
-                    " not taken their marker, such as %s-%d (%s)",
-                    *(marker.producer_id, len(remaining), topic and topic.name),
-                    *(remaining[0].partition, failures[remaining[0]].name),
-                )
-
-    async def _attempt(
-        self, marker: Marker, partitions: Sequence[PartitionId]
-    ) -> dict[PartitionId, ErrorCode]:
-        """Ask every leader once, and return the partitions that still need the marker."""
-        image = self._view.image
-        failures: dict[PartitionId, ErrorCode] = {}
-        shares: dict[int, dict[bytes, list[int]]] = {}
-        for partition_id in partitions:
-            # A missing topic is deleted, not late. Whoever added it to the transaction had seen
-            # its creation but no later coordinator's election, and this broker has seen its own.
-            if partition_id.topic_id in image.topics_by_id:
-                failures[partition_id] = ErrorCode.LEADER_NOT_AVAILABLE
-                state = image.partitions.get(partition_id)
-                if state and state.leader != NO_LEADER:
-                    share = shares.setdefault(state.leader, {})
-                    share.setdefault(partition_id.topic_id, []).append(partition_id.partition)
-        orders = {leader: self._order(marker, share) for leader, share in shares.items()}
-        own = orders.pop(self._view.node_id, None)
-        asked = [(order, self._links.ask(leader, order)) for leader, order in orders.items()]
-        if own:
-            response = await MarkerWrite(self._replicas, [own]).response
-            _note_results(own, response.markers[0], failures)
-        for order, answer in asked:
-            if result := await answer:
-                _note_results(order, result, failures)
-        return failures
-
-    def _order(self, marker: Marker, share: dict[bytes, list[int]]) -> MarkerOrder:
-        topics = self._view.image.topics_by_id
-        return MarkerOrder(
-            *(marker.producer_id, marker.producer_epoch, marker.is_commit),
-            [MarkedTopic(topics[key].name, indexes, key) for key, indexes in share.items()],
-            marker.coordinator_epoch,
-            serial=marker.serial,
-        )
-
-
-def _note_results(
-    order: MarkerOrder, result: WritableTxnMarkerResult, failures: dict[PartitionId, ErrorCode]
-) -> None:
-    for topic, answered in zip(order.topics, result.topics, strict=False):
-        for partition in answered.partitions:
-            partition_id = PartitionId(topic.topic_id, partition.partition_index)
-            # A partition that knows a later epoch of the producer is past this transaction.
-            if partition.error_code in (ErrorCode.NONE, ErrorCode.INVALID_PRODUCER_EPOCH):
-                failures.pop(partition_id, None)
-            else:
-                failures[partition_id] = ErrorCode(partition.error_code)

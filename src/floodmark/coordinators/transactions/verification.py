@@ -84,7 +84,9 @@ class Verifier:
             for replica in replicas
         ]
         claim = Claim(
-            *(producer.transactional_id, producer.producer_id, producer.epoch),
+            producer.transactional_id,
+            producer.producer_id,
+            producer.epoch,
             verify_only=True,
             topics=topics,
             coordinator_epoch=state.leader_epoch,

@@ -1,7 +1,7 @@
 """DescribeConfigs: the settings of a topic, of this broker, or those stored for all brokers."""
 
-from floodmark.controller.administration import check_topic_name
 from floodmark.controller.configuration import ResourceType, broker_named, has_no_settings
+from floodmark.controller.topic_names import check_topic_name
 from floodmark.metadata.settings import ConfigSource, Description
 from floodmark.protocol.errors import ErrorCode, KafkaError
 from floodmark.protocol.messages.describe_configs import (

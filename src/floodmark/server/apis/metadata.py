@@ -4,7 +4,8 @@ import asyncio
 import contextlib
 import logging
 
-from floodmark.controller.administration import REQUEST_PARTITIONS_MAX, topic_name_problem
+from floodmark.controller.administration import REQUEST_PARTITIONS_MAX
+from floodmark.controller.topic_names import topic_name_problem
 from floodmark.metadata.model import (
     INTERNAL_TOPICS,
     NO_LEADER,

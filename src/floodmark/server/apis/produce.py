@@ -24,7 +24,7 @@ from floodmark.protocol.messages.produce import (
 )
 from floodmark.protocol.validation import BadRecords, NotOneBatch
 from floodmark.replication.replica import Replica
-from floodmark.replication.transactions import Ticket
+from floodmark.replication.tickets import Ticket
 from floodmark.security.acls import Operation, ResourceType
 from floodmark.server import access
 from floodmark.server.access import Each, Whole, verdict
