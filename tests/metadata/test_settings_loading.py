@@ -1,5 +1,6 @@
 """Starting a broker from a file, the environment and flags."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,16 @@ def load(text, **sources):
     return StaticSettings.load(text.encode(), "server.properties", **sources)
 
 
+def kafkas_file(name):
+    return (Path(__file__).parent / "kafka_files" / f"{name}.properties").read_text()
+
+
+def problems(text, **sources):
+    with pytest.raises(SettingError) as refused:
+        load(text, **sources)
+    return str(refused.value)
+
+
 def test_nothing_set_gives_the_defaults():
     static = StaticSettings.load()
     assert (static.broker(), static.topic({})) == (BrokerSettings(), TopicSettings())
@@ -27,13 +38,50 @@ def test_nothing_set_gives_the_defaults():
 
 
 def test_kafkas_stock_file_loads_with_one_notice():
-    static = load(Path(__file__).with_name("kafka-4.properties").read_text())
+    static = load(kafkas_file("kraft-combined"))
     [listener] = static.listeners()
     assert (listener.endpoint, listener.advertised) == (("", 9092), ("localhost", 9092))
     [notice] = static.notices
     assert "num.io.threads" in notice
     assert "the CONTROLLER listener" in notice
     assert "log.retention.hours" not in notice
+
+
+@pytest.mark.parametrize(("name", "node_id"), [("kraft-broker", 4), ("zookeeper", 0)])
+def test_a_file_from_a_cluster_loads_and_asks_for_a_shared_store(name, node_id):
+    static = load(kafkas_file(name))
+    assert static.broker().node_id == node_id
+    unused, alone = static.notices
+    assert "(the metadata store does the work of Kafka's controllers and ZooKeeper)" in unused
+    assert "a cluster of its own" in alone
+    assert load(kafkas_file(name), flags={"metadata.store": "etcd://a:1"}).notices == [unused]
+
+
+def test_every_problem_of_a_secured_file_is_told_at_once_and_no_secret():
+    message = problems(kafkas_file("secured"))
+    assert message.startswith("The settings have 11 problems:\n")
+    lines = sorted(map(int, re.findall(r"server.properties, line (\d+)", message)))
+    assert lines == [4, 5, 6, 11, 13, 16, 17, 18, 20, 22, 23]
+    assert "hush" not in message
+
+
+def test_a_listener_that_cannot_be_read_brings_no_false_problems():
+    message = problems("listeners=SSL:9093\nssl.keystore.location=a.pem")
+    assert message.startswith("Cannot use listeners") and "\n" not in message
+
+
+@pytest.mark.parametrize("start", ["ssl.keystore.key=", ""])
+def test_no_line_of_a_key_is_shown(start):
+    message = problems(
+        f"{start}-----BEGIN PRIVATE KEY-----\nhush1\nhush2\nhush3==\nnum.partition=1"
+    )
+    assert "hush" not in message
+    assert (message.count("backslash"), message.count("did you mean num.partitions")) == (1, 1)
+
+
+def test_a_long_list_of_problems_is_cut_short():
+    message = problems("\n".join(f"no.such.setting{n}=1" for n in range(100)))
+    assert message.endswith("and 70 more.")
 
 
 def test_a_stronger_source_wins_under_any_name():
@@ -97,6 +145,13 @@ def test_files_as_editors_save_them(encoding, newline):
         ("advertised.listeners=PLAINTEXT://[::]:9092", "clients can connect"),
         ("advertised.listeners=PLAINTEXT://host:0", "clients can connect"),
         ("security.inter.broker.protocol=SSL", "no SSL listener"),
+        ("advertised.host.name=a", "older Kafka; remove it, and use advertised.listeners"),
+        ("process.roles=controller", "no controller nodes"),
+        ("config.providers=env\nlog.dirs=${env:DATA}", "config provider"),
+        ("ssl.keystore.locaton=a.pem", "did you mean ssl.keystore.location"),
+        ("authorizer.class=standard", "did you mean authorizer.class.name"),
+        ("super.users=User:admin", "ACLs are off"),
+        ("allow.everyone.if.no.acl.found=false", "ACLs are off"),
         ("PK\3\4\0\0", "not text"),
     ],
 )
@@ -135,6 +190,18 @@ def test_unknown_variables_are_only_noticed():
     [notice] = load("", environment=environment).notices
     assert "FLOODMARK_PORT" in notice
     assert "did you mean FLOODMARK_NUM_PARTITIONS?" in notice
+
+
+def test_a_misspelt_security_variable_stops_the_start():
+    message = problems("", environment={"FLOODMARK_AUTHORISER_CLASS_NAME": "standard"})
+    assert "did you mean FLOODMARK_AUTHORIZER_CLASS_NAME?" in message
+
+
+def test_kafkas_variables_are_not_read_and_a_notice_says_so():
+    static = load("", environment={"KAFKA_CFG_NUM_PARTITIONS": "2", "KAFKA_HEAP_OPTS": "-Xmx1G"})
+    [notice] = static.notices
+    assert "not read: KAFKA_CFG_NUM_PARTITIONS." in notice
+    assert static.broker().num_partitions == 1
 
 
 def test_a_repeated_setting_is_noticed():

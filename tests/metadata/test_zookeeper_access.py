@@ -55,7 +55,7 @@ def test_bad_location_is_refused_without_its_password(url, settings, remedy):
 
 def test_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "kazoo", None)
-    with pytest.raises(SettingError, match=r"pip install 'floodmark\[zookeeper\]'"):
+    with pytest.raises(SettingError, match=r"pip install '\.\[zookeeper\]'"):
         located("zookeeper://a:1")
 
 

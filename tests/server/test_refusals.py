@@ -68,10 +68,30 @@ def test_a_directory_of_a_newer_format(refusal, data_dir):
     assert "Upgrade Floodmark" in refusal()
 
 
-def test_a_directory_of_kafka(refusal, tmp_path):
+@pytest.mark.parametrize("mark", ["meta.properties", "replication-offset-checkpoint"])
+@pytest.mark.parametrize("within", ["", "floodmark/data"])
+def test_a_directory_of_kafka(refusal, tmp_path, mark, within):
+    (kafka := tmp_path / "kafka").mkdir()
+    (kafka / mark).write_text("0\n")
+    assert "Apache Kafka" in refusal("--data-dir", kafka / within, untouched=kafka)
+    assert list(kafka.iterdir()) == [kafka / mark]
+
+
+@pytest.mark.parametrize("command", ["cluster", "users add admin --password-file password.txt"])
+def test_other_commands_leave_a_directory_of_kafka_alone_too(floodmark, tmp_path, command):
+    (tmp_path / "password.txt").write_text("hush")
     (kafka := tmp_path / "kafka").mkdir()
     (kafka / "meta.properties").write_text("node.id=1\nversion=1\n")
-    assert "Apache Kafka" in refusal("--data-dir", kafka, untouched=kafka)
+    result = floodmark(*command.split(), "--data-dir", kafka)
+    assert (result.returncode, "Apache Kafka" in result.stderr) == (1, True)
+    assert list(kafka.iterdir()) == [kafka / "meta.properties"]
+
+
+def test_the_listen_flag_does_not_open_a_listener_of_a_file_that_flags_mend(refusal, tmp_path):
+    (file := tmp_path / "server.properties").write_text(
+        "listeners=SASL_PLAINTEXT://:1\nlog.dirs=a,b"
+    )
+    assert "would replace a secured listener" in refusal("--config", file, code=2)
 
 
 def test_a_directory_of_another_node(refusal):

@@ -16,7 +16,11 @@ CHECKPOINT_FILE = "checkpoint"
 JOURNAL_FILE = "journal"
 RESERVE_FILE = "reserve"
 _LOCK_FILE = ".lock"
-_KAFKA_IDENTITY_FILE = "meta.properties"
+#: Any of these marks one of Apache Kafka's log directories.
+_KAFKA_FILES = (
+    *("meta.properties", "__cluster_metadata-0"),
+    *("recovery-point-offset-checkpoint", "replication-offset-checkpoint"),
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,14 +71,25 @@ def write_identity(disk: Disk, path: str, identity: Identity) -> None:
     replace_file(disk, f"{path}/{IDENTITY_FILE}", text.encode())
 
 
+def check_not_kafkas(disk: Disk, path: str) -> None:
+    """Kafka takes each directory within its own for a partition, so none may be made there."""
+    place = path
+    while not any(disk.exists(posixpath.join(place, name)) for name in _KAFKA_FILES):
+        if (parent := posixpath.dirname(place)) in (place, ""):
+            return
+        place = parent
+    subject = path if place == path else f"{path} lies within {place}, which"
+    raise DirectoryError(
+        f"{subject} is a data directory of Apache Kafka. Floodmark cannot take it over, and has not"
+        " touched it. Choose another with --data-dir; docs/moving-from-kafka.md shows how to copy"
+        " the data."
+    )
+
+
 def claim(disk: Disk, path: str, fresh: Identity) -> tuple[File, Identity]:
     """Lock the directory for the node `fresh` names. If it is new, give it that identity."""
+    check_not_kafkas(disk, path)
     make_directories(disk, path)
-    if disk.exists(f"{path}/{_KAFKA_IDENTITY_FILE}"):
-        raise DirectoryError(
-            f"{path} is a data directory of Apache Kafka, which Floodmark cannot take over."
-            " Choose another directory."
-        )
     held = lock(disk, path)
     try:
         identity = read_identity(disk, path)

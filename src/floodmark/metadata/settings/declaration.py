@@ -174,9 +174,9 @@ def refusal(name: str, text: str, origin: str, remedy: object) -> SettingError:
     return SettingError(f"Cannot use {shown(name)}={shown(text)}{where}: {remedy}.")
 
 
-def closest(name: str, names: Iterable[str]) -> str | None:
+def closest(name: str, names: Iterable[str], cutoff: float = 0.75) -> str | None:
     import difflib
 
     spelled = re.sub(r"[_\-\s]", ".", name[:100].lower())
-    matches = difflib.get_close_matches(spelled, list(names), n=1, cutoff=0.75)
+    matches = difflib.get_close_matches(spelled, list(names), n=1, cutoff=cutoff)
     return matches[0] if matches else None

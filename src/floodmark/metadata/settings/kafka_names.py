@@ -102,10 +102,45 @@ transaction.two.phase.commit.enable
 unclean.leader.election.interval.ms unstable.api.versions.enable
 unstable.feature.versions.enable zookeeper.connect zookeeper.connection.timeout.ms
 zookeeper.max.in.flight.requests zookeeper.session.timeout.ms
+auto.include.jmx.reporter group.coordinator.new.enable
+zookeeper.clientcnxnsocket zookeeper.metadata.migration.enable
+zookeeper.metadata.migration.min.batch.size zookeeper.sync.time.ms
 """
 
 TOPIC = frozenset(_TOPIC.split())
 BROKER = frozenset(_BROKER.split())
+
+#: Settings that Kafka has dropped, and that would not be safe to pass over.
+SUCCESSORS = {
+    "port": "listeners",
+    "host.name": "listeners",
+    "advertised.port": "advertised.listeners",
+    "advertised.host.name": "advertised.listeners",
+    "control.plane.listener.name": "inter.broker.listener.name",
+    "log.message.timestamp.difference.max.ms": "log.message.timestamp.before.max.ms and"
+    " log.message.timestamp.after.max.ms",
+}
+
+#: The options of plug-ins, which have no fixed names.
+_PLUG_INS = re.compile(
+    r"(config\.providers|rsm\.config|rlmm\.config|cruise\.control\.metrics"
+    r"|confluent\.(support|metrics))\..+"
+)
+
+NO_CONTROLLERS = "the metadata store does the work of Kafka's controllers and ZooKeeper"
+_REASONS = {
+    r"controller\.|zookeeper\.|metadata\.|internal\.metadata|process\.roles": NO_CONTROLLERS,
+    r"broker\.id\.gen|reserved\.broker": "each broker is given its node.id",
+    r"remote\.|log\.local\.|rsm\.|rlmm\.": "there is no tiered storage",
+    r"share\.|group\.(share|streams|consumer|coordinator\.(rebalance|new))": "groups use the"
+    " classic protocol only",
+    r".*quota|max\.connection\.creation": "there are no quotas",
+    r".*metric|.*jmx|confluent\.|telemetry": "metrics are at /metrics",
+    r".*\.class(\.|$)|config\.providers": "there are no Java plug-ins",
+    r"log\.cleaner\.enable": "compaction is always on",
+    r"controlled\.shutdown": "a broker that stops always hands over",
+    r".*\.version$|.*downconversion": "there is one format of records and one between brokers",
+}
 
 _SECURITY = re.compile(
     r"(ssl|sasl|security|authorizer|principal|delegation\.token|listener\.name|zookeeper\.ssl)\..+"
@@ -117,7 +152,17 @@ _SWITCHED_OFF = {
     "principal.builder.class": "org.apache.kafka.common.security.authenticator."
     "defaultkafkaprincipalbuilder",
     "zookeeper.set.acl": "false",
+    "zookeeper.ssl.client.enable": "false",
 }
+
+
+def is_broker_setting(name: str) -> bool:
+    return name in BROKER or _PLUG_INS.fullmatch(name) is not None
+
+
+def why_unused(name: str) -> str:
+    reasons = (reason for start, reason in _REASONS.items() if re.match(start, name))
+    return next(reasons, "they tune Kafka's own threads, buffers, timers and files")
 
 
 def is_security_setting(name: str) -> bool:

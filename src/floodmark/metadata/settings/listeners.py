@@ -8,14 +8,27 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from floodmark.metadata.settings.broker import BROKER_SETTINGS, BrokerSettings
-from floodmark.metadata.settings.declaration import SettingError, refusal, shown, split_list
+from floodmark.metadata.settings.declaration import (
+    SettingError,
+    closest,
+    refusal,
+    shown,
+    split_list,
+)
 from floodmark.metadata.settings.endpoints import Endpoint, parse_listeners
 from floodmark.metadata.settings.jaas import FORM, Login, parse_jaas
 from floodmark.metadata.settings.layers import Entry, Layer
+from floodmark.metadata.settings.problems import Problems
 from floodmark.metadata.settings.security import MECHANISMS, PROTOCOLS, parse_protocol_map
 
 PREFIX = "listener.name."
 JAAS = "sasl.jaas.config"
+
+#: The settings that say which listeners there are, and what each is for.
+FRAME = (
+    *("listeners", "listener.security.protocol.map"),
+    *("inter.broker.listener.name", "security.inter.broker.protocol"),
+)
 
 #: What `listener.name.NAME.` may be followed by, and the setting that it stands for.
 OVERRIDABLE = {
@@ -76,7 +89,10 @@ def drop_controller_listeners(written: dict[str, Entry]) -> list[str]:
 
 
 def take_overrides(
-    written: dict[str, Entry], listeners: Sequence[str], controllers: Sequence[str]
+    written: dict[str, Entry],
+    listeners: Sequence[str],
+    controllers: Sequence[str],
+    problems: Problems,
 ) -> dict[str, dict[str, Entry]]:
     """Moves the `listener.name.` entries out of `written`, to the listeners that they name."""
 
@@ -93,16 +109,18 @@ def take_overrides(
     for name in [name for name in written if name.startswith(PREFIX)]:
         entry = written.pop(name)
         owners = [n for n in (*listeners, *controllers) if folded(name).startswith(_start(n))]
-        if folded(name) in places:
-            listener, key = places[folded(name)]
-            entry.value(BROKER_SETTINGS[OVERRIDABLE[key]])
-            overrides[listener][key] = entry
-        elif not owners:
-            raise SettingError(
-                f"{_named(entry)} is for no listener of this broker; it has {', '.join(listeners)}."
-            )
-        elif max(owners, key=len) not in controllers:
-            raise unsupported(entry)
+        with problems.gathered():
+            if folded(name) in places:
+                listener, key = places[folded(name)]
+                entry.value(BROKER_SETTINGS[OVERRIDABLE[key]])
+                overrides[listener][key] = entry
+            elif not owners:
+                raise SettingError(
+                    f"{_named(entry)} is for no listener of this broker; it has"
+                    f" {', '.join(listeners)}."
+                )
+            elif max(owners, key=len) not in controllers:
+                raise unsupported(entry)
     return overrides
 
 
@@ -116,6 +134,8 @@ def unsupported(entry: Entry) -> SettingError:
         )
     elif entry.name.startswith(PREFIX) and entry.name.endswith(JAAS):
         remedy = f"Write it as {PREFIX}LISTENER.MECHANISM.{JAAS}, for {', '.join(MECHANISMS)}"
+    elif meant := closest(entry.name, BROKER_SETTINGS, cutoff=0.85):
+        return SettingError(f"Unknown security setting {_named(entry)}; did you mean {meant}?")
     return SettingError(f"The security setting {_named(entry)} is not supported. {remedy}.")
 
 
@@ -174,33 +194,25 @@ def inter_broker_name(broker: BrokerSettings, protocols: Mapping[str, str]) -> s
 
 
 def check_listeners(
-    listeners: Sequence[ListenerSettings], broker: BrokerSettings, written: Layer
+    listeners: Sequence[ListenerSettings],
+    broker: BrokerSettings,
+    written: Layer,
+    problems: Problems,
 ) -> None:
-    names = [listener.name for listener in listeners]
-    advertised = parse_listeners(broker.advertised_listeners or "")
-    for name, endpoint in advertised:
-        entry = written["advertised.listeners"]
-        if name not in names or [n for n, _ in advertised].count(name) > 1:
-            raise _refuse(entry, f"name each of {', '.join(names)} at most once, and no other")
-        if (endpoint.host and endpoint.is_wildcard) or endpoint.port == 0:
-            raise _refuse(entry, "advertise a host and port that clients can connect to")
-        if not endpoint.host:
-            raise _refuse(entry, "name the host that clients should connect to")
+    with problems.gathered():
+        _check_advertised([listener.name for listener in listeners], broker, written)
     for listener in listeners:
         if listener.has_tls:
-            _check_keystore(listener.settings, f"The {listener.name} listener")
-        trusts = listener.settings.ssl_truststore_location
-        if listener.client_auth != "none" and not (
-            trusts or listener.settings.ssl_truststore_certificates
-        ):
-            raise SettingError(
-                f"The {listener.name} listener asks for client certificates, and must know whose"
-                " to accept. Set ssl.truststore.location to a PEM file of your authority."
-            )
+            with problems.gathered():
+                _check_keystore(listener.settings, f"The {listener.name} listener")
+        with problems.gathered():
+            _check_truststore(listener)
         if listener.is_inter_broker and listener.has_sasl:
-            _check_login(listener)
+            with problems.gathered():
+                _check_login(listener)
     if broker.http_tls:
-        _check_keystore(broker, "http.tls")
+        with problems.gathered():
+            _check_keystore(broker, "http.tls")
 
 
 def check_in_use(
@@ -208,6 +220,7 @@ def check_in_use(
     broker: BrokerSettings,
     written: Layer,
     overrides: Mapping[str, Layer],
+    problems: Problems,
 ) -> None:
     """A certificate or a login that no listener uses means that one is more open than was meant."""
     scopes = [(written, listeners), *((overrides[each.name], [each]) for each in listeners)]
@@ -218,14 +231,39 @@ def check_in_use(
             if setting is None or entry.value(setting) == setting.default:
                 continue
             if setting.name.startswith("ssl.") and not has_tls:
-                raise _idle(entry, "SSL or SASL_SSL")
-            if setting.name.startswith("sasl.") and not any(each.has_sasl for each in concerned):
-                raise _idle(entry, "SASL_SSL or SASL_PLAINTEXT")
-            if key == "ssl.client.auth" and all(each.client_auth == "none" for each in concerned):
-                raise SettingError(
-                    f"{_named(entry)} applies to no listener. For one of SASL_SSL, write it as"
-                    f" {PREFIX}LISTENER.ssl.client.auth."
+                problems.add(_idle(entry, "SSL or SASL_SSL"))
+            elif setting.name.startswith("sasl.") and not any(each.has_sasl for each in concerned):
+                problems.add(_idle(entry, "SASL_SSL or SASL_PLAINTEXT"))
+            elif key == "ssl.client.auth" and all(each.client_auth == "none" for each in concerned):
+                problems.add(
+                    SettingError(
+                        f"{_named(entry)} applies to no listener. For one of SASL_SSL, write it as"
+                        f" {PREFIX}LISTENER.ssl.client.auth."
+                    )
                 )
+
+
+def _check_advertised(names: Sequence[str], broker: BrokerSettings, written: Layer) -> None:
+    advertised = parse_listeners(broker.advertised_listeners or "")
+    for name, endpoint in advertised:
+        entry = written["advertised.listeners"]
+        if name not in names or [n for n, _ in advertised].count(name) > 1:
+            raise _refuse(entry, f"name each of {', '.join(names)} at most once, and no other")
+        if (endpoint.host and endpoint.is_wildcard) or endpoint.port == 0:
+            raise _refuse(entry, "advertise a host and port that clients can connect to")
+        if not endpoint.host:
+            raise _refuse(entry, "name the host that clients should connect to")
+
+
+def _check_truststore(listener: ListenerSettings) -> None:
+    settings = listener.settings
+    if listener.client_auth != "none" and not (
+        settings.ssl_truststore_location or settings.ssl_truststore_certificates
+    ):
+        raise SettingError(
+            f"The {listener.name} listener asks for client certificates, and must know whose"
+            " to accept. Set ssl.truststore.location to a PEM file of your authority."
+        )
 
 
 def _check_keystore(settings: BrokerSettings, subject: str) -> None:

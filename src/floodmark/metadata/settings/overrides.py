@@ -32,7 +32,7 @@ def validate_broker_overrides(overrides: Mapping[str, str | None]) -> None:
     for name, text in overrides.items():
         setting = BROKER_NAMES.get(name)
         if setting is None:
-            if name in kafka_names.BROKER or kafka_names.is_security_setting(name):
+            if kafka_names.is_broker_setting(name) or kafka_names.is_security_setting(name):
                 raise SettingError(
                     f"The broker setting {shown(name)} is not supported; leave it out."
                 )

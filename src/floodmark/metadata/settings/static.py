@@ -1,14 +1,14 @@
 """What a broker is started with: its flags, its environment and its file, in that order."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from types import MappingProxyType
 from typing import Any
 
-from floodmark.metadata.settings import kafka_names, listeners
+from floodmark.metadata.settings import listeners, names
 from floodmark.metadata.settings.broker import BROKER_NAMES, BROKER_SETTINGS, BrokerSettings
-from floodmark.metadata.settings.declaration import Setting, SettingError, closest, refusal, shown
+from floodmark.metadata.settings.declaration import Setting, SettingError, refusal, shown
 from floodmark.metadata.settings.endpoints import parse_listeners
 from floodmark.metadata.settings.layers import (
     ConfigSource,
@@ -20,14 +20,13 @@ from floodmark.metadata.settings.layers import (
     resolve,
 )
 from floodmark.metadata.settings.listeners import ListenerSettings
-from floodmark.metadata.settings.overrides import broker_hint
+from floodmark.metadata.settings.problems import Problems
 from floodmark.metadata.settings.properties import plain_name, read_properties
 from floodmark.metadata.settings.topic import TOPIC_SETTINGS, TopicSettings
 
 Texts = Mapping[str, str]
 
 _NONE: Texts = MappingProxyType({})
-_PREFIX = "FLOODMARK_"
 _DYNAMIC = frozenset(name for name, setting in BROKER_SETTINGS.items() if setting.dynamic)
 
 
@@ -52,33 +51,41 @@ class StaticSettings:
         environment: Texts = _NONE,
         flags: Texts = _NONE,
     ) -> "StaticSettings":
+        """Raises one SettingError that has every problem in it."""
         notices: list[str] = []
+        problems = Problems()
         sources = [
             [] if file is None else read_properties(file, file_name or "the settings file"),
-            _from_environment(environment, notices),
+            names.from_environment(environment, notices, problems),
             [Entry(plain_name(name), text, "command line") for name, text in flags.items()],
         ]
         written: dict[str, Entry] = {}
         for source in sources:
             _apply(source, written, notices)
-        _check_names(written.values())
+        written = names.acceptable(written.values(), problems)
+        unusable = _take_unusable(written, problems)
         controllers = listeners.drop_controller_listeners(written)
         known = {name: written[name] for name in written if name in BROKER_NAMES}
         broker = cls(known).broker()
-        _check_together(broker, written)
-        names = list(listeners.protocols_of(broker, written))
-        overrides = listeners.take_overrides(written, names, controllers)
-        unused = sorted(written.keys() - BROKER_NAMES.keys())
-        unused += [f"the {name} listener" for name in controllers]
-        if unused:
-            notices.append(f"These Kafka settings have no effect here: {', '.join(unused)}.")
-        if broker.super_users and not broker.has_acls:
-            notices.append("super.users is set, but ACLs are off. Set authorizer.class.name.")
-        static = cls(known, notices, overrides)
-        resolved = static.listeners()
-        listeners.check_listeners(resolved, broker, written)
-        listeners.check_in_use(resolved, broker, known, overrides)
-        return static
+        _check_together(broker, written, unusable, problems)
+        overrides: dict[str, dict[str, Entry]] = {}
+        # With a default in place of one of these, the checks would find faults that are not there.
+        if unusable.isdisjoint(listeners.FRAME):
+            with problems.gathered():
+                listed = list(listeners.protocols_of(broker, written))
+                overrides = listeners.take_overrides(written, listed, controllers, problems)
+                resolved = cls(known, notices, overrides).listeners()
+                listeners.check_listeners(resolved, broker, written, problems)
+                listeners.check_in_use(resolved, broker, known, overrides, problems)
+        problems.raise_if_any()
+        notices += names.notice_of_unused(written.keys() - BROKER_NAMES.keys(), controllers)
+        if not broker.metadata_store and names.is_from_a_cluster(written):
+            notices.append(
+                "These settings come from a Kafka cluster, but name no metadata store, so this"
+                " broker is a cluster of its own. To join others, give each the same --metadata;"
+                " see docs/moving-from-kafka.md"
+            )
+        return cls(known, notices, overrides)
 
     def listeners(self) -> list[ListenerSettings]:
         broker = self.broker()
@@ -154,25 +161,6 @@ def _describe_alias(setting: Setting, main: Description, alias: str) -> Descript
     return replace(main, name=alias, value=value, source=source, read_only=True)
 
 
-def _from_environment(environment: Texts, notices: list[str]) -> list[Entry]:
-    entries, unknown = [], []
-    for variable, text in sorted(environment.items()):
-        if not variable.startswith(_PREFIX) or not text.strip():
-            continue
-        name = variable.removeprefix(_PREFIX).lower().replace("_", ".")
-        if _is_known(name):
-            entries.append(Entry(name, text, f"environment, {shown(variable)}"))
-            continue
-        # Not an error: Kubernetes sets FLOODMARK_PORT and more for a service of that name.
-        topic_setting = TOPIC_SETTINGS.get(name)
-        meant = topic_setting.synonym if topic_setting else closest(name, BROKER_NAMES)
-        hint = f" (did you mean {_PREFIX}{meant.upper().replace('.', '_')}?)" if meant else ""
-        unknown.append(shown(variable) + hint)
-    if unknown:
-        notices.append(f"These environment variables name no setting: {', '.join(unknown)}.")
-    return entries
-
-
 def _apply(source: list[Entry], written: dict[str, Entry], notices: list[str]) -> None:
     """Puts a stronger source over `written`. A setting replaces the old under all its names."""
     layer: dict[str, Entry] = {}
@@ -189,39 +177,54 @@ def _apply(source: list[Entry], written: dict[str, Entry], notices: list[str]) -
     written.update(layer)
 
 
-def _is_known(name: str) -> bool:
-    return (
-        name in BROKER_NAMES or name in kafka_names.BROKER or kafka_names.is_security_setting(name)
-    )
-
-
-def _check_names(entries: Iterable[Entry]) -> None:
-    """Names a setting but never its value, which may be a secret, even under a mistyped name."""
-    is_after_secret = False
-    for entry in entries:
-        name, text, origin, _ = entry
-        if not _is_known(name):
-            if is_after_secret and not re.fullmatch(r"[a-z]+(\.[a-z]+)+", name):
+def _take_unusable(written: dict[str, Entry], problems: Problems) -> set[str]:
+    """Takes the entries whose values cannot be used out of `written`, and names them."""
+    unusable = set()
+    for name, entry in written.items():
+        try:
+            if "config.providers" in written and re.search(r"\$\{[^}]*:[^}]*\}", entry.text):
                 raise SettingError(
-                    f"Cannot read a setting ({origin}). If it continues the value above, end each"
-                    " line before it with a backslash."
+                    f"{shown(name)} ({entry.origin}) takes its value from a config provider, and"
+                    " there are none here. Write the value itself, or use a FLOODMARK_ variable."
                 )
-            word = re.split(r"[\s:]", name)[0]
-            raise SettingError(f"Unknown setting {shown(word)} ({origin}){broker_hint(word)}")
-        is_after_secret = bool(re.search(r"(password|jaas\.config|store\.key)$", name))
-        is_taken = name in BROKER_NAMES or name.startswith(listeners.PREFIX)
-        if not is_taken and kafka_names.asks_for_security(name, text):
-            raise listeners.unsupported(entry)
+            if name in BROKER_NAMES:
+                entry.value(BROKER_NAMES[name])
+        except SettingError as error:
+            problems.add(error)
+            unusable.add(name)
+    for name in unusable:
+        del written[name]
+    return unusable
 
 
-def _check_together(broker: BrokerSettings, written: Layer) -> None:
+def _check_together(
+    broker: BrokerSettings, written: Layer, unusable: set[str], problems: Problems
+) -> None:
     alias = written.get("broker.id")
     if alias and alias.value(BROKER_SETTINGS["node.id"]) != broker.node_id:
         remedy = f"it differs from node.id={broker.node_id}; keep one of them"
-        raise refusal(alias.name, alias.text, alias.origin, remedy)
+        problems.add(refusal(alias.name, alias.text, alias.origin, remedy))
     shortest, longest = broker.group_min_session_timeout_ms, broker.group_max_session_timeout_ms
     if shortest > longest:
-        raise SettingError(
-            f"group.min.session.timeout.ms={shortest} is above "
-            f"group.max.session.timeout.ms={longest}, so no consumer could join; change one."
+        problems.add(
+            SettingError(
+                f"group.min.session.timeout.ms={shortest} is above "
+                f"group.max.session.timeout.ms={longest}, so no consumer could join; change one."
+            )
         )
+    roles = written.get("process.roles")
+    if roles and roles.text.strip().lower() == "controller":
+        remedy = "there are no controller nodes here; start from the file of one of Kafka's brokers"
+        problems.add(refusal(roles.name, roles.text, roles.origin, remedy))
+    if not broker.has_acls and "authorizer.class.name" not in unusable:
+        restricts = {
+            "super.users": broker.super_users,
+            "allow.everyone.if.no.acl.found": not broker.allow_everyone_if_no_acl_found,
+        }
+        for entry in (written[name] for name in restricts if name in written and restricts[name]):
+            problems.add(
+                SettingError(
+                    f"{entry.name} ({entry.origin}) would restrict nobody, since ACLs are off. Set"
+                    " authorizer.class.name=standard, or remove it."
+                )
+            )

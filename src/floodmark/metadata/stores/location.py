@@ -35,7 +35,8 @@ def locate(url: str, data_dir: str, settings: BrokerSettings | None = None) -> S
         ensemble = parse_zookeeper_url(url, settings)
         if importlib.util.find_spec("kazoo") is None:
             raise SettingError(
-                "ZooKeeper needs kazoo. Install it with: pip install 'floodmark[zookeeper]'"
+                "ZooKeeper needs kazoo. In Floodmark's source folder, run:"
+                " pip install '.[zookeeper]'"
             )
         from floodmark.metadata.stores.zookeeper import ZooKeeperStore
 
