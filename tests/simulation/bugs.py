@@ -290,7 +290,7 @@ BUGS = {
     ),
     "old connection heard": Edit(TransactionCore._check_connection, "raise OldConnection", "pass"),
     "stable before the marker commits": Edit(
-        ProducerStates.stable_offset, "ending[0][0] < high_watermark", "True"
+        ProducerStates.last_stable_offset, "ending[0][0] < high_watermark", "True"
     ),
     "readers pass the last stable offset": Edit(
         Fetch._end_offset, "log.last_stable_offset", "log.high_watermark"

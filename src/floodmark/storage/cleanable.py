@@ -19,12 +19,12 @@ class CompactionPolicy(NamedTuple):
 
 def cleanable_segments(log: Log, policy: CompactionPolicy, now_ms: int) -> list[Segment]:
     """Those that are sealed, old enough, and hold nothing that could yet be aborted or cut."""
-    stable_offset, compacted_offset = log.last_stable_offset, log.record.compacted_offset
+    last_stable_offset, compacted_offset = log.last_stable_offset, log.record.compacted_offset
 
     def is_cleanable(segment: Segment) -> bool:
         is_young = policy.lag_min_ms > 0 and now_ms - segment.newest_ms < policy.lag_min_ms
         is_new = segment.end_offset > compacted_offset
-        return segment.end_offset <= stable_offset and not (is_young and is_new)
+        return segment.end_offset <= last_stable_offset and not (is_young and is_new)
 
     return list(itertools.takewhile(is_cleanable, log.segments[:-1]))
 

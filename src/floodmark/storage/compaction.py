@@ -30,6 +30,7 @@ from floodmark.storage.reading import Reads, Span
 from floodmark.storage.rewriting import Abandoned, Rewrite, check_unchanged
 from floodmark.storage.segment import Segment
 from floodmark.storage.survey import is_cover
+from floodmark.storage.syncing import SEALED_ONLY
 
 T = TypeVar("T")
 
@@ -81,7 +82,7 @@ class Compaction:
             raise Abandoned
         ripe = cleanable.ripe_offset(log, policy, self._now_ms)
         self._purge_below = min(ripe, purge_limit)
-        await commits.sync([log], summarize_from_bytes=1 << 62)
+        await commits.sync([log], summarize_from_bytes=SEALED_ONLY)
         first_offset = segments[0].base_offset
         disk = self._environment.disk
         async with log.cut_lock:  # A deletion waits for this before it removes the directory.

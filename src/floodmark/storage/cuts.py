@@ -20,6 +20,7 @@ from floodmark.storage.log_recovery import recover_log, remove_segments_before
 from floodmark.storage.producers import ProducerStates
 from floodmark.storage.reading import start_of_batch
 from floodmark.storage.segment import SUMMARY, Segment
+from floodmark.storage.syncing import SEALED_ONLY
 
 logger = logging.getLogger(__name__)
 
@@ -102,7 +103,7 @@ class Cuts:
             return
         if offset == log.end_offset and log.segments[-1].size:
             log.roll()
-        await commits.sync([log], summarize_from_bytes=1 << 62)
+        await commits.sync([log], summarize_from_bytes=SEALED_ONLY)
         async with log.file_lock:
             if generation != log.generation or offset <= log.start_offset:
                 return
@@ -163,6 +164,8 @@ def report_damage(log: Log, damage: Damage) -> None:
     logger.error(
         "Partition %s-%d is corrupt in %s. It is offline here until it is copied from another"
         " replica, or mended with `floodmark log repair`",
-        *(log.record.topic_name, log.record.partition_id.partition, damage.describe(log.directory)),
+        log.record.topic_name,
+        log.record.partition_id.partition,
+        damage.describe(log.directory),
     )
     log.on_damage()

@@ -80,7 +80,7 @@ def locate(disk: Disk, path: str) -> Target:
         return Target(path)
     if disk.exists(f"{parent}/{IDENTITY_FILE}"):
         return Target(parent, path)
-    if survey.bases_of(disk, path):
+    if layout.bases_of(disk, path):
         return Target(None, path)
     raise NotALog(f"{path} holds no {IDENTITY_FILE} and no segments. Give a data directory.")
 
@@ -92,7 +92,7 @@ def select(inventory: Inventory, disk: Disk, target: Target) -> list[FoundLog]:
         return inventory.logs
     log = next((log for log in inventory.logs if log.directory == path), None)
     if log is None or (base is not None and base not in log.bases):
-        bases = survey.bases_of(disk, path) if base is None else [base]
+        bases = layout.bases_of(disk, path) if base is None else [base]
         if not bases:
             raise NotALog(f"{path} is not the directory of a partition.")
         name = posixpath.basename(path)
@@ -126,8 +126,9 @@ def take_inventory(disk: Disk, data_dir: str, topic_ids: TopicIds = lambda name:
         if not record.deleted:
             path, redo = f"{data_dir}/{record.directory_name}", redos.get(number, Redo())
             finish_swaps(disk, path)
-            _write_appends(disk, path, record, redo)
-            bases = [base for base in survey.bases_of(disk, path) if base >= record.first_segment]
+            # Not synced: recovery proper writes them again.
+            recovery.write_appends(disk, path, record, redo, sync=False)
+            bases = [base for base in layout.bases_of(disk, path) if base >= record.first_segment]
             if is_guess:
                 _catch_up(disk, path, record, bases)
             inventory.logs.append(FoundLog(path, record, bases, redo, is_guess))
@@ -222,13 +223,3 @@ def _catch_up(disk: Disk, path: str, record: LogRecord, bases: list[int]) -> Non
     record.first_segment = bases[0] if bases else max(record.first_segment, summarized)
     record.start_offset = max(record.start_offset, record.first_segment)
     record.durable_offset = max(record.durable_offset, record.start_offset, summarized)
-
-
-def _write_appends(disk: Disk, path: str, record: LogRecord, redo: Redo) -> None:
-    """Not synced: recovery proper writes them again."""
-    for entry in redo.appends:
-        if entry.segment >= record.first_segment:
-            disk.make_directory(path)
-            segment_path = f"{path}/{file_name(entry.segment)}"
-            with contextlib.closing(disk.open(segment_path, create=True)) as file:
-                file.write(entry.position, entry.payload)

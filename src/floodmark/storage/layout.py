@@ -1,10 +1,11 @@
-"""A log's directory: its name, and the small files that describe it to people and tools."""
+"""A log's directory: its name, its segments' files, and the small files that describe it."""
 
 import re
 from collections.abc import Callable
 
 from floodmark.protocol.identifiers import PartitionId, id_from_text, id_to_text
 from floodmark.runtime.disk import Disk, read_file, write_file
+from floodmark.storage.segment import LOG, parse_file_name
 
 EPOCHS_FILE = "leader-epoch-checkpoint"
 TOPIC_ID_FILE = "partition.metadata"
@@ -47,6 +48,16 @@ def identify(disk: Disk, data_dir: str, name: str) -> tuple[str, PartitionId] | 
     if not named or not stated:
         return None
     return named["topic"], PartitionId(id_from_text(stated[1].decode()), int(named["partition"]))
+
+
+def list_files(disk: Disk, directory: str) -> list[tuple[int, str]]:
+    """The base offset and extension of each file of a segment, in order."""
+    names = disk.list_directory(directory) if disk.exists(directory) else ()
+    return [parsed for name in names if (parsed := parse_file_name(name))]
+
+
+def bases_of(disk: Disk, directory: str, extension: str = LOG) -> list[int]:
+    return [base for base, kind in list_files(disk, directory) if kind == extension]
 
 
 def remove(disk: Disk, data_dir: str, name: str) -> None:

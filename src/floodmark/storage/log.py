@@ -126,7 +126,7 @@ class Log:
     @property
     def last_stable_offset(self) -> int:
         """Readers of committed data stop here: at the first transaction that may yet abort."""
-        return max(self.producers.stable_offset(self.high_watermark), self.start_offset)
+        return max(self.producers.last_stable_offset(self.high_watermark), self.start_offset)
 
     @property
     def flawed_from(self) -> int | None:
@@ -183,7 +183,8 @@ class Log:
             if header.attributes & CONTROL:
                 end = segment.size - position
                 self.producers.replay(header, data[end - header.size : end], now_ms, self.aborted)
-                self.producers.stable_offset(self.high_watermark)  # It forgets what is settled.
+                # Asked only so that it forgets what is settled.
+                self.producers.last_stable_offset(self.high_watermark)
             elif header.producer_id >= 0:
                 self.producers.record(header, now_ms)
         base_offset, self.end_offset = self.end_offset, segment.end_offset

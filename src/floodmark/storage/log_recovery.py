@@ -16,6 +16,7 @@ from floodmark.runtime.disk import Disk, File
 from floodmark.storage import segment as segments
 from floodmark.storage.aborted import AbortedTransactions
 from floodmark.storage.errors import Damage, DamageFound
+from floodmark.storage.layout import list_files
 from floodmark.storage.ledger import LogRecord
 from floodmark.storage.log import LogContent, LogPolicy
 from floodmark.storage.producers import ProducerStates
@@ -47,7 +48,7 @@ def recover_log(
 
 def producers_before(disk: Disk, directory: str, first_segment: int) -> ProducerStates:
     """What is known of the producers whose data retention has removed."""
-    files = _list_files(disk, directory)
+    files = list_files(disk, directory)
     for _, summary in _summaries_before(disk, directory, files, first_segment):
         if summary.end_offset == first_segment:
             return ProducerStates.decode(summary.producers)
@@ -56,16 +57,11 @@ def producers_before(disk: Disk, directory: str, first_segment: int) -> Producer
 
 def remove_segments_before(disk: Disk, directory: str, first_segment: int) -> None:
     """The last one's summary stays: it knows the producers, which outlive their data."""
-    files = _list_files(disk, directory)
+    files = list_files(disk, directory)
     earlier = [base for base, extension in files if base < first_segment and extension == SUMMARY]
     for base, extension in files:
         if base < first_segment and not (extension == SUMMARY and base == earlier[-1]):
             disk.remove(f"{directory}/{segments.file_name(base, extension)}")
-
-
-def _list_files(disk: Disk, directory: str) -> list[tuple[int, str]]:
-    names = disk.list_directory(directory) if disk.exists(directory) else ()
-    return [parsed for name in names if (parsed := segments.parse_file_name(name))]
 
 
 def _summaries_before(
@@ -89,7 +85,7 @@ class _Recovery:
         self._durable = record.durable_offset
         self._rewrite_from = self._durable if rewrite_from is None else rewrite_from
         self._limit = sys.maxsize if record.truncating_to is None else record.truncating_to
-        self._files = _list_files(disk, directory)
+        self._files = list_files(disk, directory)
         self._epochs = record.epochs.copy()
         self._epochs.truncate(self._durable)
         self._producers: ProducerStates | bytes = b""
@@ -172,7 +168,7 @@ class _Recovery:
         cursor = Cursor(file.read, segment.base_offset, file_size, None)
         cursor.position, cursor.offset = segment.size, segment.end_offset
         producers = self._decoded_producers()
-        interval = LogPolicy().index_interval_bytes
+        index_interval_bytes = LogPolicy().index_interval_bytes
         try:
             # Beyond the next segment's base lies only what a refused append left behind.
             while cursor.position < file_size and cursor.offset < next_base:
@@ -190,8 +186,9 @@ class _Recovery:
                     if header.producer_id >= 0:
                         batch = data[segment.size - position :]
                         producers.replay(header, batch, self._now_ms, self._aborted)
-                    segment.note(header, self._now_ms, interval)
-                producers.stable_offset(self._record.high_watermark)  # It forgets what is settled.
+                    segment.note(header, self._now_ms, index_interval_bytes)
+                # Asked only so that it forgets what is settled.
+                producers.last_stable_offset(self._record.high_watermark)
         except DamageFound as found:
             self._stopped = found.damage
 

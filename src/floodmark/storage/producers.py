@@ -144,7 +144,7 @@ class ProducerStates:
     def is_open(self, producer_id: int, epoch: int) -> bool:
         return producer_id in self.open and self._producers[producer_id].epoch == epoch
 
-    def stable_offset(self, high_watermark: int) -> int:
+    def last_stable_offset(self, high_watermark: int) -> int:
         """Below this, every transaction has a marker that is committed."""
         ending = self._ending
         while ending and ending[0][0] < high_watermark:
@@ -222,8 +222,12 @@ class ProducerStates:
             _, timestamp = max([marker[:2], *(written[2:] for written in producer.batches)])
             facts.append(
                 ProducerFacts(
-                    *(producer_id, producer.epoch, producer.last_sequence, timestamp),
-                    *(marker.coordinator_epoch, self.open.get(producer_id, -1)),
+                    producer_id,
+                    producer.epoch,
+                    producer.last_sequence,
+                    timestamp,
+                    marker.coordinator_epoch,
+                    self.open.get(producer_id, -1),
                 )
             )
         return facts

@@ -18,7 +18,7 @@ from floodmark.storage.epochs import LeaderEpochs
 from floodmark.storage.errors import Damage, DamageFound
 from floodmark.storage.files import OpenFiles
 from floodmark.storage.index import Index
-from floodmark.storage.log import Log
+from floodmark.storage.log import Log, LogPolicy
 from floodmark.storage.scanning import Cursor, Read
 from floodmark.storage.segment import Segment, file_name
 from floodmark.storage.summary import read_index
@@ -273,7 +273,8 @@ def _recency(stamp: Stamp) -> tuple[int, int]:
 
 def _build_index(read: Read, sealed: Segment, epochs: LeaderEpochs) -> Index:
     rebuilt = Segment(sealed.directory, sealed.base_offset)
+    index_interval_bytes = LogPolicy().index_interval_bytes
     for header, _ in Cursor(read, sealed.base_offset, sealed.size, epochs).scan():
-        rebuilt.note(header, 0, 4096)
+        rebuilt.note(header, 0, index_interval_bytes)
     assert rebuilt.index is not None
     return rebuilt.index

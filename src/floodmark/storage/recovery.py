@@ -133,8 +133,7 @@ def restore_log(
 ) -> LogContent:
     """Write the journal's appends into the log's files, load it, and update its record."""
     directory = f"{data_dir}/{record.directory_name}"
-    appends = [entry for entry in redo.appends if entry.segment >= record.first_segment]
-    _write_appends(disk, directory, appends, sync=sync)
+    write_appends(disk, directory, record, redo, sync=sync)
     rewrite_from = 0 if redo.unreadable else None
     content = recover_log(
         disk, directory, record, now_ms, clean=clean, sync=sync, rewrite_from=rewrite_from
@@ -147,13 +146,33 @@ def restore_log(
         record.suspect = True
         logger.warning(
             "Cutting %s at offset %d. The journal's last round reached %d, but is torn or damaged",
-            *(directory, end_offset, redo.doubtful_end),
+            directory,
+            end_offset,
+            redo.doubtful_end,
         )
     record.cut(end_offset)
     record.durable_offset = end_offset
     record.epochs = content.epochs.copy()
     record.truncating_to = None
     return content
+
+
+def write_appends(disk: Disk, directory: str, record: LogRecord, redo: Redo, *, sync: bool) -> None:
+    """Put the journal's appends into those segments that the log still has."""
+    appends = [entry for entry in redo.appends if entry.segment >= record.first_segment]
+    by_segment: dict[int, list[Entry]] = {}
+    for entry in appends:
+        by_segment.setdefault(entry.segment, []).append(entry)
+    for base_offset, entries in by_segment.items():
+        disk.make_directory(directory)
+        path = f"{directory}/{segment.file_name(base_offset)}"
+        with contextlib.closing(disk.open(path, create=True)) as file:
+            for entry in entries:
+                file.write(entry.position, entry.payload)
+            if sync:
+                file.sync()
+    if appends and sync:
+        disk.sync_directory(directory)
 
 
 def _apply(ledger: Ledger, entry: Entry, redo: Redo, *, is_damaged: bool, is_final: bool) -> None:
@@ -171,22 +190,6 @@ def _apply(ledger: Ledger, entry: Entry, redo: Redo, *, is_damaged: bool, is_fin
     elif entry.kind == Kind.TRUNCATE:
         redo.appends, redo.doubtful_end = [], None  # The log's files were synced before this.
     ledger.apply(entry)
-
-
-def _write_appends(disk: Disk, directory: str, appends: list[Entry], *, sync: bool) -> None:
-    by_segment: dict[int, list[Entry]] = {}
-    for entry in appends:
-        by_segment.setdefault(entry.segment, []).append(entry)
-    for base_offset, entries in by_segment.items():
-        disk.make_directory(directory)
-        path = f"{directory}/{segment.file_name(base_offset)}"
-        with contextlib.closing(disk.open(path, create=True)) as file:
-            for entry in entries:
-                file.write(entry.position, entry.payload)
-            if sync:
-                file.sync()
-    if appends and sync:
-        disk.sync_directory(directory)
 
 
 def _size_of(disk: Disk, path: str) -> int | None:

@@ -16,12 +16,12 @@ from floodmark.runtime.disk import Disk, File, remove_if_present
 from floodmark.storage import checkpoint, directory, inspection, layout, recovery
 from floodmark.storage.checkpoint import JournalMark
 from floodmark.storage.directory import CHECKPOINT_FILE, JOURNAL_FILE, RESERVE_FILE
-from floodmark.storage.errors import Damage, DirectoryError
+from floodmark.storage.errors import DirectoryError
 from floodmark.storage.inspection import FoundLog, Inventory, NotALog, Target, TopicIds
 from floodmark.storage.overlay import OverlayDisk
 from floodmark.storage.scanning import CHUNK_BYTES
 from floodmark.storage.segment import OFFSET_INDEX, SUMMARY, TIME_INDEX, file_name
-from floodmark.storage.survey import Gap, SegmentPlan, Stretch, Survey, bases_of
+from floodmark.storage.survey import Gap, SegmentPlan, Stretch, Survey
 from floodmark.storage.walking import read_around_errors
 
 KEPT_SUFFIX = ".damaged"
@@ -135,7 +135,7 @@ def _salvage(disk: Disk, data_dir: str, job: LogRepair, now_ms: int) -> None:
     disk.sync_directory(data_dir)
     if changed:
         # Later summaries go too, since their producer state counts the lost batches.
-        for base in bases_of(disk, path, SUMMARY):
+        for base in layout.bases_of(disk, path, SUMMARY):
             if base >= changed[0].base_offset:
                 disk.remove(f"{path}/{file_name(base, SUMMARY)}")
         for plan in changed:
@@ -151,10 +151,7 @@ def _salvage(disk: Disk, data_dir: str, job: LogRepair, now_ms: int) -> None:
             disk.remove(f"{path}/{name}")
             disk.sync_directory(path)
     record.damage = None
-    left: Damage | None = recovery.restore_log(
-        disk, data_dir, record, recovery.Redo(), now_ms
-    ).damage
-    if left:
+    if left := recovery.restore_log(disk, data_dir, record, recovery.Redo(), now_ms).damage:
         raise DirectoryError(f"The repair did not hold: {left.describe(path)}. Check the disk.")
     layout.describe(disk, path, record.partition_id.topic_id, record.epochs.to_text())
     disk.sync_directory(path)

@@ -70,7 +70,7 @@ class Rewrite:
         self._put(header, batch)
         if header.producer_id >= 0:
             self._producers.replay(header, batch, self._now_ms, self._aborted)
-            self._producers.stable_offset(header.end_offset)  # All of this is committed.
+            self._producers.last_stable_offset(header.end_offset)  # All of this is committed.
 
     async def flush(self, *, is_final: bool = False) -> None:
         segment, data = self._segment, self._buffer

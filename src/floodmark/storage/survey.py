@@ -13,8 +13,9 @@ from floodmark.protocol.thinning import is_filler
 from floodmark.runtime.disk import Disk
 from floodmark.storage.epochs import LeaderEpochs
 from floodmark.storage.errors import Damage
+from floodmark.storage.layout import bases_of
 from floodmark.storage.ledger import LogRecord
-from floodmark.storage.segment import LOG, RELATIVE_MAX, SUMMARY, file_name, parse_file_name
+from floodmark.storage.segment import RELATIVE_MAX, SUMMARY, file_name
 from floodmark.storage.summary import read_summary
 from floodmark.storage.walking import Batch, Rubble, Walk
 
@@ -59,12 +60,6 @@ class Survey:
     lost: list[tuple[int, int]] = field(default_factory=list)
     #: The same, for ranges that an earlier repair has covered.
     covered: list[tuple[int, int]] = field(default_factory=list)
-
-
-def bases_of(disk: Disk, directory: str, extension: str = LOG) -> list[int]:
-    names = disk.list_directory(directory) if disk.exists(directory) else ()
-    parsed = filter(None, map(parse_file_name, names))
-    return [base for base, kind in parsed if kind == extension]
 
 
 def survey(

@@ -10,6 +10,9 @@ from floodmark.storage.log import Log
 from floodmark.storage.segment import Segment
 from floodmark.storage.summary import SummaryDraft
 
+#: As `summarize_from_bytes`: more than the open segment can hold.
+SEALED_ONLY = 1 << 62
+
 
 @contextlib.asynccontextmanager
 async def locking_files(logs: Sequence[Log]) -> AsyncIterator[None]:

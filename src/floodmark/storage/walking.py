@@ -126,10 +126,8 @@ class Walk:
         elif following and self._may_resume(end, following, offset + 1):
             resumed = end, following.base_offset
         else:
-            resumed = self._search(position + 1, max(end_offset, offset + 1)) or (
-                self._size,
-                offset,
-            )
+            later = self._search(position + 1, max(end_offset, offset + 1))
+            resumed = later or (self._size, offset)
         size = resumed[0] - position
         if mended := self._with_length(position, claimed, [size - PREFIX_BYTES]):
             step = Batch(position, mended, f"the length is {header.length}")
