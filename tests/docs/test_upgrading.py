@@ -1,0 +1,54 @@
+"""docs/upgrading.md: its steps, and what it says of formats that tests/compatibility does not."""
+
+import json
+
+import pytest
+
+from floodmark.client import dead_letters
+from floodmark.coordinators import encoding
+from floodmark.coordinators.groups.records import OffsetValue
+from floodmark.metadata import model
+from floodmark.metadata.settings import StaticSettings
+from harness.manual import example
+from tests.compatibility import surface
+from tests.compatibility.kept import releases
+from tests.compatibility.observing import ACLS, assert_unchanged
+from tests.docs.prose import names_in, rows
+
+pytestmark = pytest.mark.floodmark_only
+
+
+def test_the_copy_of_a_killed_brokers_directory_is_a_way_back(tmp_path):
+    release = releases()[0]
+    release.unpack("broker", tmp_path / "floodmark-data")
+    example("docs/upgrading.md", "cp -a").run(tmp_path)
+    copy = tmp_path / "floodmark-data.before"
+    with release.broker("broker", tmp_path, ACLS, data_dir=copy) as broker:
+        assert_unchanged(broker.bootstrap, release.expected("broker")["seen"])
+
+
+def test_what_a_later_release_adds_to_the_metadata_is_passed_over():
+    assert model.parse("quotas/alice", b"{}", 1) is None
+    node = model.Node(1, "directory", 3)
+    later = json.loads(node.put().value) | {"colour": "red"}
+    assert model.parse(node.key, json.dumps(later).encode(), 1).put() == node.put()
+    assert StaticSettings().topic({"colour": "red", "retention.ms": "5"}).retention_ms == 5
+
+
+def test_a_later_version_of_an_offset_is_read_as_the_latest_known():
+    value = OffsetValue(offset=7, metadata="a note", commit_timestamp=1)
+    later = (200).to_bytes(2) + encoding.encode(value, OffsetValue.VERSIONS[-1])[2:]
+    assert encoding.read_value(OffsetValue, later) == value
+
+
+def test_an_unknown_header_is_passed_on_and_an_unknown_entry_over():
+    assert ("floodmark-later", b"1") in dead_letters.replay_headers([("floodmark-later", b"1")])
+    assert dead_letters.LedgerEntry.decode(b'{"format": 2}') is None
+
+
+def test_the_page_shows_lines_of_the_pin_and_names_the_kept_files():
+    shown = example("docs/upgrading.md", "position 3").text.splitlines()
+    assert set(shown) <= set(surface.pinned())
+    directory = releases()[-1].directory
+    patterns = [name for cell, _ in rows("docs/upgrading.md", "Files") for name in names_in(cell)]
+    assert {path for each in patterns for path in directory.glob(each)} == set(directory.iterdir())
