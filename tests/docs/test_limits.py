@@ -2,7 +2,7 @@
 
 from typing import get_args
 
-from floodmark.controller import administration
+from floodmark.controller import administration, topic_names
 from floodmark.coordinators.groups import joining
 from floodmark.metadata.settings import StaticSettings
 from floodmark.protocol import compiler, compression, framing, validation
@@ -59,7 +59,7 @@ def test_the_fixed_bounds_are_the_codes():
         f"the {budget.TIGHT_GRACE_S:g} s become {budget.FULL_GRACE_S:g} s",
         f"in one request | {administration.REQUEST_PARTITIONS_MAX:,} |",
         f"Partitions of a topic | {administration.TOPIC_PARTITIONS_MAX:,} |",
-        f"name | {administration._NAME_LENGTH_MAX} of",
+        f"name | {topic_names.NAME_LENGTH_MAX} of",
         f"| {joining.PROTOCOLS_MAX}, of {joining.PROTOCOL_BYTES_MAX >> 20} MiB together",
         f"remembers | {PRODUCERS_MAX:,} |",
         f"{fetch_sessions.SESSIONS_MAX:,}, with {fetch_sessions.PARTITIONS_MAX:,} partitions",

@@ -2,7 +2,7 @@
 
 import shlex
 
-from floodmark.coordinators.transactions import coordinator, core, marking, records
+from floodmark.coordinators.transactions import coordinator, core, courier, records
 from floodmark.metadata.settings import StaticSettings
 from harness import wait_until
 from harness.clients import create_topic, read_all
@@ -67,6 +67,6 @@ def test_the_figures_and_modules_are_the_codes():
         PAGE,
         "held for up to a second",
         f"After {core.EPOCH_MAX + 1:,} epochs",
-        f"a warning after {marking._ATTEMPTS_BEFORE_WARNING} attempts",
+        f"a warning after {courier._ATTEMPTS_BEFORE_WARNING} attempts",
     )
     assert not absent_modules(PAGE, "floodmark.coordinators.transactions")
