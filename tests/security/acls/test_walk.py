@@ -78,7 +78,8 @@ def check_refused(case, admin, clients, lacking=None):
             for client in clients:
                 response = client.call(request, version)
                 if not (hidden and lacking):
-                    assert data_in(response, request) == [], version
+                    disclosed = data_in(response, request)
+                    assert not disclosed, f"v{version}; a name that is only echoed belongs in KEYS"
                 if hidden:
                     assert hidden not in repr(response) and repr(scene.known_id) not in repr(
                         response
