@@ -1,5 +1,6 @@
 """Where the promise ends. Each story shows a limit that docs/guarantees.md states."""
 
+from floodmark.metadata.model import OFFSETS_TOPIC
 from floodmark.protocol import batches
 from tests.simulation.driver import A, B, C, batch, story
 from tests.simulation.producer import start_producer
@@ -71,6 +72,17 @@ async def test_deposed_coordinator_gives_an_older_offset_and_commits_nothing(pla
     play.heal()
     await play.settle()
     assert await committed(play, B) == 6
+
+
+@story()
+async def test_deposed_coordinator_knows_no_offset_of_a_group_that_began_on_its_successor(play):
+    await play.create_topic(OFFSETS_TOPIC, [(A, B, C)])
+    await play.settle()
+    play.cut_from_store(A)
+    await play.until_leads(B)
+    await play.elapse(2)
+    assert await commit(play, B, 6) == "NONE"
+    assert await committed(play, A) == -1
 
 
 @story()
