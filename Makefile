@@ -19,7 +19,8 @@ lint: $(READY)  ## Check style, types and layers.
 kafka: .kafka/.ready  ## Fetch Apache Kafka's jars. Needs Java 17 and Maven.
 
 test-kafka: $(READY) kafka  ## Run the black-box tests against Apache Kafka instead.
-	$(BIN)/pytest --broker=kafka tests/wire tests/clients tests/client tests/cli tests/verify/test_command.py $(ARGS)
+	$(BIN)/pytest --broker=kafka tests/wire tests/clients tests/client tests/cli \
+		tests/verify/test_command.py tests/audit/test_live.py $(ARGS)
 
 conformance: $(READY) kafka  ## Compare Floodmark's answers with Apache Kafka's, and try other clients.
 	$(BIN)/pytest conformance $(ARGS)

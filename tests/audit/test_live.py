@@ -8,13 +8,14 @@ from confluent_kafka import Producer, TopicPartition
 
 from floodmark.testing import Cluster
 from harness import free_port, wait_until
-from harness.clients import create_topic, end_offsets, group_consumer, produce
+from harness.clients import committed_offsets, create_topic, end_offsets, group_consumer, produce
 from tests.audit.running import audit, run
 
 DAY_MS = 86_400_000
 
 
 def commit(bootstrap, group, topic, offset):
+    committed_offsets(bootstrap, group, topic)  # Waits for the group's coordinator.
     with closing(group_consumer(bootstrap, group)) as consumer:
         consumer.commit(offsets=[TopicPartition(topic, 0, offset)], asynchronous=False)
 
