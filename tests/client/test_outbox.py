@@ -12,7 +12,7 @@ from contextlib import contextmanager
 import pytest
 import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import AsyncSession
-from sqlalchemy.orm import Session
+from sqlalchemy.orm import DeclarativeBase, Session
 
 from floodmark.client import ConfigError, Outbox
 from floodmark.client.database import make_async_engine, parse_url
@@ -326,3 +326,27 @@ def test_what_would_break_the_guarantee_is_refused(app):
     app.sql("INSERT INTO floodmark_outbox_relay VALUES (1, 2, 'from a later release', '', 0)")
     with pytest.raises(ConfigError, match="format 2"):
         app.drain()
+
+
+def test_a_missing_table_is_explained_and_no_other_is_taken_for_it(database_url):
+    engine = sa.create_engine(database_url, poolclass=sa.NullPool)
+    with engine.connect() as connection, pytest.raises(ConfigError, match="create_tables"):
+        outbox.send(connection, "orders", b"")
+
+    class Base(DeclarativeBase):
+        pass
+
+    class Order(Base):
+        __tablename__ = "orders"
+        id = sa.Column(sa.Integer, primary_key=True)
+
+    with Session(engine) as session, pytest.raises(sa.exc.DBAPIError, match="orders"):
+        session.add(Order(id=1))
+        outbox.send(session, "orders", b"")
+
+
+def test_a_url_in_the_wrong_place_is_refused_without_its_password():
+    for slip in (Outbox, outbox.create_tables):
+        with pytest.raises((ConfigError, TypeError)) as caught:
+            slip("postgresql://shop:s3cret@127.0.0.1/shop")
+        assert "s3cret" not in str(caught.value)

@@ -13,6 +13,7 @@ from kafka.partitioner.default import murmur2 as kafka_pythons_murmur2
 from floodmark.client import (
     ClusterUnavailable,
     ConfigError,
+    Delivery,
     DeliveryFailed,
     OutcomeUnknown,
     Producer,
@@ -39,7 +40,7 @@ def test_a_message_arrives_whole_with_one_id(bootstrap, topic):
         first = producer.send(topic, "é", key=bytearray(b"k"), headers={"h": None}, timestamp=7)
         producer.send(topic, None, id="given")
         producer.send(topic, b"", headers=[("floodmark-id", b"kept")], id="other")
-    assert first.result() == (topic, 0, 0, 7, first.id)
+    assert first.result() == Delivery(topic=topic, partition=0, offset=0, timestamp=7, id=first.id)
     assert [(m.key(), m.value(), m.headers()) for m in read_all(bootstrap, topic)] == [
         (b"k", "é".encode(), [("h", None), ("floodmark-id", first.id.encode())]),
         (None, None, [("floodmark-id", b"given")]),
@@ -145,6 +146,20 @@ def test_an_unreachable_cluster_and_a_missing_topic_are_reported(bootstrap, topi
     with pytest.raises(DeliveryFailed, match="no such topic"):  # noqa: SIM117
         with Producer(bootstrap, config=config) as producer:
             producer.send(topic_name, b"")
+
+
+def test_a_broker_that_is_down_does_not_flood_the_log(caplog):
+    nowhere = f"127.0.0.1:{free_port()}"
+    with Producer(nowhere, connect_timeout=1) as producer:
+        assert "Check that a broker runs there" in str(producer.send("orders", b"").exception())
+    assert sum(nowhere in line for line in caplog.messages) == 1
+
+
+def test_an_address_with_a_foreign_scheme_is_refused_at_once(bootstrap, topic):
+    with pytest.raises(ConfigError, match="Leave out 'kafka://'"):
+        Producer(f"{bootstrap},kafka://{bootstrap}")
+    with Producer(f"PLAINTEXT://{bootstrap}") as producer:
+        assert producer.send(topic, b"").result().offset == 0
 
 
 @pytest.mark.parametrize("stop_after_failure", [False, True])
@@ -277,6 +292,9 @@ def test_a_bad_message_is_refused_at_once(bootstrap, topic):
     with Producer(bootstrap) as producer:
         with pytest.raises(TypeError, match="Encode it"):
             producer.send(topic, {"amount": 1})
+        for headers in ("trace=1", ["trace"], 7):
+            with pytest.raises(TypeError, match="headers is a mapping"):
+                producer.send(topic, b"", headers=headers)
         for bad in ({"partition": -1}, {"timestamp": 1.5}, {"id": ""}):
             with pytest.raises(ConfigError):
                 producer.send(topic, b"", **bad)

@@ -12,7 +12,6 @@ from floodmark.client import (
     Producer,
     ProducerFailed,
     TransactionAborted,
-    producer_transactions,
 )
 from harness.clients import committed_offsets, create_topic, group_consumer, read_all, take
 
@@ -112,7 +111,7 @@ def test_a_hang_in_librdkafka_does_not_hang_the_caller(topic, producer, consumer
             return getattr(handle, name)
 
     consumed = take(consumer, 1)
-    monkeypatch.setattr(producer_transactions, "_GRACE_S", 0.1)
+    monkeypatch.setattr("floodmark.client.producer.transactions._GRACE_S", 0.1)
     producer._queue.handle = Hanging()
     with (
         pytest.raises(ProducerFailed, match="did not return"),

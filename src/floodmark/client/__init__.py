@@ -19,9 +19,7 @@ from floodmark.client.inbox.redis import RedisInbox
 from floodmark.client.inbox.sql import SqlInbox
 from floodmark.client.message import Message
 from floodmark.client.outbox import Outbox
-from floodmark.client.producer import Producer
-from floodmark.client.producer_transactions import Transaction
-from floodmark.client.receipt import Delivery, Receipt
+from floodmark.client.producer import Delivery, Producer, Receipt, Transaction
 from floodmark.client.worker import Health, Retry, Worker
 
 __all__ = [

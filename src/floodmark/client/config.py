@@ -10,6 +10,7 @@ from typing import Any
 
 from confluent_kafka import Consumer, KafkaException, Producer
 
+from floodmark.client.arguments import check_group
 from floodmark.client.errors import ConfigError
 
 Bootstrap = str | Sequence[str]
@@ -38,6 +39,7 @@ _CONSUMER_DEFAULTS = {
     "isolation.level": "read_committed",
     "check.crcs": True,
 }
+_SCHEMES = ("plaintext", "ssl", "sasl_plaintext", "sasl_ssl")
 _TRUE = ("true", "t", "1")
 _FALSE = ("false", "f", "0")
 
@@ -116,8 +118,7 @@ def producer_config(bootstrap: Bootstrap, config: Config | None = None) -> dict[
 def consumer_config(
     bootstrap: Bootstrap, group: str, config: Config | None = None
 ) -> dict[str, Any]:
-    if not isinstance(group, str) or not group.strip():
-        raise ConfigError("The group needs a name.")
+    check_group(group)
     given = _canonical(config)
     _enforce(_CONSUMER_RULES, given)
     if is_true(given.get("enable.auto.commit")) and "enable.auto.offset.store" not in given:
@@ -172,8 +173,13 @@ def _enforce(rules: list[_Rule], settings: Config) -> None:
 def _with_arguments(settings: dict[str, Any], bootstrap: Bootstrap) -> dict[str, Any]:
     if not (servers := _servers(bootstrap)):
         raise ConfigError(
-            "bootstrap is text such as 'localhost:9092', or several, with commas or in a list."
+            "bootstrap is text such as 'localhost:9092', or several, with commas or in a list. "
+            "Other settings go in config."
         )
+    # librdkafka would only log such an address, and then wait for an answer from nobody.
+    for scheme in re.findall(r"([^,]*)://", servers):
+        if scheme.lower() not in _SCHEMES:
+            raise ConfigError(f"A broker's address is HOST:PORT. Leave out '{scheme}://'.")
     if _servers(settings.get("bootstrap.servers", bootstrap)) != servers:
         raise ConfigError("bootstrap.servers differs from the bootstrap argument. Drop it.")
     return {**settings, "bootstrap.servers": servers}

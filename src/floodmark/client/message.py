@@ -3,11 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from floodmark.client.dead_letters import read_origin
+from floodmark.client.dead_letters import Headers, read_origin
 
 ID_HEADER = "floodmark-id"
-
-Headers = list[tuple[str, bytes | None]]
 
 
 @dataclass(slots=True, kw_only=True)

@@ -33,6 +33,13 @@ class Outbox:
 
     def create_tables(self, database: "Engine | Connection") -> None:
         """Creates those that are missing. In asyncio: `await connection.run_sync(...)`."""
+        from sqlalchemy import Connection, Engine
+
+        if not isinstance(database, Engine | Connection):
+            raise TypeError(
+                f"Give an Engine or a Connection, not {type(database).__name__}. In asyncio, use "
+                "`await connection.run_sync(outbox.create_tables)`."
+            )
         self.metadata.create_all(database)
 
     def send(
@@ -48,7 +55,9 @@ class Outbox:
         id: str | None = None,
     ) -> str:
         """Adds a message to the connection's transaction, and returns the message's id."""
-        from floodmark.client.outbox_tables import ID_MAX_CHARACTERS, encode_headers
+        from sqlalchemy.exc import DBAPIError
+
+        from floodmark.client.outbox_tables import ID_MAX_CHARACTERS, encode_headers, is_missing
 
         id = str(uuid.uuid4()) if id is None else id
         message = outgoing(topic, value, key, headers, partition, timestamp, id)
@@ -63,7 +72,16 @@ class Outbox:
             "headers": encode_headers([pair for pair in message.headers if pair[0] != ID_HEADER]),
             "timestamp_ms": timestamp or time.time_ns() // 1_000_000,
         }
-        self._in_transaction(connection).execute(self._insert, row)
+        try:
+            self._in_transaction(connection).execute(self._insert, row)
+        except DBAPIError as error:
+            # A session's flush can fail here too, for a table of the application's.
+            if is_missing(self._messages, error):
+                raise ConfigError(
+                    f"There is no table {self._messages.fullname}. Call "
+                    "outbox.create_tables(engine) first, or add outbox.metadata to your migrations."
+                ) from error
+            raise
         return message.id
 
     async def send_async(

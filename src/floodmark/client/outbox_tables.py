@@ -30,8 +30,10 @@ _OPTIONS: dict[str, Any] = {
 def define_tables(name: str, schema: str | None) -> tuple[sa.Table, sa.Table]:
     """The messages, and the one row that says which relay is at work."""
     if not isinstance(name, str) or not re.fullmatch(r"[a-z_][a-z0-9_]{0,47}", name):
+        # It is not quoted, since a database's URL is a likely slip, and may hold a password.
         raise ConfigError(
-            f"{name!r} cannot name an outbox's table: use up to 48 of a-z, 0-9 and '_'."
+            "That cannot name an outbox's table: use up to 48 of a-z, 0-9 and '_'. "
+            "An Outbox takes no database, since each send brings its connection."
         )
     metadata = sa.MetaData(schema=schema)
     messages = sa.Table(
@@ -70,6 +72,14 @@ def define_tables(name: str, schema: str | None) -> tuple[sa.Table, sa.Table]:
         **_OPTIONS,
     )
     return messages, lease
+
+
+def is_missing(table: sa.Table, error: sa.exc.DBAPIError) -> bool:
+    """Whether the error says that there is no such table, on any of the databases."""
+    code = getattr(error.orig, "sqlstate", None) or getattr(error.orig, "pgcode", None)
+    text = str(error.orig)
+    lacks_one = code == "42P01" or text.startswith(("(1146,", "no such table"))
+    return lacks_one and re.search(rf"\b{table.name}\b", text) is not None
 
 
 def encode_headers(headers: list[tuple[str, bytes | None]]) -> str | None:

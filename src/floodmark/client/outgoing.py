@@ -1,10 +1,10 @@
 """A message on its way out, checked and frozen while its sender can still be told what is wrong."""
 
-import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
 
+from floodmark.client.arguments import check_topic
+from floodmark.client.dead_letters import Headers
 from floodmark.client.errors import ConfigError
 from floodmark.client.message import ID_HEADER
 
@@ -19,7 +19,7 @@ class Outgoing:
     topic: str
     value: bytes | None
     key: bytes | None
-    headers: list[tuple[str, bytes | None]]
+    headers: Headers
     """The id header is among them."""
     partition: int | None
     timestamp: int | None
@@ -37,10 +37,7 @@ def outgoing(
     id: str,
 ) -> Outgoing:
     """An id header among the headers wins over `id`."""
-    if not isinstance(topic, str) or not _is_topic_name(topic):
-        raise ConfigError(
-            f"{topic!r} is not a topic's name: use up to 249 ASCII letters, digits, '.', '_', '-'."
-        )
+    check_topic(topic)
     if partition is not None and not (type(partition) is int and 0 <= partition < 2**31):
         raise ConfigError(f"A partition is a whole number from 0, and {partition!r} is not.")
     # librdkafka would replace 0 with the present time.
@@ -52,12 +49,10 @@ def outgoing(
         raise ConfigError(f"An id is text that is not empty, and {id!r} is not.")
     value, key = _as_bytes(value, "value"), _as_bytes(key, "key")
     size = _OVERHEAD_BYTES + len(value or b"") + len(key or b"")
-    pairs: list[tuple[str, bytes | None]] = []
+    pairs: Headers = []
     kept_id = None
     if headers:
-        for name, data in headers.items() if isinstance(headers, Mapping) else headers:
-            if not isinstance(name, str):
-                raise TypeError(f"A header's name is str, not {type(name).__name__}.")
+        for name, data in _pairs(headers):
             content = _as_bytes(data, f"header {name!r}")
             if name == ID_HEADER:
                 if not content:
@@ -70,9 +65,14 @@ def outgoing(
     return Outgoing(topic, value, key, pairs, partition, timestamp, kept_id or id, size)
 
 
-@lru_cache(maxsize=1024)
-def _is_topic_name(name: str) -> bool:
-    return name not in (".", "..") and re.fullmatch(r"[A-Za-z0-9._-]{1,249}", name) is not None
+def _pairs(headers: Iterable[object]) -> Iterator[tuple[str, Data]]:
+    given = headers.items() if isinstance(headers, Mapping) else headers
+    for header in given if isinstance(given, Iterable) else [given]:
+        if not isinstance(header, tuple | list) or len(header) != 2:
+            raise TypeError("headers is a mapping, or a list of (name, value) pairs.")
+        if not isinstance(header[0], str):
+            raise TypeError(f"A header's name is str, not {type(header[0]).__name__}.")
+        yield header[0], header[1]
 
 
 def _as_bytes(data: Data, what: str) -> bytes | None:

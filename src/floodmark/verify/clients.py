@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from confluent_kafka import Consumer, KafkaException, Producer
 from confluent_kafka.admin import AdminClient
 
-from floodmark.client.producer_outcomes import words
+from floodmark.client.producer.outcomes import words
 from floodmark.verify.payloads import Payloads
 from floodmark.verify.plan import BadPlan, Plan
 

@@ -9,7 +9,7 @@ import time
 
 from confluent_kafka import Consumer, KafkaError, KafkaException, Message, TopicPartition
 
-from floodmark.client.producer_outcomes import words
+from floodmark.client.producer.outcomes import words
 from floodmark.verify.clients import SOCKET_TIMEOUT_MS, Clients
 from floodmark.verify.history import NO_OFFSET, CommitEvent
 from floodmark.verify.recorder import Recorder

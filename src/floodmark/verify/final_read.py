@@ -12,7 +12,7 @@ from collections.abc import Callable
 
 from confluent_kafka import OFFSET_BEGINNING, KafkaError, KafkaException, Message, TopicPartition
 
-from floodmark.client.producer_outcomes import words
+from floodmark.client.producer.outcomes import words
 from floodmark.verify.clients import Clients
 from floodmark.verify.consuming import committed_offsets, place
 from floodmark.verify.history import MAX_READS, CommitEvent

@@ -12,7 +12,7 @@ from functools import partial
 from confluent_kafka import KafkaError, KafkaException, Message
 
 from floodmark.client.errors import DeliveryFailed
-from floodmark.client.producer_outcomes import judge, words
+from floodmark.client.producer.outcomes import judge, words
 from floodmark.verify.clients import Clients
 from floodmark.verify.history import NO_OFFSET, NO_TRANSACTION, Outcome
 from floodmark.verify.plan import CannotStart

@@ -6,7 +6,7 @@ import time
 from confluent_kafka import KafkaError, KafkaException
 from confluent_kafka.admin import AdminClient, NewTopic  # type: ignore[attr-defined]
 
-from floodmark.client.producer_outcomes import words
+from floodmark.client.producer.outcomes import words
 from floodmark.verify.plan import CannotStart, Plan
 
 _TIMEOUT_S = 15

@@ -5,7 +5,8 @@ import sys
 
 import pytest
 
-from floodmark.client import ConfigError, SqlInbox
+from floodmark.client import ClientError, ConfigError, SqlInbox
+from harness import free_port
 
 
 def test_an_engine_that_commits_each_statement_is_refused(bank):
@@ -38,7 +39,7 @@ def test_a_wrong_login_or_name_is_final_and_shows_no_password(postgres, mariadb,
         (None, {}, "URL, or a SQLAlchemy engine"),
         ("sqlite:///shop.db", {"keep": "7d"}, "keep is a number"),
         ("sqlite:///shop.db", {"key": "order"}, "key is a function"),
-        ("sqlite:///shop.db", {"max_connections": 0}, "1 or more"),
+        ("sqlite:///shop.db", {"max_connections": 0}, "at least 1"),
     ],
 )
 def test_bad_arguments_are_refused(url, options, complaint):
@@ -63,3 +64,11 @@ for kind in (SqlInbox, RedisInbox):
         "pip install '.[sql]'",
         "pip install '.[redis]'",
     ]
+
+
+def test_a_reset_that_cannot_work_raises_a_client_error():
+    inbox = SqlInbox(f"postgresql://app@127.0.0.1:{free_port()}/shop")
+    with pytest.raises(ConfigError, match="not a topic's name"):
+        inbox.reset("billing", ["orders"])
+    with pytest.raises(ClientError, match="refused"):
+        inbox.reset("billing", "orders")

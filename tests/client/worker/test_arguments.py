@@ -34,6 +34,7 @@ def worker(**options):
         ({"topics": ["^("]}, "not valid"),
         ({"topics": ["^t.*"], "dead_letters": "t.dlq"}, "would read t.dlq"),
         ({"park": True}, "park needs dead_letters"),
+        ({"park": "no", "dead_letters": "d"}, "park is one of True, False"),
         ({"order": "Key"}, "order is one of"),
         ({"concurrency": 0}, "at least 1"),
         ({"drain_timeout": float("nan")}, "number of seconds"),
@@ -68,7 +69,7 @@ def test_a_retry_needs_an_attempt():
 
 
 def test_an_unreachable_cluster_is_reported():
-    with pytest.raises(ClusterUnavailable, match=r"No broker answers at 127.*refused"):
+    with pytest.raises(ClusterUnavailable, match=r"No broker answers at 127.*refused. Check that"):
         worker(connect_timeout=0.1).run()
 
 

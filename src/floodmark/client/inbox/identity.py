@@ -4,13 +4,18 @@ import hashlib
 from collections.abc import Callable
 from typing import Any
 
-from floodmark.client.errors import DoNotRetry
+from floodmark.client.errors import ConfigError, DoNotRetry
 from floodmark.client.inbox.interface import Claim, Fenced, InboxMismatch
 from floodmark.client.message import Message
 
 KeyFunction = Callable[[Message], str | bytes | int]
 
 WEEK_S = 7 * 24 * 3600
+
+
+def check_key(key: object) -> None:
+    if key is not None and not callable(key):
+        raise ConfigError("key is a function that takes a message and returns its unique key.")
 
 
 def scope_of(group: str, topic: str) -> str:

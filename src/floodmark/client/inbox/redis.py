@@ -2,8 +2,9 @@
 
 from typing import TYPE_CHECKING
 
+from floodmark.client.arguments import check_group, check_seconds, check_topic
 from floodmark.client.errors import require_extra
-from floodmark.client.inbox import checks, identity
+from floodmark.client.inbox import identity
 
 if TYPE_CHECKING:
     from redis import Redis
@@ -28,11 +29,13 @@ class RedisInbox:
         require_extra("redis", "redis")
         from floodmark.client.inbox.redis_backend import RedisBackend
 
-        checks.check_key(key)
-        checks.check_seconds("keep", keep, 0.1)
-        checks.check_seconds("lease", lease, 0.1)
+        identity.check_key(key)
+        check_seconds("keep", keep, least=0.1)
+        check_seconds("lease", lease, least=0.1)
         self._backend = RedisBackend(redis, key, keep, lease)
 
     def reset(self, group: str, topic: str) -> None:
         """Forgets the group's keys for a topic. Stop the group's workers first."""
+        check_group(group)
+        check_topic(topic)
         self._backend.reset(group, topic)

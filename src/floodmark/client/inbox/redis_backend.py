@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from floodmark.client.errors import ConfigError
-from floodmark.client.inbox import checks, identity
+from floodmark.client.inbox import identity
 from floodmark.client.inbox.interface import Claim, InboxUnavailable, log
 from floodmark.client.inbox.leases import Lease, Leases, connect
 from floodmark.client.message import Message
@@ -56,7 +56,7 @@ class RedisBackend:
         if (lease := self._acquire(claim, message)) is None:
             return False
         try:
-            checks.check_not_awaitable(handler(message))
+            handler(message)
         except BaseException:
             leases.release(lease)
             raise

@@ -2,8 +2,9 @@
 
 from typing import TYPE_CHECKING
 
+from floodmark.client.arguments import check_count, check_group, check_seconds, check_topic
 from floodmark.client.errors import ConfigError, require_extra
-from floodmark.client.inbox import checks, identity
+from floodmark.client.inbox import identity
 
 if TYPE_CHECKING:
     from sqlalchemy import URL, Engine
@@ -37,14 +38,12 @@ class SqlInbox:
         from floodmark.client.inbox.sql_store import check_source
 
         source = check_source(database)
-        checks.check_key(key)
-        checks.check_seconds("keep", keep, 0)
+        identity.check_key(key)
+        check_seconds("keep", keep, least=0)
         if idle_limit is not None:
-            checks.check_seconds("idle_limit", idle_limit, 1)
-        if max_connections is not None and not (
-            isinstance(max_connections, int) and max_connections > 0
-        ):
-            raise ConfigError(f"max_connections is 1 or more, and not {max_connections!r}.")
+            check_seconds("idle_limit", idle_limit, least=1)
+        if max_connections is not None:
+            check_count("max_connections", max_connections)
         if hasattr(database, "pool") and (max_connections or idle_limit):
             raise ConfigError(
                 "max_connections and idle_limit go with a URL. An engine has its own."
@@ -58,4 +57,6 @@ class SqlInbox:
 
         Stop the group's workers first. They resume at the group's offsets in the cluster.
         """
+        check_group(group)
+        check_topic(topic)
         self._backend.reset(group, topic)

@@ -12,7 +12,7 @@ from sqlalchemy.ext.asyncio import AsyncEngine
 
 from floodmark.client import database
 from floodmark.client.errors import ConfigError
-from floodmark.client.inbox import checks, tables
+from floodmark.client.inbox import tables
 from floodmark.client.inbox.attempt import Attempt, StoreFailed, store_errors
 from floodmark.client.inbox.connections import Connections
 from floodmark.client.inbox.identity import scope_of
@@ -100,7 +100,7 @@ class SqlStore:
             if not attempt.begin(connection):
                 return False
             try:
-                checks.check_not_awaitable(handler(message, connection))
+                handler(message, connection)
                 attempt.commit(connection)
             except Exception as error:
                 attempt.fail(connection, error)

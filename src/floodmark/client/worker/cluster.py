@@ -23,6 +23,7 @@ from confluent_kafka.cimpl import NewTopic
 
 from floodmark.client.dead_letters import ledger_topic
 from floodmark.client.errors import ClusterUnavailable, ConfigError, WorkerFailed
+from floodmark.client.librdkafka_log import CHECK_THE_ADDRESS, connection_failure
 from floodmark.client.worker.health import Problems, log
 from floodmark.client.worker.options import Options
 from floodmark.client.worker.schedule import Assignment, Partition
@@ -62,7 +63,7 @@ class Cluster:
         except KafkaException as error:
             if time.monotonic() < deadline:
                 return False
-            raise ClusterUnavailable(self._unreachable(error)) from None
+            raise ClusterUnavailable(f"{self._unreachable(error)} {CHECK_THE_ADDRESS}") from None
         self._existing = {(name, n) for name, topic in topics.items() for n in topic.partitions}
         if (letters := self._options.dead_letters) is not None:
             wanted = [NewTopic(letters, -1, -1)]
@@ -218,9 +219,9 @@ class Cluster:
 
     def _note(self, error: KafkaError) -> None:
         if error.code() != KafkaError._ALL_BROKERS_DOWN:
-            self._last_error = error.str()
+            self._last_error = connection_failure(error.str())
 
     def _unreachable(self, error: KafkaException) -> str:
         self._admin.poll(0)
         cause = self._last_error or error.args[0].str()
-        return f"No broker answers at {self._options.bootstrap}: {cause}"
+        return f"No broker answers at {self._options.bootstrap}: {cause.rstrip('.')}."

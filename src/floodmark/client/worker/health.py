@@ -12,25 +12,6 @@ log = logging.getLogger("floodmark.client.worker")
 State = Literal["new", "starting", "running", "stopping", "stopped"]
 
 _DESCRIPTION_MAX = 300
-_CONNECTION_LOG_INTERVAL_S = 10
-
-
-class _FewConnectionFailures(logging.Filter):
-    """librdkafka logs each attempt to connect, many times a second."""
-
-    _next = 0.0
-
-    def filter(self, record: logging.LogRecord) -> bool:
-        if not record.getMessage().startswith("FAIL "):
-            return True
-        if (now := time.monotonic()) < self._next:
-            return False
-        self._next = now + _CONNECTION_LOG_INTERVAL_S
-        return True
-
-
-librdkafka_log = log.getChild("librdkafka")
-librdkafka_log.addFilter(_FewConnectionFailures())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,7 +58,7 @@ class Problems:
 def describe(error: BaseException) -> str:
     """One short line. The text may come from a message, so control characters are escaped."""
     try:
-        text = str(error)[:_DESCRIPTION_MAX]
+        text = " ".join(str(error)[:_DESCRIPTION_MAX].split())
     except Exception:
         text = ""
     text = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)

@@ -27,8 +27,9 @@ from floodmark.client.dead_letters import (
     letter_headers,
     read_origin,
 )
+from floodmark.client.librdkafka_log import librdkafka_log
 from floodmark.client.message import ID_HEADER, Message
-from floodmark.client.worker.health import Problems, librdkafka_log
+from floodmark.client.worker.health import Problems
 from floodmark.client.worker.options import Options
 from floodmark.client.worker.schedule import Assignment, Task
 

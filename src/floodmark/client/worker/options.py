@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import math
 import random
 import re
 from collections.abc import Callable, Mapping
@@ -10,6 +9,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Literal
 
+from floodmark.client.arguments import check_choice, check_count, check_seconds, check_topic
 from floodmark.client.config import Bootstrap, Config, consumer_config, is_true
 from floodmark.client.dead_letters import ledger_topic
 from floodmark.client.errors import ConfigError
@@ -47,9 +47,9 @@ class Retry:
     max_backoff: float = 30.0
 
     def __post_init__(self) -> None:
-        _check_count("attempts", self.attempts)
-        _check_seconds("backoff", self.backoff, zero=True)
-        _check_seconds("max_backoff", self.max_backoff, zero=True)
+        check_count("attempts", self.attempts)
+        check_seconds("backoff", self.backoff, least=0)
+        check_seconds("max_backoff", self.max_backoff, least=0)
 
 
 def wait_after(failures: int, retry: Retry) -> float:
@@ -87,14 +87,15 @@ class Options:
 
     def __post_init__(self) -> None:
         for name in ("concurrency", "max_parked", "max_buffered", "max_buffered_bytes"):
-            _check_count(name, getattr(self, name))
+            check_count(name, getattr(self, name))
         for name in ("commit_interval", "drain_timeout", "connect_timeout"):
-            _check_seconds(name, getattr(self, name))
+            check_seconds(name, getattr(self, name))
         if self.stuck_after is not None:
-            _check_seconds("stuck_after", self.stuck_after)
+            check_seconds("stuck_after", self.stuck_after)
         if self.breaker is not None:
-            _check_count("breaker", self.breaker)
-        _check_choice("order", self.order, ("key", "partition", "none"))
+            check_count("breaker", self.breaker)
+        check_choice("order", self.order, ("key", "partition", "none"))
+        check_choice("park", self.park, (True, False))
         if not isinstance(self.retry, Retry):
             raise ConfigError("retry is a Retry, such as Retry(attempts=5, backoff=0.2).")
         self._check_topics()
@@ -123,14 +124,14 @@ class Options:
                 except re.error as error:
                     raise ConfigError(f"The pattern {topic!r} is not valid: {error}.") from None
             else:
-                _check_topic(topic)
+                check_topic(topic)
         self.topics = list(dict.fromkeys(self.topics))
         if self.park and (self.dead_letters is None or self.order != "key"):
             raise ConfigError("park needs dead_letters and order='key'.")
         if self.dead_letters is not None:
-            _check_topic(self.dead_letters)
+            check_topic(self.dead_letters)
             for own in (self.dead_letters, ledger_topic(self.dead_letters))[: 1 + bool(self.park)]:
-                _check_topic(own)
+                check_topic(own)
                 if self.reads(own):
                     raise ConfigError(f"The worker would read {own}, which it writes failures to.")
 
@@ -152,7 +153,8 @@ class Options:
         try:
             inspect.signature(self.handler, follow_wrapped=False).bind(*arguments)
         except TypeError:
-            raise ConfigError(f"The handler must take ({', '.join(arguments)}).") from None
+            why = "With an SqlInbox" if passes_connection else "Without an SqlInbox"
+            raise ConfigError(f"{why}, the handler must take ({', '.join(arguments)}).") from None
         except ValueError:  # A built-in function may have no signature.
             pass
 
@@ -198,7 +200,7 @@ class Options:
         self.needs_commit &= self.reset is None
 
         if self.assignor is not None:
-            _check_choice("assignor", self.assignor, ("cooperative-sticky", "range", "roundrobin"))
+            check_choice("assignor", self.assignor, ("cooperative-sticky", "range", "roundrobin"))
         if str(settings.get("group.protocol")).strip().lower() == "consumer":
             if self.assignor is not None:
                 raise ConfigError("With group.protocol=consumer, set group.remote.assignor.")
@@ -223,26 +225,3 @@ def _is_kind(test: Callable[[object], bool], function: object) -> bool:
     while isinstance(function, functools.partial):
         function = function.func
     return callable(function) and (test(function) or test(type(function).__call__))
-
-
-def _check_count(name: str, value: object) -> None:
-    if type(value) is not int or value < 1:
-        raise ConfigError(f"{name} is a whole number of at least 1, and not {value!r}.")
-
-
-def _check_seconds(name: str, value: Any, zero: bool = False) -> None:
-    if type(value) not in (int, float) or not 0 <= value < math.inf or not (value or zero):
-        least = "0 or more" if zero else "more than 0"
-        raise ConfigError(f"{name} is a number of seconds, {least}, and not {value!r}.")
-
-
-def _check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
-    if value not in choices:
-        raise ConfigError(f"{name} is one of {', '.join(map(repr, choices))}, and not {value!r}.")
-
-
-def _check_topic(name: object) -> None:
-    if not isinstance(name, str) or not re.fullmatch(r"(?!\.\.?$)[A-Za-z0-9._-]{1,249}", name):
-        raise ConfigError(
-            f"{name!r} is not a topic's name: up to 249 ASCII letters, digits, '.', '_' and '-'."
-        )

@@ -21,10 +21,11 @@ from confluent_kafka import (
 )
 
 from floodmark.client.errors import ConfigError, WorkerFailed
+from floodmark.client.librdkafka_log import librdkafka_log
 from floodmark.client.record_headers import UNREADABLE, read_headers
 from floodmark.client.worker.dispatch import Dispatcher
 from floodmark.client.worker.errands import Errands
-from floodmark.client.worker.health import Problems, describe, librdkafka_log, log
+from floodmark.client.worker.health import Problems, describe, log
 from floodmark.client.worker.options import Hook, Options
 from floodmark.client.worker.runners import Coroutines, Threads
 from floodmark.client.worker.schedule import Arrival, Assignment, Partition

@@ -17,9 +17,9 @@ from floodmark.client.errors import (
     ProducerFailed,
     TransactionAborted,
 )
-from floodmark.client.producer_outcomes import words
-from floodmark.client.producer_queue import SendQueue
-from floodmark.client.receipt import log
+from floodmark.client.producer.outcomes import words
+from floodmark.client.producer.queue import SendQueue
+from floodmark.client.producer.receipt import log
 
 _GRACE_S = 2
 _RETRY_PAUSE_S = 0.05

@@ -11,7 +11,6 @@ To stop after a failure, three ways in which librdkafka lets a later message pas
 - It times messages out one by one. So it gets no time-out, and ours purges everything at once.
 """
 
-import logging
 import re
 import threading
 import time
@@ -31,20 +30,17 @@ from floodmark.client.errors import (
     OutcomeUnknown,
     ProducerFailed,
 )
+from floodmark.client.librdkafka_log import CHECK_THE_ADDRESS, connection_failure, librdkafka_log
 from floodmark.client.outgoing import Outgoing
-from floodmark.client.partitioning import Partitioner
-from floodmark.client.producer_outcomes import NeverReached, judge, not_written, words
-from floodmark.client.producer_topics import Topics
-from floodmark.client.receipt import Delivery, Receipt, UnseenFailures, log
+from floodmark.client.producer.outcomes import NeverReached, judge, not_written, words
+from floodmark.client.producer.partitioning import Partitioner
+from floodmark.client.producer.receipt import Delivery, Receipt, UnseenFailures, log
+from floodmark.client.producer.topics import Topics
 
 _TICK_S = 0.1
 _DEFAULT_TIMEOUT_MS = 120_000
 # A broker forgets an idle producer after producer.id.expiration.ms, which is a day by default.
 _REMEMBERED_S = 60
-
-_librdkafka_log = logging.getLogger("floodmark.client.librdkafka")
-# Its notice about a setting of ours is nothing that the user can act on.
-_librdkafka_log.addFilter(lambda record: "gapless.guarantee is experi" not in record.getMessage())
 
 
 @dataclass(slots=True)
@@ -106,7 +102,7 @@ class SendQueue:
         if stop_after_failure:
             own |= {"enable.gapless.guarantee": True, "message.timeout.ms": 0}
         try:
-            handle = confluent_kafka.Producer({"logger": _librdkafka_log, **settings, **own})
+            handle = confluent_kafka.Producer({"logger": librdkafka_log, **settings, **own})
         except KafkaException as error:
             raise ConfigError(words(error.args[0])) from None
         self.handle: confluent_kafka.Producer | None = handle
@@ -203,7 +199,8 @@ class SendQueue:
             if refusal := self.topics.refusal(topic, entry.sent_at, self._connect_timeout_s):
                 raise not_written(topic, refusal)
             if waited_s > self._connect_timeout_s + 2 * _TICK_S:
-                raise NeverReached(str(not_written(topic, self.cluster_trouble())))
+                cause = f"{self.cluster_trouble()} {CHECK_THE_ADDRESS}"
+                raise NeverReached(str(not_written(topic, cause)))
             return False
         if message.partition is None and self._partitioner is not None:
             message.partition = self._choose(self._partitioner, message, partitions)
@@ -317,8 +314,7 @@ class SendQueue:
 
     def _note_error(self, error: KafkaError) -> None:
         if error.code() != KafkaError._ALL_BROKERS_DOWN:
-            # Without librdkafka's name for the connection, and its timings.
-            self._connection_error = ": " + re.sub(r"^\S+: | \(after \d+ms.*", "", error.str())
+            self._connection_error = f": {connection_failure(error.str())}"
         if self._users_error_callback is not None:
             self._users_error_callback(error)
 

@@ -11,17 +11,19 @@ import sys
 import weakref
 from typing import Self
 
+from floodmark.client.arguments import check_choice, check_seconds
 from floodmark.client.config import Bootstrap, Config, producer_config
 from floodmark.client.errors import ClientError, ConfigError, DeliveryFailed
 from floodmark.client.outgoing import Data, HeadersLike, Outgoing, outgoing
-from floodmark.client.partitioning import Partitioner, by_key, partitioner_for
-from floodmark.client.producer_queue import SendQueue
-from floodmark.client.producer_transactions import Transaction, Transactions
-from floodmark.client.receipt import Receipt, StillPending, log, loop_signal
+from floodmark.client.producer.partitioning import Partitioner, by_key, partitioner_for
+from floodmark.client.producer.queue import SendQueue
+from floodmark.client.producer.receipt import Receipt, StillPending, log, loop_signal
+from floodmark.client.producer.transactions import Transaction, Transactions
 
 _EXIT_TIMEOUT_S = 30
 _PURGE_TIMEOUT_S = 5
 _REPORT_WAIT_S = 10
+_TIMEOUT_LIMIT_S = 2**31 // 1000  # librdkafka counts milliseconds in 32 bits.
 
 # A queue outlives a Producer that was dropped unclosed, for as long as its thread has work.
 _queues: "weakref.WeakSet[SendQueue]" = weakref.WeakSet()
@@ -46,6 +48,7 @@ class Producer:
         config: Config | None = None,
     ) -> None:
         settings = producer_config(bootstrap, config)
+        check_choice("stop_after_failure", stop_after_failure, (True, False))
         choose: Partitioner | None = partitioner_for(partitioner)
         if choose is by_key and not stop_after_failure:
             choose = None  # librdkafka's own is the same, and faster.
@@ -57,7 +60,7 @@ class Producer:
         transactional = "transactional.id" in settings
         if transactional and stop_after_failure:
             raise ConfigError("A failure aborts its transaction, so drop stop_after_failure.")
-        _check_seconds("connect_timeout", connect_timeout)
+        check_seconds("connect_timeout", connect_timeout, below=_TIMEOUT_LIMIT_S)
         self._queue = queue = SendQueue(settings, choose, stop_after_failure, connect_timeout)
         self._transactions = Transactions(queue, connect_timeout) if transactional else None
         self._pid = os.getpid()
@@ -128,7 +131,7 @@ class Producer:
     def transaction(self, *, timeout: float = 60) -> Transaction:
         """For `with` or `async with`. `timeout` bounds each step of beginning and ending it."""
         self._check_process()
-        _check_seconds("timeout", timeout)
+        check_seconds("timeout", timeout, below=_TIMEOUT_LIMIT_S)
         if self._transactions is None:
             raise ConfigError("Transactions need config={'transactional.id': ...}.")
         if self._closed:
@@ -203,11 +206,6 @@ class Producer:
     def _check_not_in_callback(self) -> None:
         if self._queue.on_own_thread():
             raise ClientError("A receipt's callback cannot wait for its own producer.")
-
-
-def _check_seconds(name: str, value: float) -> None:
-    if not isinstance(value, int | float) or not 0 < value < 2**31 / 1000:
-        raise ConfigError(f"{name} is a positive number of seconds, and {value!r} is not.")
 
 
 def _on_event_loop() -> bool:

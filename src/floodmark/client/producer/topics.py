@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from confluent_kafka import KafkaError, KafkaException, Producer
 
-from floodmark.client.producer_outcomes import words
+from floodmark.client.producer.outcomes import words
 
 _ASK_TIMEOUT_S = 5
 _ASK_AGAIN_S = 0.05
