@@ -172,7 +172,7 @@ def test_an_acl_that_would_do_nothing_is_not_sent(run, options, hint):
 def test_a_user_without_rights_is_told_so(run):
     options = "--user bob --operation all --cluster"
     for line in "list", f"add {options}", f"remove {options}":
-        assert "Check this user's ACLs" in run(line, 1, "bob")
+        assert "`floodmark acls add`" in run(line, 1, "bob")
 
 
 def test_with_acls_off_the_command_says_how_to_turn_them_on(bootstrap):

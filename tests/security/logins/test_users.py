@@ -126,7 +126,7 @@ def test_a_first_attempt_without_users_or_settings_is_told_what_lacks(
     broker.start()
     assert f"users add NAME`, and this broker's --data-dir {broker.data_dir}" in broker.output()
     assert "there are no users" not in secured.output()
-    assert "needs TLS or a login" in floodmark("users", "list", "-b", broker.bootstrap, code=1)
+    assert "uses SASL_PLAINTEXT" in floodmark("users", "list", "-b", broker.bootstrap, code=1)
 
 
 def test_a_copy_of_the_metadata_has_the_users_and_the_acls(floodmark, tmp_path):

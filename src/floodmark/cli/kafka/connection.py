@@ -128,9 +128,7 @@ class Connection:
 
         names = self.admin.list_topics(timeout=REQUEST_TIMEOUT_S).topics
         close = difflib.get_close_matches(name, names, n=1, cutoff=0.8)
-        remedy = (
-            f"Did you mean '{close[0]}'?" if close else "See `floodmark topics list`, or create it."
-        )
+        remedy = f"Did you mean '{close[0]}'?" if close else "Use `floodmark topics create` first."
         return Failure(f"There is no topic '{name}' at {self.bootstrap}. {remedy}")
 
     def partitions(self, topic: str) -> list[Partition]:

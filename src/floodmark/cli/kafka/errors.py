@@ -4,7 +4,7 @@ import re
 
 from confluent_kafka import KafkaError
 
-_SEE_ACLS = "An administrator can grant it with `floodmark acls add`."
+_SEE_ACLS = "An administrator can grant the right with `floodmark acls add`."
 _REMEDIES = {
     KafkaError.TOPIC_ALREADY_EXISTS: "Change it with `floodmark topics alter`.",
     KafkaError.UNKNOWN_TOPIC_OR_PART: "See `floodmark topics list`.",
