@@ -9,8 +9,8 @@ import sqlalchemy
 
 from floodmark.client import Outbox
 from floodmark.client.database import parse_url
-from floodmark.client.relay import Relay
-from floodmark.client.relay_store import RelayStore
+from floodmark.client.outbox.relay import Relay
+from floodmark.client.outbox.relay_store import RelayStore
 from harness.clients import create_topic, read_all
 from harness.databases import MariaDbProcess, PostgresProcess
 from harness.floodmark_process import FloodmarkProcess

@@ -44,8 +44,8 @@ EXCEPTION_STACK = "kafka_dlt-exception-stacktrace"
 PARKED = "floodmark-parked"
 REPLAYS = "floodmark-replays"
 
-MESSAGE_MAX_BYTES = 1024
-STACK_MAX_BYTES = 8192
+MESSAGE_BYTES_MAX = 1024
+STACK_BYTES_MAX = 8192
 
 _SPRING = "kafka_dlt-"
 _CONNECT = "__connect.errors."
@@ -155,10 +155,10 @@ def letter_headers(
     except Exception:
         message = "(its __str__ raised)"
     letter.append((EXCEPTION_CLASS, _capped(f"{kind.__module__}.{kind.__qualname__}", 256)))
-    letter.append((EXCEPTION_MESSAGE, _capped(message, MESSAGE_MAX_BYTES)))
+    letter.append((EXCEPTION_MESSAGE, _capped(message, MESSAGE_BYTES_MAX)))
     if stack:
         text = "".join(traceback.format_exception(error))
-        letter.append((EXCEPTION_STACK, _capped(text, STACK_MAX_BYTES)))
+        letter.append((EXCEPTION_STACK, _capped(text, STACK_BYTES_MAX)))
     return letter
 
 

@@ -101,8 +101,8 @@ def relay(
         with Interruption() as interruption:
             require_extra("sqlalchemy.ext.asyncio", "sql")
             from floodmark.client.database import parse_url
-            from floodmark.client.relay import Relay
-            from floodmark.client.relay_store import RelayStore
+            from floodmark.client.outbox.relay import Relay
+            from floodmark.client.outbox.relay_store import RelayStore
 
             store = RelayStore(parse_url(database_url), table, schema)
             running = Relay(store, connection.bootstrap, config, lease, poll, until_empty)

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 _IDLE_LIMIT_S = 300
-_MAX_CONNECTIONS = 24
+_CONNECTIONS_MAX = 24
 
 
 class SqlInbox:
@@ -49,7 +49,7 @@ class SqlInbox:
                 "max_connections and idle_limit go with a URL. An engine has its own."
             )
         self._backend = SqlBackend(
-            source, key, keep, max_connections or _MAX_CONNECTIONS, idle_limit or _IDLE_LIMIT_S
+            source, key, keep, max_connections or _CONNECTIONS_MAX, idle_limit or _IDLE_LIMIT_S
         )
 
     def reset(self, group: str, topic: str) -> None:

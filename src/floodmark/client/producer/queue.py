@@ -87,8 +87,8 @@ class SendQueue:
         self._ending = False
         self._bootstrap = settings["bootstrap.servers"]
         self._users_error_callback = settings.get("error_cb")
-        self._max_messages = _number(settings, "queue.buffering.max.messages") or 2**31
-        self._max_bytes = _number(settings, "queue.buffering.max.kbytes") * 1024
+        self._messages_max = _number(settings, "queue.buffering.max.messages") or 2**31
+        self._bytes_max = _number(settings, "queue.buffering.max.kbytes") * 1024
         if "transactional.id" not in settings:  # There, it follows transaction.timeout.ms.
             settings = {"message.timeout.ms": _DEFAULT_TIMEOUT_MS, **settings}
         self._timeout_s = _number(settings, "message.timeout.ms") / 1000 or float("inf")
@@ -121,8 +121,8 @@ class SendQueue:
     def has_room(self, size: int) -> bool:
         if not self._pending:
             return True
-        fits = self._pending_bytes + size <= self._max_bytes
-        return fits and len(self._pending) < self._max_messages
+        fits = self._pending_bytes + size <= self._bytes_max
+        return fits and len(self._pending) < self._messages_max
 
     def check_usable(self) -> None:
         if self._stop_after_failure and self.first_failure is not None:

@@ -41,8 +41,8 @@ class Errands:
     def close(self) -> None:
         self._closed.set()
 
-    def prepare(self, assignments: list[Assignment], delay: float = 0) -> threading.Thread:
-        return self._spawn(lambda: self._prepare(assignments, delay))
+    def prepare(self, assignments: list[Assignment], delay_s: float = 0) -> threading.Thread:
+        return self._spawn(lambda: self._prepare(assignments, delay_s))
 
     def advance(self, points: dict[Assignment, int], wait: float = 0) -> None:
         """Tells the inbox. Without `wait`, does nothing while the last telling is under way."""
@@ -78,10 +78,10 @@ class Errands:
             self._cluster.find_ends([each.name for each in owned if not each.flowing])
             self._closed.wait(_CHECK_INTERVAL_S)
 
-    def _prepare(self, assignments: list[Assignment], delay: float) -> None:
+    def _prepare(self, assignments: list[Assignment], delay_s: float) -> None:
         subject = f"start {id(assignments)}"
         failures = 0
-        while not self._closed.wait(delay):
+        while not self._closed.wait(delay_s):
             if not (wanted := [each for each in assignments if not each.halted]):
                 break
             try:
@@ -96,7 +96,7 @@ class Errands:
             except (KafkaException, InboxUnavailable, Fenced) as error:
                 self._cluster.disconnect()
                 failures += 1
-                delay = wait_after(failures, OUTAGE_RETRY)
+                delay_s = wait_after(failures, OUTAGE_RETRY)
                 if failures > 2:  # A new topic or coordinator takes a moment.
                     self._problems.report(subject, f"Cannot start {wanted[0]}: {describe(error)}")
         self._problems.clear(subject)

@@ -206,7 +206,7 @@ class Poller:
             with self._dispatcher.lock:
                 successor = self._schedule.open(*fenced.name)
             self._runners.interrupt()
-            self._errands.prepare([successor], delay=random.uniform(0.5, 1.5))
+            self._errands.prepare([successor], delay_s=random.uniform(0.5, 1.5))
 
     def _regulate(self) -> None:
         """Pauses the partitions that have too much in the buffer, and resumes the others."""

@@ -80,9 +80,9 @@ class Task:
 
 
 class Schedule:
-    def __init__(self, max_messages: int, max_bytes: int) -> None:
-        self.max_messages = max_messages
-        self.max_bytes = max_bytes
+    def __init__(self, messages_max: int, bytes_max: int) -> None:
+        self.messages_max = messages_max
+        self.bytes_max = bytes_max
         self.assignments: dict[Partition, Assignment] = {}
         self.ready: deque[Task] = deque()
         #: When each began.
@@ -93,7 +93,7 @@ class Schedule:
         self._ties = itertools.count()
         # Lanes outlive an assignment, so that its last handlers hold up their keys in the next.
         self._lanes: dict[Partition, Lanes] = {}
-        self._typical_size = max_bytes
+        self._typical_size = bytes_max
 
     def open(self, topic: str, partition: int) -> Assignment:
         if former := self.assignments.get((topic, partition)):
@@ -212,8 +212,8 @@ class Schedule:
     def batch_size(self) -> int:
         """How many records to read next. At least one, since reading is also what polls."""
         count, size = self.buffered()
-        by_count = min(self.max_messages - count, self.max_messages // 16)
-        by_size = min(self.max_bytes - size, self.max_bytes // 16) // self._typical_size
+        by_count = min(self.messages_max - count, self.messages_max // 16)
+        by_size = min(self.bytes_max - size, self.bytes_max // 16) // self._typical_size
         return max(1, min(BATCH_MAX, by_count, by_size))
 
     def crowded(self, level: float = 1.0) -> set[Assignment]:
@@ -225,8 +225,8 @@ class Schedule:
         held = self.assignments.values()
         crowded = set()
         for bound, amounts in (
-            (self.max_messages, [len(each.unfinished) for each in held]),
-            (self.max_bytes, [each.bytes for each in held]),
+            (self.messages_max, [len(each.unfinished) for each in held]),
+            (self.bytes_max, [each.bytes for each in held]),
         ):
             pool = bound * level / 2
             if sum(amounts) >= pool:

@@ -21,7 +21,7 @@ class Outbox:
 
     def __init__(self, table: str = DEFAULT_TABLE, *, schema: str | None = None) -> None:
         require_extra("sqlalchemy", "sql")
-        from floodmark.client.outbox_tables import define_tables
+        from floodmark.client.outbox.tables import define_tables
 
         self._messages, _ = define_tables(table, schema)
         self._insert = self._messages.insert().inline()
@@ -57,12 +57,12 @@ class Outbox:
         """Adds a message to the connection's transaction, and returns the message's id."""
         from sqlalchemy.exc import DBAPIError
 
-        from floodmark.client.outbox_tables import ID_MAX_CHARACTERS, encode_headers, is_missing
+        from floodmark.client.outbox.tables import ID_CHARACTERS_MAX, encode_headers, is_missing
 
         id = str(uuid.uuid4()) if id is None else id
         message = outgoing(topic, value, key, headers, partition, timestamp, id)
-        if len(message.id) > ID_MAX_CHARACTERS or "\0" in message.id:
-            raise ConfigError(f"An id has up to {ID_MAX_CHARACTERS} characters, and no NUL.")
+        if len(message.id) > ID_CHARACTERS_MAX or "\0" in message.id:
+            raise ConfigError(f"An id has up to {ID_CHARACTERS_MAX} characters, and no NUL.")
         row = {
             "message_id": message.id,
             "topic": topic,

@@ -22,10 +22,10 @@ import sqlalchemy as sa
 from floodmark.client.config import Config, producer_config
 from floodmark.client.database import display_name, explain, is_lasting
 from floodmark.client.errors import ClientError, ConfigError, TransactionAborted
-from floodmark.client.outbox_tables import decode_headers
+from floodmark.client.outbox.relay_store import RelayStore, Row, log
+from floodmark.client.outbox.tables import decode_headers
 from floodmark.client.outgoing import Outgoing, outgoing
 from floodmark.client.producer import Producer
-from floodmark.client.relay_store import RelayStore, Row, log
 
 T = TypeVar("T")
 

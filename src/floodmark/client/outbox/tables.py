@@ -15,7 +15,7 @@ from sqlalchemy.dialects import mysql
 from floodmark.client.errors import ConfigError
 
 FORMAT = 1
-ID_MAX_CHARACTERS = 255
+ID_CHARACTERS_MAX = 255
 KEY_PREFIX_BYTES = 64
 
 _MYSQL = ("mysql", "mariadb")
@@ -40,7 +40,7 @@ def define_tables(name: str, schema: str | None) -> tuple[sa.Table, sa.Table]:
         name,
         metadata,
         sa.Column("id", sa.BigInteger().with_variant(sa.Integer(), "sqlite"), primary_key=True),
-        sa.Column("message_id", sa.String(ID_MAX_CHARACTERS), nullable=False),
+        sa.Column("message_id", sa.String(ID_CHARACTERS_MAX), nullable=False),
         sa.Column("topic", sa.String(249), nullable=False),
         sa.Column("message_partition", sa.Integer()),
         sa.Column("message_key", _BYTES),

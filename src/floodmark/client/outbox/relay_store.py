@@ -14,7 +14,7 @@ import sqlalchemy as sa
 
 from floodmark.client.database import WAIT_S, create_tables, make_engine
 from floodmark.client.errors import ConfigError
-from floodmark.client.outbox_tables import FORMAT, KEY_PREFIX_BYTES, define_tables
+from floodmark.client.outbox.tables import FORMAT, KEY_PREFIX_BYTES, define_tables
 
 Row = sa.Row[Any]
 
@@ -23,7 +23,7 @@ log = logging.getLogger("floodmark.client.relay")
 # From 1,000 values on, MariaDB turns an IN list into a join.
 BATCH_ROWS = 900
 BATCH_BYTES = 8 * 1024 * 1024
-_ERROR_MAX_CHARACTERS = 1000
+_ERROR_CHARACTERS_MAX = 1000
 _RETRY_MAX_MS = 300_000
 _NOW_MS = {
     "postgresql": "CAST(EXTRACT(EPOCH FROM statement_timestamp()) * 1000 AS BIGINT)",
@@ -159,7 +159,7 @@ class RelayStore:
     def _update(self, row: Any, error: str, **values: object) -> None:
         rows = self._messages.c
         same = self._messages.update().where(rows.id == row.id, rows.message_id == row.message_id)
-        text = error.replace("\0", "").encode(errors="replace").decode()[:_ERROR_MAX_CHARACTERS]
+        text = error.replace("\0", "").encode(errors="replace").decode()[:_ERROR_CHARACTERS_MAX]
         self._connect().execute(same.values(error=text, **values))
 
     def _outside(self, topics: Collection[str]) -> list[sa.ColumnElement[bool]]:
