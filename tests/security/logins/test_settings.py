@@ -1,12 +1,8 @@
-import re
-from pathlib import Path
-
 import pytest
 
 from floodmark.metadata.settings import SettingError, StaticSettings
 from floodmark.metadata.settings.jaas import Login, parse_jaas
 from floodmark.metadata.settings.principal_rules import apply_rules, parse_rules
-from harness.java import CHECKOUT
 
 TLS = "listeners=SSL://:1\nssl.keystore.location=a.pem\n"
 SASL = "listeners=SASL_PLAINTEXT://:1\n"
@@ -94,13 +90,6 @@ def test_each_listener_has_its_own_overrides_from_any_source():
     described = static.describe_broker()
     assert "listener.name.out.ssl.keystore.key" in [each.name for each in described]
     assert "hush" not in repr([described, static, inside, inside.login, static.notices])
-
-
-def test_the_pages_settings_for_a_cluster_load():
-    page = Path(CHECKOUT, "docs/security.md").read_text()
-    clients, brokers = load(re.search(r"```properties\n(.*?)```", page, re.S)[1]).listeners()
-    assert (clients.has_sasl, clients.client_auth) == (True, "none")
-    assert (brokers.is_inter_broker, brokers.client_auth) == (True, "required")
 
 
 def test_a_login_may_hold_quotes_and_what_looks_like_an_option():

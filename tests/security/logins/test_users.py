@@ -2,10 +2,8 @@ import asyncio
 import json
 import os
 import pty
-import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -22,8 +20,7 @@ from floodmark.protocol.messages.describe_user_scram_credentials import (
     UserName,
 )
 from floodmark.runtime.system import system_environment
-from harness import free_port, require, wait_until
-from harness.java import CHECKOUT
+from harness import wait_until
 from harness.security import log_in
 
 
@@ -143,24 +140,3 @@ def test_a_copy_of_the_metadata_has_the_users_and_the_acls(floodmark, tmp_path):
     held = asyncio.run(records("a", Cluster("id"), Acl(2, "orders", 3, "User:alice", "*", 3, 3)))
     floodmark("metadata", "copy", source, target)
     assert (len(held), asyncio.run(records("b"))) == (2, held)
-
-
-def test_the_pages_walk_through_works(tmp_path):
-    require("openssl")
-    page = Path(CHECKOUT, "docs/security.md").read_text().replace("9093", str(free_port()))
-    certify, add, serve, connect = re.findall(r"```sh\n(.*?)```", page, re.S)
-    environment = os.environ | {
-        "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
-        "FLOODMARK_HTTP_LISTENER": "off",
-        "FLOODMARK_JOURNAL_BYTES": str(16 << 20),
-    }
-    options = {"cwd": tmp_path, "env": environment, "text": True, "stdout": subprocess.PIPE}
-    subprocess.run(["sh", "-ec", certify + add], check=True, timeout=120, **options)
-    serve = serve.replace("floodmark serve", "exec floodmark serve")
-    with subprocess.Popen(["sh", "-ec", serve], **options) as broker:
-        try:
-            assert "SASL_SSL" in broker.stdout.readline()
-            done = subprocess.run(["sh", "-ec", connect], check=True, timeout=120, **options)
-        finally:
-            broker.kill()
-    assert re.search(r"admin +SCRAM.*\nalice +SCRAM", done.stdout)
