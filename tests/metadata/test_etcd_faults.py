@@ -13,12 +13,6 @@ from harness.etcd_process import EtcdCluster, EtcdProcess
 from tests.metadata.stores import asynchronous, contents, opened, put, read_until
 
 
-@pytest.fixture(scope="module")
-def etcd(tmp_path_factory):
-    with EtcdProcess(tmp_path_factory.mktemp("etcd")) as process:
-        yield process
-
-
 @pytest.fixture
 def prefix():
     return f"/{uuid.uuid4().hex}"

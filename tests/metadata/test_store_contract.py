@@ -20,22 +20,8 @@ from floodmark.metadata.stores.interface import (
     StoreUnavailable,
 )
 from floodmark.metadata.view import ClusterView
-from harness.etcd_process import EtcdProcess
-from harness.zookeeper_process import ZooKeeperProcess
 from simulation.store import FakeStoreServer
 from tests.metadata.stores import asynchronous, contents, opened, put, read_until
-
-
-@pytest.fixture(scope="module")
-def etcd(tmp_path_factory):
-    with EtcdProcess(tmp_path_factory.mktemp("etcd")) as process:
-        yield process
-
-
-@pytest.fixture(scope="module")
-def zookeeper(tmp_path_factory):
-    with ZooKeeperProcess(tmp_path_factory.mktemp("zookeeper")) as process:
-        yield process
 
 
 @pytest.fixture(params=["sqlite", "etcd", "zookeeper", "fake"])

@@ -9,14 +9,7 @@ from floodmark.metadata.stores.interface import Change, StoreUnavailable, Unknow
 from floodmark.metadata.stores.location import locate
 from floodmark.testing.ports import HOST, free_port
 from harness import FloodmarkProcess, clients
-from harness.zookeeper_process import ZooKeeperProcess
 from tests.metadata.stores import asynchronous, contents, opened, put
-
-
-@pytest.fixture(scope="module")
-def zookeeper(tmp_path_factory):
-    with ZooKeeperProcess(tmp_path_factory.mktemp("zookeeper")) as process:
-        yield process
 
 
 def located(url, settings=None):

@@ -15,12 +15,6 @@ from harness.zookeeper_process import ZooKeeperProcess
 from tests.metadata.stores import asynchronous, contents, opened, put, read_until
 
 
-@pytest.fixture(scope="module")
-def zookeeper(tmp_path_factory):
-    with ZooKeeperProcess(tmp_path_factory.mktemp("zookeeper")) as process:
-        yield process
-
-
 @pytest.fixture
 def path():
     return f"/{uuid.uuid4().hex}"

@@ -19,7 +19,7 @@ from tests.security.acls.cases import CASES
 from tests.testing.test_requests import SAMPLES, filled, leaves
 from tools import generate_messages
 
-BY_NAME = {api_name(api.request): api for api in APIS.values()}
+BY_NAME = {api.name: api for api in APIS.values()}
 ERROR = ErrorCode.POLICY_VIOLATION
 #: Their results name nothing: a client matches them to its request by their order.
 MATCHED_BY_ORDER = {"CreateAcls", "DeleteAcls"}

@@ -106,6 +106,11 @@ class Api:
         object.__setattr__(self, "_guarded", guarded(self.handle, self.rules))
 
     @property
+    def name(self) -> str:
+        """Kafka's. Some requests are served as a subclass with a name of its own."""
+        return self.request.RESPONSE.__name__.removesuffix("Response")
+
+    @property
     def rules(self) -> tuple[Rule, ...]:
         return self.needs if isinstance(self.needs, tuple) else (self.needs,)
 

@@ -14,7 +14,6 @@ from floodmark.protocol.messages.sasl_handshake import SaslHandshakeRequest
 from floodmark.server.access import ANYONE
 from floodmark.server.api import Api
 from floodmark.server.registry import APIS
-from floodmark.testing.refusals import api_name
 from harness import wait_until
 from tests.security.acls import planted
 from tests.security.acls.cases import CASES
@@ -22,7 +21,7 @@ from tests.security.acls.conftest import dial, guarded_broker
 from tests.security.acls.scene import Absent, Scene, granted
 from tests.security.acls.test_fetching import revoke_during_a_wait
 
-BY_NAME = {api_name(api.request): api for api in APIS.values()}
+BY_NAME = {api.name: api for api in APIS.values()}
 OPEN_TO_ALL = {
     "ApiVersions": ApiVersionsRequest("walk", "1"),
     "DescribeCluster": DescribeClusterRequest(True),

@@ -289,9 +289,9 @@ class BrokerSettings(_WithTopicDefaults):
 
 BROKER_SETTINGS = declared_in(BrokerSettings)
 
+#: Every name that a broker setting goes by.
 BROKER_NAMES = {
     name: setting
     for setting in BROKER_SETTINGS.values()
     for name in (setting.name, *setting.aliases)
 }
-"""Every name that a broker setting goes by."""

@@ -45,15 +45,15 @@ class Setting:
     unit: str = ""
     minimum: int | None = None
     choices: tuple[str, ...] = ()
+    #: Choices that Kafka has and Floodmark does not.
     planned: tuple[str, ...] = ()
-    """Choices that Kafka has and Floodmark does not."""
+    #: Raises ValueError, with the remedy, for text that cannot be used.
     check: Callable[[str], object] | None = None
-    """Raises ValueError, with the remedy, for text that cannot be used."""
     dynamic: bool = False
+    #: For a topic setting, the broker setting that supplies its default.
     synonym: str = ""
-    """For a topic setting, the broker setting that supplies its default."""
+    #: Other broker-level names, strongest first, each with the factor from its unit to ours.
     aliases: Mapping[str, int] = dataclasses.field(default_factory=dict)
-    """Other broker-level names, strongest first, each with the factor from its unit to ours."""
 
     @property
     def attribute(self) -> str:

@@ -34,8 +34,8 @@ class Description:
     type: ConfigType
     read_only: bool
     doc: str
+    #: Every place that gives the setting a value, strongest first.
     synonyms: tuple[Synonym, ...]
-    """Every place that gives the setting a value, strongest first."""
 
     @property
     def is_sensitive(self) -> bool:
