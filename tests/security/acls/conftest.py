@@ -45,7 +45,8 @@ def admin(guarded):
 
 
 @pytest.fixture(scope="session")
-def alice(guarded):
+def alice(guarded, admin):
+    """She carries on the admin's transactions, which only a newer connection may."""
     with dial(guarded, "alice") as driver:
         yield driver
 
