@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from functools import partial
 
 import pytest
 from confluent_kafka import KafkaException, Producer
@@ -157,12 +158,13 @@ def test_a_forced_rebalance_revokes_and_assigns_again(single, topic):
 
 
 def test_slips_are_explained(single, topic):
+    long = {"retention.ms": "long"}
     for kind, message, call, *arguments in [
         (ValueError, "brokers must be from 1 to 12", Cluster, 0),
         (TypeError, "brokers must be a whole number", Cluster, "3"),
-        (TypeError, "must map names to values", Cluster, 1, "durability=relaxed"),
-        (ValueError, "durability", Cluster, 1, {"durabilty": "relaxed"}),
-        (ValueError, "the cluster chooses it", Cluster, 1, {"Listeners": "PLAINTEXT://:1"}),
+        (TypeError, "must map names to values", partial(Cluster, settings="durability=relaxed")),
+        (ValueError, "durability", partial(Cluster, settings={"durabilty": "relaxed"})),
+        (ValueError, "the cluster chooses it", partial(Cluster, settings={"Listeners": "A://:1"})),
         (RuntimeError, "has not started", Cluster().kill, 1),
         (RuntimeError, "starts only once", single.start),
         (ValueError, "node must be from 1 to 1, not 0", single.kill, 0),
@@ -172,8 +174,8 @@ def test_slips_are_explained(single, topic):
         (RuntimeError, "follows nobody", single.stall_replication, 1),
         (ValueError, "exists", single.create_topic, topic),
         (ValueError, "Cannot create topic 'a b'", single.create_topic, "a b"),
-        (ValueError, "replicas must be from 1 to 1", single.create_topic, "t", 1, 3),
-        (ValueError, "retention.ms", single.create_topic, "t", 1, 1, {"retention.ms": "long"}),
+        (ValueError, "replicas must be from 1 to 1", partial(single.create_topic, replicas=3), "t"),
+        (ValueError, "retention.ms", partial(single.create_topic, settings=long), "t"),
         (ValueError, "no topic named 'absent'", single.leader_of, "absent"),
         (ValueError, "no topic named 'absent'", single.drop_next_ack, "absent"),
         (ValueError, "partition must be from 0 to 0", single.isr_of, topic, 1),
