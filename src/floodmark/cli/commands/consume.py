@@ -116,7 +116,7 @@ class _Reader:
         self._topic = topic
         self._group = group
         self._position = position
-        self._max_records = max_records
+        self._records_max = max_records
         self._output = output
         partitions = connection.partitions(topic)
         self._starts = {p: at for (_, p), at in position.offsets(connection, partitions).items()}
@@ -125,8 +125,8 @@ class _Reader:
             self._ends = {p: at for (_, p), at in connection.end_offsets(partitions).items()}
         self._unfinished: set[int] = set()
         self._assigned = False
+        #: For each partition, the offset after its last record in the output's buffer.
         self._buffered: dict[int, int] = {}
-        """For each partition, the offset after its last record in the output's buffer."""
         self._records = 0
         self._cut_off_at: float | None = None
         self._told_of_outage = False
@@ -140,10 +140,10 @@ class _Reader:
             self.consumer.subscribe(
                 [self._topic], on_assign=self._on_assign, on_revoke=self._on_revoke
             )
-        total = self._max_records
+        total = self._records_max
         if total is None and self._ends is not None and self._group is None:
             total = sum(self._ends.values()) - sum(self._starts.values())
-        finite = self._ends is not None or self._max_records is not None
+        finite = self._ends is not None or self._records_max is not None
         with progress(total, wanted=finite and self._output.is_file) as show:
             while not (self._is_done() or interruption.requested):
                 if not self._read_round():
@@ -169,7 +169,7 @@ class _Reader:
 
     def _is_done(self) -> bool:
         at_end = self._ends is not None and self._assigned and not self._unfinished
-        return at_end or self._records == self._max_records
+        return at_end or self._records == self._records_max
 
     def _read_round(self) -> bool:
         """Buffers what has arrived, if anything. `poll` keeps rebalances in order with records."""
@@ -191,6 +191,8 @@ class _Reader:
                 offset = message.offset() or 0
                 if self._ends and 0 < offset <= self._ends.get(partition, 0):
                     self._buffered[partition] = offset
+            elif error.code() == KafkaError.GROUP_AUTHORIZATION_FAILED and self._group is None:
+                pass  # The client looks for a coordinator even when it joins no group.
             elif error.code() != KafkaError._MAX_POLL_EXCEEDED:  # A slow reader; it joins again.
                 self._write_out()
                 raise Failure(f"Cannot read '{self._topic}': {explain(error)}")

@@ -45,8 +45,8 @@ def retried(call: Callable[[], T], also: Iterable[int] = ()) -> T:
 
 class Connection:
     def __init__(self, bootstrap: str, settings: Mapping[str, str], *, is_named: bool) -> None:
+        #: Whether -b was given.
         self.is_named = is_named
-        """Whether -b was given."""
         self.bootstrap = settings.get("bootstrap.servers", bootstrap)
         self.settings = settings
         self._errors: dict[int, KafkaError] = {}

@@ -28,8 +28,8 @@ _CAUSES = (KafkaError._AUTHENTICATION, KafkaError._SSL, KafkaError._RESOLVE, Kaf
 
 class _Port(NamedTuple):
     has_tls: bool
+    #: `kafka`, `http`, or empty if it would not say.
     speaks: str
-    """`kafka`, `http`, or empty if it would not say."""
     mechanisms: Sequence[str] = ()
 
     @property

@@ -15,8 +15,8 @@ from floodmark.cli.terminal import visible
 
 class Position(NamedTuple):
     kind: Literal["start", "end", "offset", "time"]
+    #: The offset, or milliseconds since 1970.
     number: int = 0
-    """The offset, or milliseconds since 1970."""
 
     def offsets(
         self, connection: Connection, partitions: Sequence[Partition]

@@ -30,12 +30,12 @@ class Letter(NamedTuple):
     record: Message
     partition: int
     offset: int
+    #: None if they cannot be read.
     headers: Headers | None
-    """None if they cannot be read."""
     origin: Origin | None
     cause: Cause
+    #: Why there is no origin.
     problem: str | None
-    """Why there is no origin."""
 
     @property
     def place(self) -> str:

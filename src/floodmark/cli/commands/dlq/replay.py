@@ -65,11 +65,11 @@ class Replay:
         self._dry_run = dry_run
         self._partition_counts: dict[str, int] = {}
         self._keys_in_flight: set[tuple[str, bytes]] = set()
+        #: For each partition, the offset after the last letter that was looked at.
         self._passed = dict(reader.starts)
-        """For each partition, the offset after the last letter that was looked at."""
         self._unsaved = 0
+        #: For each partition, the offset of its first letter that failed.
         self._failed: dict[int, int] = {}
-        """For each partition, the offset of its first letter that failed."""
         self.failure: str | None = None
         self.sent: Counter[str] = Counter()
         self.chosen = 0

@@ -21,12 +21,12 @@ from floodmark.cli.terminal import counted, note, print_outcome, progress
 
 _CHUNK_BYTES = 256 * 1024
 _AUTO_CREATE_TIMEOUT_S = 3
-_MAX_RECORD_BYTES = 1_000_000
+_RECORD_BYTES_MAX = 1_000_000
 _PRODUCER_SETTINGS = {
     "enable.idempotence": True,
     "acks": "all",
     "partitioner": "murmur2_random",  # A key goes to the partition that Java clients choose.
-    "message.max.bytes": _MAX_RECORD_BYTES,
+    "message.max.bytes": _RECORD_BYTES_MAX,
     "message.timeout.ms": 30_000,
     "queue.buffering.max.kbytes": 64 * 1024,
 }
@@ -75,7 +75,7 @@ def produce(
     bad_line = None
     with Interruption() as interruption:
         try:
-            _send_file(file, LineSplitter(sender.max_record_bytes, raw), sender, interruption)
+            _send_file(file, LineSplitter(sender.record_bytes_max, raw), sender, interruption)
         except UnreadableLine as error:
             bad_line = f"Line {sender.line + 1} {error}."
         sender.flush()
@@ -130,11 +130,11 @@ class _Sender:
     ) -> None:
         self.producer = connection.client(Producer, _PRODUCER_SETTINGS)
         limit = connection.settings.get("message.max.bytes", "").strip()
-        self.max_record_bytes = int(limit) if limit.isdecimal() else _MAX_RECORD_BYTES
+        self.record_bytes_max = int(limit) if limit.isdecimal() else _RECORD_BYTES_MAX
         self.line = 0
         self.acknowledged = 0
+        #: Line numbers by cause. Bounded by the queue, since a failure stops the reading.
         self.failed: dict[str, list[int]] = {}
-        """Line numbers by cause. Bounded by the queue, since a failure stops the reading."""
         self._key_separator = key_separator
         self._produce = partial(self.producer.produce, topic, headers=list(headers))
 
@@ -156,7 +156,7 @@ class _Sender:
                 continue
             except KafkaException as error:
                 if error.args[0].code() == KafkaError.MSG_SIZE_TOO_LARGE:
-                    raise UnreadableLine(too_long(self.max_record_bytes)) from None
+                    raise UnreadableLine(too_long(self.record_bytes_max)) from None
                 report(error.args[0], None)
             self.line += 1
             return

@@ -22,8 +22,8 @@ class UnreadableLine(ValueError):
 class LineSplitter:
     """Unless `raw`, drops a byte order mark and the CR of CRLF, and recodes UTF-16 to UTF-8."""
 
-    def __init__(self, max_line_bytes: int, raw: bool) -> None:
-        self._max_line_bytes = max_line_bytes
+    def __init__(self, line_bytes_max: int, raw: bool) -> None:
+        self._line_bytes_max = line_bytes_max
         self._raw = raw
         self._sniffed = raw
         self._decoder: codecs.IncrementalDecoder | None = None
@@ -46,7 +46,7 @@ class LineSplitter:
             yield self._checked(line)
         if not intact:
             raise UnreadableLine("is not valid UTF-16 or UTF-32. Save it as UTF-8, or use --raw")
-        if self._rest and (final or len(self._rest) > self._max_line_bytes + 1):
+        if self._rest and (final or len(self._rest) > self._line_bytes_max + 1):
             if not self._raw and not self._seen_newline and b"\r" in self._rest[:-1]:
                 raise UnreadableLine("ends in CR alone. Convert with tr '\\r' '\\n', or use --raw")
             yield self._checked(self._rest)
@@ -76,13 +76,13 @@ class LineSplitter:
     def _checked(self, line: bytes) -> bytes:
         if not self._raw:
             line = line.removesuffix(b"\r")
-        if len(line) > self._max_line_bytes:
-            raise UnreadableLine(too_long(self._max_line_bytes))
+        if len(line) > self._line_bytes_max:
+            raise UnreadableLine(too_long(self._line_bytes_max))
         return line
 
 
-def too_long(max_bytes: int) -> str:
+def too_long(bytes_max: int) -> str:
     return (
-        f"makes a record of more than {max_bytes:,} bytes. "
+        f"makes a record of more than {bytes_max:,} bytes. "
         "Raise -X message.max.bytes and the topic's max.message.bytes"
     )

@@ -24,8 +24,8 @@ class Watch:
 
     def __init__(self, duration_s: int) -> None:
         self._duration_s = duration_s
+        #: None during the load.
         self._phase: str | None = "Getting ready"
-        """None during the load."""
         self._exits = ExitStack()
 
     def __enter__(self) -> Self:
