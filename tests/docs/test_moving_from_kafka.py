@@ -23,7 +23,7 @@ from harness.clients import (
     read_all,
 )
 from harness.etcd_process import EtcdProcess
-from harness.manual import RunningExample, example
+from harness.manual import Example, RunningExample, example
 
 pytestmark = pytest.mark.floodmark_only
 
@@ -114,7 +114,7 @@ def contents(address, topic="orders", partitions=PARTITIONS):
 
 
 def unread(address, group):
-    """What a group would get if it started now."""
+    """What a group would get if it started now, found without moving its offsets."""
     offsets = committed_offsets(address, group, "orders", PARTITIONS)
     messages = read_all(address, "orders", PARTITIONS)
     return {m.value() for m in messages if m.offset() >= offsets[m.partition()]}
@@ -125,10 +125,7 @@ def topics(address):
 
 
 def consume_as(group, address, directory):
-    run = example("docs/moving-from-kafka.md", "floodmark groups describe").replacing(
-        {"groups describe billing": f"consume orders --until-end --group {group}"}
-        | {"a:9092": address}
-    )
+    run = Example("sh", f"floodmark consume orders --until-end --group {group} -b {address}")
     return {line.encode() for line in run.run(directory).splitlines()}
 
 
