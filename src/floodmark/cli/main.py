@@ -99,7 +99,9 @@ def _short_endings() -> Iterator[None]:
             " as in `floodmark topics list --json`.",
             error.ctx,
         ) from None
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, SystemError) as error:
+        if not _is_ctrl_c(error):
+            raise
         if sys.stderr.isatty():
             click.echo(err=True)  # Ends the line of the terminal's ^C.
         raise click.ClickException(
@@ -113,6 +115,13 @@ def _short_endings() -> Iterator[None]:
         raise click.ClickException(
             f"Cannot write the output: {error.strerror}. Make room, or send it elsewhere."
         ) from None
+
+
+def _is_ctrl_c(error: BaseException | None) -> bool:
+    """One that arrives inside a call of confluent-kafka comes out as a SystemError's cause."""
+    while isinstance(error, SystemError):
+        error = error.__cause__
+    return isinstance(error, KeyboardInterrupt)
 
 
 @click.group(cls=_Floodmark, context_settings={"help_option_names": ["-h", "--help"]})
