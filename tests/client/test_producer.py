@@ -137,6 +137,19 @@ def test_failures_that_nobody_read_are_raised_once(bootstrap, topic):
     assert values(bootstrap, topic) == []
 
 
+def test_asyncios_flush_and_close_wait_and_raise_too(bootstrap, topic):
+    async def main():
+        producer = Producer(bootstrap)
+        for finish in (producer.flush_async, producer.aclose):
+            written = await producer.send_async(topic, b"")
+            await producer.send_async(topic, b"", partition=7)
+            with pytest.raises(DeliveryFailed, match="1 not written"):
+                await finish()
+            assert written.done()
+
+    asyncio.run(main())
+
+
 def test_an_unreachable_cluster_and_a_missing_topic_are_reported(bootstrap, topic_name):
     with Producer(f"127.0.0.1:{free_port()}", connect_timeout=0.3) as producer:
         error = producer.send("orders", b"").exception()
