@@ -37,7 +37,7 @@ def create_topic(
     admin = admin_client(bootstrap)
     config = {name: str(value) for name, value in (settings or {}).items()}
     admin.create_topics([NewTopic(topic, partitions, config=config)])[topic].result(TIMEOUT_S)
-    _offsets(admin, topic, partitions, _LATEST)
+    _offsets(bootstrap, topic, partitions, _LATEST, admin)
 
 
 def delete_topic(bootstrap: str, topic: str) -> None:
@@ -46,21 +46,29 @@ def delete_topic(bootstrap: str, topic: str) -> None:
 
 
 def start_offsets(bootstrap: str, topic: str, partitions: int = 1) -> list[int]:
-    return _offsets(admin_client(bootstrap), topic, partitions, _EARLIEST)
+    return _offsets(bootstrap, topic, partitions, _EARLIEST)
 
 
 def end_offsets(bootstrap: str, topic: str, partitions: int = 1) -> list[int]:
-    return _offsets(admin_client(bootstrap), topic, partitions, _LATEST)
+    return _offsets(bootstrap, topic, partitions, _LATEST)
 
 
-def _offsets(admin: AdminClient, topic: str, partitions: int, which: OffsetSpec) -> list[int]:
+def _offsets(
+    bootstrap: str, topic: str, partitions: int, which: OffsetSpec, admin: AdminClient | None = None
+) -> list[int]:
     wanted = {TopicPartition(topic, index): which for index in range(partitions)}
 
     def ask() -> list[int] | None:
+        nonlocal admin
+        if admin is None:
+            admin = admin_client(bootstrap)
         answers = admin.list_offsets(wanted, request_timeout=10)
         # A leader takes a moment after a creation or a restart. To raise its error would make a
         # cycle that keeps the callers' clients reconnecting until the next full collection.
-        if any(answer.exception() for answer in answers.values()):
+        if errors := [error for answer in answers.values() if (error := answer.exception())]:
+            # A client that has seen a partition without a leader does not look again.
+            if any(error.args[0].code() == KafkaError._NOENT for error in errors):
+                admin = None
             return None
         offsets = [answers[partition].result().offset for partition in wanted]
         return None if OFFSET_INVALID in offsets else offsets  # Its leader did not answer.
