@@ -1,3 +1,5 @@
+"""A way to write the files that a test audits."""
+
 import textwrap
 from pathlib import Path
 

@@ -217,7 +217,7 @@ def test_only_the_largest_lags_are_served(monkeypatch):
         async def own_committed_offsets(self):
             return {f"g{n}": {("orders", 0): n * 7 % 10} for n in range(10)}
 
-        async def high_watermarks(self, positions):
+        async def high_watermarks(self, partitions):
             return {("orders", 0): 10}
 
     class Unhurried:

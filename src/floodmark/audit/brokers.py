@@ -1,6 +1,6 @@
 """The defaults of Floodmark and of Apache Kafka, and the topics that a broker would create."""
 
-from floodmark.audit.model import UNLIMITED, Broker, Purpose, Settings, Topic, Value
+from floodmark.audit.model import UNLIMITED, Broker, Purpose, Settings, Topic
 from floodmark.audit.vocabulary import TOPIC
 
 SERVERS = {"floodmark": "Floodmark", "kafka": "Apache Kafka"}
@@ -31,13 +31,12 @@ _FACTORS = {
 
 
 def with_defaults(server: str, written: Settings) -> Settings:
-    origin = f"default of {SERVERS[server]}"
     defaults = DEFAULTS[server]
     if server == "floodmark":
         store = written.text("metadata.store") if "metadata.store" in written else "embedded"
         # A store that is left to a variable is hardly the embedded one.
         defaults = defaults | {"default.replication.factor": "1" if store == "embedded" else "3"}
-    return Settings({n: Value(n, text, origin, True) for n, text in defaults.items()} | written)
+    return written.over_defaults(defaults, SERVERS[server])
 
 
 def planned_topic(broker: Broker, purpose: Purpose, is_hypothetical: bool = False) -> Topic:

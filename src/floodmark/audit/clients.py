@@ -1,7 +1,6 @@
 """Each client library's defaults, and what it makes of the settings that it is given."""
 
 import re
-from collections.abc import Mapping
 
 from floodmark.audit.model import UNLIMITED, Client, Library, Settings, Value
 
@@ -67,7 +66,7 @@ def spell(library: Library, role: str, name: str, value: str) -> str:
 
 def producer(label: str, library: Library, written: Settings) -> Client:
     core = _core(library)
-    settings = _over_defaults(library, _producer_defaults(core), written)
+    settings = written.over_defaults(_producer_defaults(core), library)
     conflicts = [value for value in written.values() if _rules_out_idempotence(value)]
     if "transactional.id" in written:
         if written.text("enable.idempotence") == "false" and core.name != "aiokafka":
@@ -117,7 +116,7 @@ def consumer(label: str, library: Library, written: Settings) -> Client:
         defaults |= {"enable.auto.offset.store": "true", "isolation.level": "read_committed"}
     elif core.name != "aiokafka":
         defaults["max.poll.records"] = "500"
-    return Client(label, library, _over_defaults(library, defaults, written))
+    return Client(label, library, written.over_defaults(defaults, library))
 
 
 def _core(library: Library) -> Library:
@@ -148,11 +147,6 @@ def _producer_defaults(core: Library) -> dict[str, str]:
         IN_FLIGHT: in_flight,
         "partitioner": partitioner,
     }
-
-
-def _over_defaults(library: Library, defaults: Mapping[str, str], written: Settings) -> Settings:
-    origin = f"default of {library}"
-    return Settings({n: Value(n, text, origin, True) for n, text in defaults.items()} | written)
 
 
 def _rules_out_idempotence(value: Value) -> bool:

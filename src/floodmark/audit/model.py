@@ -53,7 +53,11 @@ class Value:
 
 
 class Settings(dict[str, Value]):
-    """Both methods give None for a value that is absent or left to a variable."""
+    """`text` and `number` give None for a value that is absent or left to a variable."""
+
+    def over_defaults(self, defaults: Mapping[str, str], owner: object) -> "Settings":
+        origin = f"default of {owner}"
+        return Settings({n: Value(n, text, origin, True) for n, text in defaults.items()} | self)
 
     def text(self, name: str) -> str | None:
         value = self.get(name)
@@ -72,8 +76,8 @@ class Library:
 
     name: str
     version: tuple[int, ...] = ()
+    #: The Java client under Spring, if the user named it.
     core: "Library | None" = None
-    """The Java client under Spring, if the user named it."""
 
     def __str__(self) -> str:
         own = f"{self.name} {'.'.join(map(str, self.version))}".rstrip()
@@ -88,8 +92,8 @@ class Client:
     label: str
     library: Library
     settings: Settings
+    #: Settings that the library refuses beside idempotence.
     conflicts: Sequence[Value] = ()
-    """Settings that the library refuses beside idempotence."""
 
 
 class Purpose(Enum):
@@ -118,8 +122,8 @@ class Topic:
     purpose: Purpose
     settings: Settings
     partitions: Sequence[Partition] = ()
+    #: Whether it may well never exist, so that its faults are only warnings.
     is_hypothetical: bool = False
-    """Whether it may well never exist, so that its faults are only warnings."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -145,8 +149,8 @@ class Backlog:
 class Cluster:
     brokers: Mapping[int, Broker]
     topics: Sequence[Topic]
+    #: The number of brokers, where all of them are in sight.
     size: int | None = None
-    """The number of brokers, where all of them are in sight."""
     backlogs: Sequence[Backlog] = ()
 
 
@@ -155,8 +159,8 @@ class Setup:
     producers: list[Client] = field(default_factory=list)
     consumers: list[Client] = field(default_factory=list)
     clusters: list[Cluster] = field(default_factory=list)
+    #: What was assumed, and what was passed over.
     notes: list[str] = field(default_factory=list)
-    """What was assumed, and what was passed over."""
 
     @property
     def topics(self) -> list[Topic]:

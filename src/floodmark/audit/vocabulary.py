@@ -76,10 +76,10 @@ _flag = _choice(true="yes on y 1", false="no off n 0")
 @dataclass(frozen=True, slots=True)
 class Term:
     parse: Parser
+    #: What is at stake when the value is not known.
     risk: Risk | None = None
-    """What is at stake when the value is not known."""
+    #: Whether one of its values is an error.
     is_decisive: bool = False
-    """Whether one of its values is an error."""
     aliases: tuple[str, ...] = ()
 
 

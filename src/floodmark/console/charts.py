@@ -10,6 +10,8 @@ from floodmark.console import text
 Point = tuple[int, float | None]
 
 WATERMARK_X = 80.0
+#: How many points a chart draws at most, and how many the small one in a table's row.
+CHART_POINTS, SPARK_POINTS = 180, 40
 _SKEW_FACTOR = 3
 _SKEW_RECORDS_MIN = 100
 #: A replica that is off by one must not look like one that is level.
@@ -25,7 +27,7 @@ class Chart(NamedTuple):
     end: str
 
 
-def chart(points: Sequence[Point], points_max: int = 180) -> Chart | None:
+def chart(points: Sequence[Point], points_max: int = CHART_POINTS) -> Chart | None:
     """None until there are two values to join. The line has a gap where a value is unknown."""
     if sum(value is not None for _, value in points) < 2:
         return None

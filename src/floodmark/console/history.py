@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from floodmark.console.lookups import Lookups, Offsets, Position
+from floodmark.console.lookups import Lookups, Offsets, TopicPartition
 from floodmark.runtime.tasks import Pacer
 from floodmark.server.broker import Broker
 
@@ -45,10 +45,10 @@ class Sample(NamedTuple):
 
 def lags_of(committed: Offsets, high_watermarks: Offsets) -> Lags:
     lags: dict[str, int | None] = {}
-    for position, offset in committed.items():
-        so_far, end = lags.get(position[0], 0), high_watermarks.get(position)
+    for partition, offset in committed.items():
+        so_far, end = lags.get(partition[0], 0), high_watermarks.get(partition)
         if offset >= 0:
-            lags[position[0]] = (
+            lags[partition[0]] = (
                 None if so_far is None or end is None else so_far + max(end - offset, 0)
             )
     return tuple(lags.items())
@@ -58,7 +58,7 @@ class History:
     def __init__(self, broker: Broker, lookups: Lookups) -> None:
         self.samples: deque[Sample] = deque()
         #: The groups and partitions with the most lag in the last sample.
-        self.behind: list[tuple[str, Position]] = []
+        self.behind: list[tuple[str, TopicPartition]] = []
         #: Whether a coordinator did not answer for the last sample.
         self.misses_groups = False
         self._broker = broker
@@ -69,9 +69,10 @@ class History:
         self._interruptions = deque([broker.view.interruptions], maxlen=2)
 
     @property
-    def has_lost_the_store(self) -> bool:
-        """Whether following the metadata has failed since the sample before last."""
-        return self._broker.view.interruptions > self._interruptions[0]
+    def is_stale(self) -> bool:
+        """Whether the broker is unregistered, or lost its store since the sample before last."""
+        has_lost_the_store = self._broker.view.interruptions > self._interruptions[0]
+        return has_lost_the_store or not self._broker.membership.is_registered
 
     async def run(self) -> None:
         while self._broker.is_serving:
@@ -143,17 +144,17 @@ class History:
     ) -> dict[str, Lags]:
         before = self.samples[-1].lags if self.samples else {}
         lags: dict[str, Lags] = {}
-        behind: list[tuple[int, str, Position]] = []
+        behind: list[tuple[int, str, TopicPartition]] = []
         for group_id, offsets in committed.items():
             if pacer.is_due():
                 await pacer.rest()
             new = lags_of(offsets, ends)
             lags[group_id] = before[group_id] if before.get(group_id) == new else new
-            for position, offset in offsets.items():
-                if 0 <= offset < ends.get(position, 0):
+            for partition, offset in offsets.items():
+                if 0 <= offset < ends.get(partition, 0):
                     put = heapq.heappush if len(behind) < _BEHIND_KEPT else heapq.heappushpop
-                    put(behind, (ends[position] - offset, group_id, position))
-        self.behind = [(group_id, position) for _, group_id, position in behind]
+                    put(behind, (ends[partition] - offset, group_id, partition))
+        self.behind = [(group_id, partition) for _, group_id, partition in behind]
         return lags
 
 

@@ -25,9 +25,9 @@ from floodmark.server.broker import Broker
 
 T = TypeVar("T")
 
-#: A topic's name and a partition.
-Position = tuple[str, int]
-Offsets = dict[Position, int]
+#: A topic's name and a partition's index.
+TopicPartition = tuple[str, int]
+Offsets = dict[TopicPartition, int]
 
 _PARTITIONS_PER_REQUEST = 500
 _GROUPS_PER_REQUEST = 25
@@ -46,45 +46,45 @@ class Lookups:
         self.peers = Peers(broker)
         self._broker = broker
 
-    def leader(self, position: Position) -> int:
+    def leader(self, partition: TopicPartition) -> int:
         image = self._broker.view.image
-        topic = image.topics.get(position[0])
-        state = topic and image.partitions.get(PartitionId(topic.topic_id, position[1]))
+        topic = image.topics.get(partition[0])
+        state = topic and image.partitions.get(PartitionId(topic.topic_id, partition[1]))
         return state.leader if state and state.leader in image.brokers else NO_LEADER
 
     def coordinator(self, group_id: str) -> int:
         return self.leader((OFFSETS_TOPIC, self._broker.groups.partition_for(group_id)))
 
-    async def high_watermarks(self, positions: Iterable[Position]) -> Offsets:
-        return await self.offsets_at(positions, LATEST)
+    async def high_watermarks(self, partitions: Iterable[TopicPartition]) -> Offsets:
+        return await self.offsets_at(partitions, LATEST)
 
-    async def start_offsets(self, positions: Iterable[Position]) -> Offsets:
-        return await self.offsets_at(positions, EARLIEST)
+    async def start_offsets(self, partitions: Iterable[TopicPartition]) -> Offsets:
+        return await self.offsets_at(partitions, EARLIEST)
 
-    async def offsets_at(self, positions: Iterable[Position], timestamp: int) -> Offsets:
+    async def offsets_at(self, partitions: Iterable[TopicPartition], timestamp: int) -> Offsets:
         """As the leaders tell it. -1 where no record is as late as `timestamp`."""
         broker = self._broker
         found: Offsets = {}
-        by_leader: defaultdict[int, list[Position]] = defaultdict(list)
+        by_leader: defaultdict[int, list[TopicPartition]] = defaultdict(list)
         pacer = Pacer(broker.environment.clock)
-        for position in list(positions):
+        for partition in list(partitions):
             if pacer.is_due():
                 await pacer.rest()
-            leader = self.leader(position)
+            leader = self.leader(partition)
             if leader == broker.node_id and timestamp == LATEST:
                 # Sampled for every partition, so it is worth going round the protocol.
-                if (offset := self._own_high_watermark(position)) is not None:
-                    found[position] = offset
+                if (offset := self._own_high_watermark(partition)) is not None:
+                    found[partition] = offset
             elif leader != NO_LEADER:
-                by_leader[leader].append(position)
+                by_leader[leader].append(partition)
         asked = (self._list(n, ps, timestamp, _CONSUMER) for n, ps in by_leader.items())
         for part in await asyncio.gather(*asked):
             found.update(part)
         return found
 
-    async def end_offsets(self, node_id: int, positions: Sequence[Position]) -> Offsets:
+    async def end_offsets(self, node_id: int, partitions: Sequence[TopicPartition]) -> Offsets:
         """Where one broker's own replicas end, whether they lead or follow."""
-        return await self._list(node_id, positions, LATEST, _ANY_REPLICA)
+        return await self._list(node_id, partitions, LATEST, _ANY_REPLICA)
 
     async def list_groups(self) -> GroupListing:
         image = self._broker.view.image
@@ -126,19 +126,19 @@ class Lookups:
             found.update(part)
         return found
 
-    def _own_high_watermark(self, position: Position) -> int | None:
-        topic = self._broker.view.image.topics[position[0]]
-        replica = self._broker.replicas.local.get(PartitionId(topic.topic_id, position[1]))
+    def _own_high_watermark(self, partition: TopicPartition) -> int | None:
+        topic = self._broker.view.image.topics[partition[0]]
+        replica = self._broker.replicas.local.get(PartitionId(topic.topic_id, partition[1]))
         return replica.high_watermark if replica and replica.is_leader else None
 
     async def _list(
-        self, node_id: int, positions: Sequence[Position], timestamp: int, replica_id: int
+        self, node_id: int, partitions: Sequence[TopicPartition], timestamp: int, replica_id: int
     ) -> Offsets:
         found: Offsets = {}
-        for chunk in _chunks(positions, _PARTITIONS_PER_REQUEST):
+        for chunk in _chunks(partitions, _PARTITIONS_PER_REQUEST):
             wanted: defaultdict[str, list[ListOffsetsPartition]] = defaultdict(list)
-            for name, partition in chunk:
-                wanted[name].append(ListOffsetsPartition(partition, -1, timestamp))
+            for name, index in chunk:
+                wanted[name].append(ListOffsetsPartition(index, -1, timestamp))
             topics = [ListOffsetsTopic(*each) for each in wanted.items()]
             request = ListOffsetsRequest(replica_id, topics=topics)
             if (response := await self.peers.ask(node_id, request, 5)) is None:
@@ -154,9 +154,8 @@ class Lookups:
         found: dict[str, Offsets] = {}
         for chunk in _chunks(group_ids, _GROUPS_PER_REQUEST):
             asked = [OffsetFetchRequestGroup(group_id, topics=None) for group_id in chunk]
-            if (
-                response := await self.peers.ask(node_id, OffsetFetchRequest(groups=asked), 8)
-            ) is None:
+            response = await self.peers.ask(node_id, OffsetFetchRequest(groups=asked), 8)
+            if response is None:
                 break
             for group in response.groups:
                 if not group.error_code:

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
 from floodmark import __version__
-from floodmark.console.lookups import Lookups, Position
+from floodmark.console.lookups import Lookups, TopicPartition
 from floodmark.replication.traffic import Traffic
 from floodmark.runtime.meters import Histogram
 from floodmark.runtime.tasks import Pacer
@@ -115,25 +115,25 @@ async def _replicas(broker: Broker, pacer: Pacer) -> list[Family]:
 
 async def _group_lag(lookups: Lookups, pacer: Pacer) -> list[Family]:
     committed = await lookups.own_committed_offsets()
-    positions: dict[Position, int] = {}
+    partitions: dict[TopicPartition, int] = {}
     for offsets in committed.values():
         if pacer.is_due():
             await pacer.rest()
-        positions.update(offsets)
-    ends = await lookups.high_watermarks(positions)
+        partitions.update(offsets)
+    ends = await lookups.high_watermarks(partitions)
     #: A heap, with the smallest lag on top.
     largest: list[tuple[int, str, str]] = []
     omitted = 0
     for group_id, offsets in committed.items():
         lags: Counter[str] = Counter()
         unknown: set[str] = set()
-        for position, offset in offsets.items():
+        for partition, offset in offsets.items():
             if pacer.is_due():
                 await pacer.rest()
-            if position not in ends:
-                unknown.add(position[0])
+            if partition not in ends:
+                unknown.add(partition[0])
             elif offset >= 0:
-                lags[position[0]] += max(ends[position] - offset, 0)
+                lags[partition[0]] += max(ends[partition] - offset, 0)
         omitted += len(unknown)
         label = _label(group_id)
         for topic, lag in lags.items():

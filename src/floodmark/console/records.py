@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import AsyncIterator, Iterator
 from typing import NamedTuple
 
-from floodmark.console.lookups import Lookups, Position
+from floodmark.console.lookups import Lookups, TopicPartition
 from floodmark.protocol import batches, compression, varints
 from floodmark.protocol.batches import BatchHeader
 from floodmark.protocol.errors import ErrorCode, KafkaError
@@ -63,11 +63,11 @@ class Reader:
     """Reads one page."""
 
     def __init__(
-        self, lookups: Lookups, position: Position, clock: Clock, workers: Workers
+        self, lookups: Lookups, partition: TopicPartition, clock: Clock, workers: Workers
     ) -> None:
         self.is_spent = False
         self._lookups = lookups
-        self._position = position
+        self._partition = partition
         self._workers = workers
         self._pacer = Pacer(clock)
         self._fetches = self._bytes = self._steps = 0
@@ -131,13 +131,13 @@ class Reader:
     async def _fetch(self, offset: int) -> PartitionData:
         """Only a read of committed data names the aborted transactions, and it stops short."""
         self._fetches += 1
-        name, partition = self._position
-        wanted = FetchPartition(partition, fetch_offset=offset, partition_max_bytes=_FETCH_BYTES)
+        name, index = self._partition
+        wanted = FetchPartition(index, fetch_offset=offset, partition_max_bytes=_FETCH_BYTES)
         for isolation_level in (1, 0):
             request = FetchRequest(
                 isolation_level=isolation_level, topics=[FetchTopic(name, partitions=[wanted])]
             )
-            leader = self._lookups.leader(self._position)
+            leader = self._lookups.leader(self._partition)
             response = await self._lookups.peers.ask(leader, request, 12)
             if response is None or not response.responses:
                 raise Unreadable("The partition's leader did not answer.")

@@ -69,7 +69,11 @@ class Site:
     ) -> web.Response:
         broker, query = self._broker, dict(request.query)
         visit = Visit(
-            *(broker, self._lookups, self.history, self._workers, viewer),
+            broker,
+            self._lookups,
+            self.history,
+            self._workers,
+            viewer,
             path=request.rel_url.raw_path,
             topic_name=request.match_info.get("topic", ""),
             query=query,
@@ -83,7 +87,7 @@ class Site:
             "now_ms": broker.environment.clock.wall_ms(),
             "principal": viewer.principal,
             "sees_cluster": viewer.sees_cluster(),
-            "is_stale": self.history.has_lost_the_store or not broker.membership.is_registered,
+            "is_stale": self.history.is_stale,
             "is_live": is_live,
             "toggle_live": page
             and link(visit.path, query | {"refresh": None if is_live else "on"}),

@@ -14,7 +14,7 @@ from floodmark.audit.model import Finding, Purpose
 from floodmark.audit.rules import clusters
 from floodmark.audit.rules.declaration import Rule
 from floodmark.console.health import TopicHealth, health_of
-from floodmark.console.lookups import Lookups, Offsets, Position
+from floodmark.console.lookups import Lookups, Offsets, TopicPartition
 from floodmark.console.viewer import Viewer
 from floodmark.controller.configuration import ResourceType
 from floodmark.metadata.model import PartitionState, Registration, Topic
@@ -108,7 +108,7 @@ class Survey:
             for finding in self._findings(live.future_topics([broker], present)):
                 self._subjects(finding).brokers[node_id] = None
 
-    async def examine_backlogs(self, behind: Sequence[tuple[str, Position]]) -> None:
+    async def examine_backlogs(self, behind: Sequence[tuple[str, TopicPartition]]) -> None:
         """See whether retention is overtaking these groups in these partitions."""
         lookups, audited = self._lookups, self._audited
         behind = [
@@ -116,9 +116,9 @@ class Survey:
             for group, at in behind
             if at[0] in audited and live.expires(audited[at[0]]) and self._viewer.sees_group(group)
         ]
-        positions = list(dict.fromkeys(at for _, at in behind))
-        starts = await lookups.start_offsets(positions)
-        ends = await lookups.high_watermarks(positions)
+        partitions = list(dict.fromkeys(at for _, at in behind))
+        starts = await lookups.start_offsets(partitions)
+        ends = await lookups.high_watermarks(partitions)
         old_ends = await self._old_ends(ends)
         # Last, so that a group which has moved on meanwhile is not blamed.
         committed = await lookups.committed_offsets(dict.fromkeys(group for group, _ in behind))
@@ -135,13 +135,13 @@ class Survey:
 
     async def _old_ends(self, ends: Offsets) -> Offsets:
         now_ms = self._broker.environment.clock.wall_ms()
-        by_moment: defaultdict[int, list[Position]] = defaultdict(list)
+        by_moment: defaultdict[int, list[TopicPartition]] = defaultdict(list)
         for at in ends:
             if (moment := live.old_before_ms(self._audited[at[0]], now_ms)) is not None:
                 by_moment[moment].append(at)
         found: Offsets = {}
-        for moment, positions in by_moment.items():
-            for at, offset in (await self._lookups.offsets_at(positions, moment)).items():
+        for moment, partitions in by_moment.items():
+            for at, offset in (await self._lookups.offsets_at(partitions, moment)).items():
                 found[at] = offset if offset >= 0 else ends[at]
         return found
 

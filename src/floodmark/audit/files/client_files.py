@@ -32,10 +32,10 @@ _CLIENTS_MAX = 500
 class _Found(NamedTuple):
     label: str
     reading: Reading
+    #: From the weakest up.
     layers: list[list[Named]]
-    """From the weakest up."""
+    #: False if nothing says whether it produces or consumes.
     is_certain: bool = True
-    """False if nothing says whether it produces or consumes."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,15 +10,15 @@ class Syntax(Enum):
     PROPERTIES = auto()
     DOTENV = auto()
     TREE = auto()
+    #: The environment of a container.
     SERVICE = auto()
-    """The environment of a container."""
 
 
 @dataclass(frozen=True)
 class Leaf:
     path: tuple[str, ...]
+    #: None for a null.
     text: str | None
-    """None for a null."""
     file: str
     line: int
 

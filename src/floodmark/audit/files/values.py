@@ -19,8 +19,8 @@ _QUOTES = "\"'`“”‘’„«»"
 
 class Named(NamedTuple):
     leaf: Leaf
+    #: The words before the setting's name.
     prefix: tuple[str, ...]
-    """The words before the setting's name."""
     spelling: str
 
     @property

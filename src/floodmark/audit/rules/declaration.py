@@ -12,8 +12,8 @@ class Fault(NamedTuple):
     value: Value
     why: str
     fix: str
+    #: Whether an ordinary failure is enough, whatever the application's code does.
     is_error: bool = False
-    """Whether an ordinary failure is enough, whatever the application's code does."""
     risk: Risk | None = None
 
 
@@ -23,8 +23,8 @@ Check = Callable[[Setup], Iterator[Fault]]
 @dataclass(frozen=True, slots=True)
 class Rule:
     name: str
+    #: None if each fault names its own.
     risk: Risk | None
-    """None if each fault names its own."""
     check: Check
 
     @property

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from floodmark.console import charts
 from floodmark.console.history import Lags, lags_of
-from floodmark.console.lookups import Offsets, Position
+from floodmark.console.lookups import Offsets, TopicPartition
 from floodmark.console.pages.visit import Content, Refusal, Visit, no_such
 from floodmark.console.viewer import Viewer
 from floodmark.coordinators.groups.retention import CONSUMER
@@ -21,7 +21,6 @@ from floodmark.protocol.messages.describe_groups import (
 from floodmark.protocol.schema import Message, wire
 from floodmark.runtime.tasks import Pacer
 
-_SPARK_POINTS = 40
 #: Members write their assignments themselves. This much holds some 16,000 partitions.
 _ASSIGNMENT_BYTES_MAX = 64 << 10
 _ASSIGNED_MAX = 50_000
@@ -93,7 +92,7 @@ async def groups(visit: Visit) -> Content:
     rows.sort(key=lambda row: (row.lag is not None, -(row.lag or 0), row.name))
     paging, trends = visit.page_of(rows), []
     for row in paging.rows:
-        trends.append(await _lag_chart(visit, row.name, _SPARK_POINTS))
+        trends.append(await _lag_chart(visit, row.name, charts.SPARK_POINTS))
     return {
         "paging": paging,
         "trends": trends,
@@ -112,21 +111,21 @@ async def group(visit: Visit) -> Content:
         at: n for at, n in everything.items() if n >= 0 and viewer.sees_topic(at[0])
     }
     readers, shares = await _readers(visit, described)
-    positions = sorted({**committed, **readers})
-    ends = await lookups.high_watermarks(positions)
+    partitions = sorted({**committed, **readers})
+    ends = await lookups.high_watermarks(partitions)
 
-    def row(at: Position) -> OffsetRow:
+    def row(at: TopicPartition) -> OffsetRow:
         offset, end = committed.get(at), ends.get(at)
         lag = None if offset is None or end is None else max(end - offset, 0)
         return OffsetRow(*at, offset, end, lag, readers.get(at))
 
-    rows = sorted(map(row, positions), key=lambda each: -(each.lag or 0))
+    rows = sorted(map(row, partitions), key=lambda each: -(each.lag or 0))
     return {
         "group": described,
         "coordinator": lookups.coordinator(name),
         "lag": visible_lag(viewer, lags_of(committed, ends)),
         "lag_max": max((each.lag or 0 for each in rows), default=0),
-        "trend": await _lag_chart(visit, name, 180),
+        "trend": await _lag_chart(visit, name, charts.CHART_POINTS),
         "offsets": visit.page_of(rows),
         "members": visit.page_of(list(zip(described.members, shares, strict=True)), "members"),
     }
@@ -153,9 +152,9 @@ def _no_coordinator() -> Refusal:
 
 async def _readers(
     visit: Visit, described: DescribedGroup
-) -> tuple[dict[Position, DescribedGroupMember], list[int]]:
+) -> tuple[dict[TopicPartition, DescribedGroupMember], list[int]]:
     """Who reads each partition, and how many each member has."""
-    readers: dict[Position, DescribedGroupMember] = {}
+    readers: dict[TopicPartition, DescribedGroupMember] = {}
     shares, pacer = [], Pacer(visit.broker.environment.clock)
     for member in described.members:
         if pacer.is_due():
@@ -167,7 +166,7 @@ async def _readers(
     return readers, shares
 
 
-def _assigned(viewer: Viewer, assignment: bytes) -> list[Position]:
+def _assigned(viewer: Viewer, assignment: bytes) -> list[TopicPartition]:
     try:
         topics = codec.decode(Assignment, 0, assignment[:_ASSIGNMENT_BYTES_MAX]).topics
     except codec.MalformedMessage:

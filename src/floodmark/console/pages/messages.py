@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 from typing import NamedTuple
 
 from floodmark.console import records, text
-from floodmark.console.lookups import Position
+from floodmark.console.lookups import TopicPartition
 from floodmark.console.pages.visit import (
     Content,
     Refusal,
@@ -79,7 +79,7 @@ async def _partition(visit: Visit, topic: Topic) -> int:
     return min((index for (_, index), end in ends.items() if end), default=0)
 
 
-async def _browse(visit: Visit, at: Position) -> Content:
+async def _browse(visit: Visit, at: TopicPartition) -> Content:
     lookups = visit.lookups
     start = (await lookups.start_offsets([at])).get(at)
     end = (await lookups.high_watermarks([at])).get(at)
@@ -111,7 +111,7 @@ async def _browse(visit: Visit, at: Position) -> Content:
     }
 
 
-async def _sought(visit: Visit, at: Position, end: int) -> int | None:
+async def _sought(visit: Visit, at: TopicPartition, end: int) -> int | None:
     typed = visit.query.get("from", "").strip()
     if not typed:
         return None

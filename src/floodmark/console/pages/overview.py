@@ -23,7 +23,7 @@ async def overview(visit: Visit) -> Content:
     image = broker.view.image
     verdict = health.verdict(
         survey.topics,
-        is_stale=visit.history.has_lost_the_store or not broker.membership.is_registered,
+        is_stale=visit.history.is_stale,
         silent=len(survey.silent),
         findings=[finding for finding, _ in survey.findings],
         is_synced=survey.is_synced,

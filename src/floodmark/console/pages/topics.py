@@ -8,14 +8,13 @@ from typing import NamedTuple
 from floodmark.audit.model import Severity
 from floodmark.console import charts
 from floodmark.console.health import Condition, TopicHealth, condition_of
-from floodmark.console.lookups import Offsets, Position
+from floodmark.console.lookups import Offsets, TopicPartition
 from floodmark.console.pages.visit import ROWS_PER_PAGE, Content, Visit, no_such
 from floodmark.metadata.model import PartitionState, Topic
 from floodmark.metadata.settings import ConfigSource
 from floodmark.runtime.tasks import Pacer
 
 _SKEW_SPAN_S = 300
-_SPARK_POINTS = 40
 _ALWAYS_SHOWN = ("durability", "min.insync.replicas", "cleanup.policy", "retention.ms")
 
 
@@ -72,7 +71,10 @@ async def topics(visit: Visit) -> Content:
             await pacer.rest()
         topic = health.topic
         is_skewed = topic.name in skewed
-        rate, traffic = visit.rate([topic.topic_id]), visit.traffic([topic.topic_id], _SPARK_POINTS)
+        rate, traffic = (
+            visit.rate([topic.topic_id]),
+            visit.traffic([topic.topic_id], charts.SPARK_POINTS),
+        )
         rows.append(TopicRow(health, is_at_risk(topic.name), is_skewed, rate, traffic))
     return {"paging": paging, "rows": rows, "search": visit.search, "rule": rule}
 
@@ -94,24 +96,24 @@ async def topic(visit: Visit) -> Content:
     states.sort(key=lambda state: (conditions[state.partition], state.partition not in pulled))
     paging = visit.page_of(states)
 
-    # The watermarks come first, so that a replica which is in sync is never drawn short of one.
+    # High watermarks come first, so that a replica which is in sync is never drawn short of one.
     everywhere = [(found.name, state.partition) for state in states]
     starts = await lookups.start_offsets(everywhere)
-    watermarks = await lookups.high_watermarks(everywhere)
-    replicas = await _replicas(visit, found, paging.rows, watermarks)
+    high_watermarks = await lookups.high_watermarks(everywhere)
+    replicas = await _replicas(visit, found, paging.rows, high_watermarks)
     rows = [
         PartitionRow(
             index,
             conditions[index],
             starts.get((found.name, index)),
-            watermarks.get((found.name, index)),
+            high_watermarks.get((found.name, index)),
             replicas[index],
             records[index],
             index in hot,
         )
         for index in (state.partition for state in paging.rows)
     ]
-    is_counted = len(starts) == len(watermarks) == len(everywhere)
+    is_counted = len(starts) == len(high_watermarks) == len(everywhere)
     settings = None
     if visit.viewer.sees_topic_settings(found.name):
         described = view.static.describe_topic(found.settings, *view.overrides())
@@ -123,7 +125,7 @@ async def topic(visit: Visit) -> Content:
         "findings": survey.findings,
         "paging": paging,
         "rows": rows,
-        "stored": sum(watermarks.values()) - sum(starts.values()) if is_counted else None,
+        "stored": sum(high_watermarks.values()) - sum(starts.values()) if is_counted else None,
         "rate": visit.rate([found.topic_id]),
         "traffic": visit.traffic([found.topic_id]),
         "hot": sorted(hot),
@@ -161,15 +163,17 @@ def _hot(topic: Topic, records: Counter[int]) -> set[int]:
 
 
 async def _replicas(
-    visit: Visit, topic: Topic, states: Sequence[PartitionState], watermarks: Offsets
+    visit: Visit, topic: Topic, states: Sequence[PartitionState], high_watermarks: Offsets
 ) -> dict[int, list[ReplicaRow]]:
-    held: dict[int, list[Position]] = {}
+    held: dict[int, list[TopicPartition]] = {}
     for state in states:
         for node in state.replicas:
             held.setdefault(node, []).append((topic.name, state.partition))
     answers = await asyncio.gather(*(visit.lookups.end_offsets(*each) for each in held.items()))
     ends = {(n, at): end for n, got in zip(held, answers, strict=True) for at, end in got.items()}
-    distances = {key: end - watermarks[key[1]] for key, end in ends.items() if key[1] in watermarks}
+    distances = {
+        key: end - high_watermarks[key[1]] for key, end in ends.items() if key[1] in high_watermarks
+    }
     reach = -min(distances.values(), default=0), max(distances.values(), default=0)
 
     def row(state: PartitionState, node: int) -> ReplicaRow:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 from urllib.parse import quote, urlencode
 
-from floodmark.console.charts import Chart, chart
+from floodmark.console.charts import CHART_POINTS, Chart, chart
 from floodmark.console.history import History
 from floodmark.console.lookups import Lookups
 from floodmark.console.survey import Survey
@@ -96,7 +96,7 @@ class Visit:
         records = sum(_records(sample.totals, wanted) for sample in samples)
         return records / sum(sample.seconds for sample in samples) if samples else None
 
-    def traffic(self, topic_ids: Iterable[bytes], points_max: int = 180) -> Chart | None:
+    def traffic(self, topic_ids: Iterable[bytes], points_max: int = CHART_POINTS) -> Chart | None:
         wanted = set(topic_ids)
         samples = (sample for sample in self.history.samples if sample.seconds)
         return chart(
