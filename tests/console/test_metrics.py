@@ -14,8 +14,10 @@ import yaml
 from floodmark import __version__
 from floodmark.protocol.errors import ErrorCode
 from floodmark.protocol.messages import offset_commit
+from floodmark.protocol.messages.add_partitions_to_txn import AddPartitionsToTxnRequest
 from floodmark.protocol.messages.api_versions import ApiVersionsRequest
 from floodmark.protocol.messages.heartbeat import HeartbeatRequest
+from floodmark.protocol.messages.write_txn_markers import WriteTxnMarkersRequest
 from floodmark.testing.broker_set import ask
 from floodmark.testing.wire import Connection
 from harness import require, wait_until
@@ -123,6 +125,13 @@ def test_requests_syncs_and_rounds_are_timed(cluster, topic_name):
     assert rise("sync_duration_seconds_count", file="segment") >= 1
     assert rise("commit_round_entries_sum") >= rise("commit_round_entries_count") >= 11
     assert 200_000 < rise("commit_round_bytes_sum") < 500_000, "the large batch skips the journal"
+
+
+@pytest.mark.parametrize("request_", [AddPartitionsToTxnRequest(), WriteTxnMarkersRequest()])
+def test_requests_between_brokers_go_by_kafkas_names(cluster, request_):
+    broker, api = cluster.brokers[0], type(request_).__name__.removesuffix("Request")
+    ask(broker, request_, 1)
+    assert metrics(broker)("request_duration_seconds_count", api=api)
 
 
 def test_lag_comes_from_the_coordinator_alone_whoever_leads(cluster, topic_name):
