@@ -21,6 +21,7 @@ from tests.compatibility.dumps import load_redis, load_sql
 from tests.compatibility.kept import floodmark
 from tests.compatibility.observing import records
 from tests.compatibility.writing.traffic import alter
+from tests.wire.driver import now_ms
 
 pytestmark = pytest.mark.floodmark_only
 
@@ -59,6 +60,9 @@ def test_each_payment_is_booked_once_and_each_unsent_row_is_sent(release, bootst
 
     with transaction(url) as connection:
         Outbox().send(connection, receipts, b"after the upgrade", b"a", id="newest")
+        # The failed row is long due, unless this machine's clock is behind the writer's.
+        due = f"UPDATE floodmark_outbox SET retry_at_ms = 0 WHERE retry_at_ms > {now_ms()}"
+        connection.exec_driver_sql(due)
     relays_before = column(url, "SELECT transactional_id FROM floodmark_outbox_relay")
     alter(admin_client(bootstrap), "topic", receipts, "max.message.bytes", 1_000_000)
     floodmark("outbox", "relay", url, "-b", bootstrap, "--until-empty")

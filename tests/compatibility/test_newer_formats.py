@@ -51,14 +51,14 @@ def test_a_data_directory(data_dir):
     identity = data_dir / "identity.json"
     identity.write_text(json.dumps(json.loads(identity.read_text()) | {"format_version": NEWER}))
     assert "Upgrade Floodmark" in refusal(*serve(data_dir), untouched=data_dir)
-    for verb, code in (("check", 2), ("repair", 1)):
-        message = refusal("log", verb, data_dir, untouched=data_dir, exit_code=code)
+    for verb, code in (("dump", 2), ("check", 2), ("repair", 1)):
+        message = refusal("log", verb, data_dir / "orders-0", untouched=data_dir, exit_code=code)
         assert "Upgrade Floodmark" in message
 
 
 def test_the_embedded_store(data_dir):
     change_store(data_dir, f"PRAGMA user_version = {NEWER}")
-    assert "newer Floodmark" in refusal(*serve(data_dir), untouched=data_dir)
+    assert "newer Floodmark, so upgrade" in refusal(*serve(data_dir), untouched=data_dir)
 
 
 def test_the_records_in_any_store(data_dir, tmp_path):
@@ -80,7 +80,7 @@ def test_the_log_in_zookeeper(tmp_path):
             client.set("/floodmark/checkpoint", bytes([NEWER]) + data[1:])
         before = dump_store(store)
         command = *serve(kept / "node-1"), "--metadata", store.url
-        assert "newer Floodmark" in refusal(*command, untouched=kept)
+        assert "newer Floodmark, so upgrade" in refusal(*command, untouched=kept)
         assert dump_store(store) == before
 
 
