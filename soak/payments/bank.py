@@ -39,8 +39,8 @@ _outbox = Outbox()
 
 class Payment(NamedTuple):
     account: int
+    #: From 1, within its account.
     sequence: int
-    """From 1, within its account."""
     amount: int
 
 

@@ -32,10 +32,10 @@ _PATIENCE_S = 90
 class Outcome:
     kills: dict[str, int]
     faults: dict[str, int]
+    #: What kept the run from ending as it should.
     trouble: list[str]
-    """What kept the run from ending as it should."""
+    #: The copies in the topic beyond each payment's first.
     resent: int
-    """The copies in the topic beyond each payment's first."""
     absorbed: int
     seconds: float
 
@@ -48,8 +48,8 @@ class Payers:
     """Threads with accounts of their own, so the outbox's rows commit out of their ids' order."""
 
     def __init__(self, engine: sa.Engine, payments: Sequence[Payment]) -> None:
+        #: They begin no batch past this many payments.
         self.allowed = 0
-        """They begin no batch past this many payments."""
         self._engine = engine
         self._payments = payments
         self._closed = threading.Event()

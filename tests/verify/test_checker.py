@@ -5,7 +5,7 @@ import tracemalloc
 
 import pytest
 
-from floodmark.verify.anomalies import MAX_RANGES_OF_A_KIND, Kind
+from floodmark.verify.anomalies import RANGES_PER_KIND_MAX, Kind
 from floodmark.verify.history import FOREIGN, NO_OFFSET, CommitEvent, Outcome, identity
 from floodmark.verify.payloads import Payloads
 from tests.verify.stories import Story
@@ -179,13 +179,13 @@ def test_a_run_without_an_acknowledgement_is_inconclusive(story):
 
 
 def test_anomalies_beyond_the_listed_ranges_are_still_counted(story):
-    story.final(*story.acknowledged(2 * MAX_RANGES_OF_A_KIND + 20)[::2])
+    story.final(*story.acknowledged(2 * RANGES_PER_KIND_MAX + 20)[::2])
 
     anomalies = story.check().anomalies
 
-    assert anomalies.counts[Kind.LOST] == MAX_RANGES_OF_A_KIND + 10
+    assert anomalies.counts[Kind.LOST] == RANGES_PER_KIND_MAX + 10
     assert (len(anomalies.ranges[Kind.LOST]), anomalies.unlisted(Kind.LOST)) == (
-        MAX_RANGES_OF_A_KIND,
+        RANGES_PER_KIND_MAX,
         10,
     )
 

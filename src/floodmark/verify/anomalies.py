@@ -7,7 +7,7 @@ from typing import TypeVar
 
 N = TypeVar("N", int, float)
 
-MAX_RANGES_OF_A_KIND = 2000
+RANGES_PER_KIND_MAX = 2000
 
 
 class Kind(StrEnum):
@@ -58,10 +58,10 @@ class Anomaly:
     sequences: tuple[int, int] | None = None
     offsets: tuple[int, int] | None = None
     transactions: tuple[int, int] | None = None
+    #: When the messages were sent, or the position was fetched.
     times_s: tuple[float, float] | None = None
-    """When the messages were sent, or the position was fetched."""
+    #: About the first of the range.
     detail: str = ""
-    """About the first of the range."""
 
     def absorb(self, other: "Anomaly") -> bool:
         """Takes in a single anomaly, if that comes right after this range."""
@@ -97,7 +97,7 @@ class Anomalies:
         key = anomaly.kind, anomaly.partition, anomaly.producer
         if key in self._latest and self._latest[key].absorb(anomaly):
             return
-        if len(self.ranges[anomaly.kind]) < MAX_RANGES_OF_A_KIND:
+        if len(self.ranges[anomaly.kind]) < RANGES_PER_KIND_MAX:
             self._latest[key] = anomaly
             self.ranges[anomaly.kind].append(anomaly)
 

@@ -12,7 +12,7 @@ LEFT, RIGHT = 128, 984
 TOP, BOTTOM = 22, 182
 
 _TIME_STEPS_S = (0.5, 1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 1200, 3600, 7200, 21600, 86400)
-_MAX_TIME_TICKS = 10
+_TIME_TICKS_MAX = 10
 _LABEL_WIDTH = 22
 
 
@@ -54,7 +54,7 @@ class Charts:
         return round(max(self.x(end_s) - self.x(start_s), 2.5), 1)
 
     def time_ticks(self) -> list[Tick]:
-        fitting = (step for step in _TIME_STEPS_S if self._end_s / step <= _MAX_TIME_TICKS)
+        fitting = (step for step in _TIME_STEPS_S if self._end_s / step <= _TIME_TICKS_MAX)
         step = next(fitting, self._end_s)
         times = (index * step for index in range(int(self._end_s / step) + 1))
         return [Tick(self.x(at_s), clock(at_s, int(step < 1))) for at_s in times]

@@ -35,8 +35,8 @@ class Findings:
     transactions: Counter[int] = field(default_factory=Counter)
     anomalies: Anomalies = field(default_factory=Anomalies)
     unknown_present: int = 0
+    #: Acknowledged, and not found in a partition that was not read to its end.
     unchecked: int = 0
-    """Acknowledged, and not found in a partition that was not read to its end."""
     unfinished_partitions: list[int] = field(default_factory=list)
 
     @property

@@ -59,8 +59,8 @@ _RESERVED = {
 class Clients:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
+        #: Of the topic, and of the group.
         self.name = f"{plan.prefix}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}"
-        """Of the topic, and of the group."""
         self.payloads = Payloads(self.name, plan.message_bytes)
         self.settings = plan.client_settings
         for name, reason in _RESERVED.items():

@@ -15,7 +15,7 @@ from confluent_kafka import OFFSET_BEGINNING, KafkaError, KafkaException, Messag
 from floodmark.client.producer.outcomes import words
 from floodmark.verify.clients import Clients
 from floodmark.verify.consuming import committed_offsets, place
-from floodmark.verify.history import MAX_READS, CommitEvent
+from floodmark.verify.history import READS_MAX, CommitEvent
 from floodmark.verify.payloads import END
 from floodmark.verify.recorder import Recorder
 
@@ -60,8 +60,8 @@ class FinalRead:
         while self._unfinished:
             if time.monotonic() - self._progress_at > timeout_s:
                 return f"It made no progress for {timeout_s:g} s. {self._trouble}".rstrip()
-            if self._count > MAX_READS:
-                return f"The topic has more than {MAX_READS:,} records."
+            if self._count > READS_MAX:
+                return f"The topic has more than {READS_MAX:,} records."
             try:
                 # Again and again, since the cluster may lose this record too.
                 if time.monotonic() >= write_at and not len(self._writer):

@@ -8,41 +8,41 @@ from array import array
 from collections.abc import Iterator
 from enum import IntEnum
 
-MAX_PRODUCERS = 64
-MAX_MESSAGES = 10_000_000
+PRODUCERS_MAX = 64
+MESSAGES_MAX = 10_000_000
 # Leaves room for duplicates, and for what a consumer reads again after a rebalance.
-MAX_READS = 2 * MAX_MESSAGES
+READS_MAX = 2 * MESSAGES_MAX
 
 NO_OFFSET = -1
 NO_TRANSACTION = -1
+#: The identity of a record that is none of the run's messages.
 FOREIGN = -1
-"""The identity of a record that is none of the run's messages."""
 
 
 class Outcome(IntEnum):
     UNKNOWN = 0
     ACKNOWLEDGED = 1
+    #: Certainly not written.
     FAILED = 2
-    """Certainly not written."""
+    #: Of a transaction whose commit was never asked for.
     ABORTED = 3
-    """Of a transaction whose commit was never asked for."""
 
 
 class CommitEvent(IntEnum):
+    #: A commit that may take effect at any later time.
     UNKNOWN = 0
-    """A commit that may take effect at any later time."""
     ACKNOWLEDGED = 1
+    #: The group's position, as the cluster gave it after all earlier events.
     FETCHED = 2
-    """The group's position, as the cluster gave it after all earlier events."""
 
 
 def identity(producer: int, sequence: int) -> int:
     """One number for a message, unique in its partition."""
-    return sequence * MAX_PRODUCERS + producer
+    return sequence * PRODUCERS_MAX + producer
 
 
 def producer_and_sequence(message: int) -> tuple[int, int]:
-    return message % MAX_PRODUCERS, message // MAX_PRODUCERS
+    return message % PRODUCERS_MAX, message // PRODUCERS_MAX
 
 
 class Sends:
@@ -114,17 +114,17 @@ class PartitionHistory:
         self.live = Reads()
         self.final = Reads()
         self.commits = Commits()
+        #: The final read passed everything that was written during the load.
         self.read_to_end = False
-        """The final read passed everything that was written during the load."""
 
 
 class History:
     def __init__(self, partitions: int, producers: int) -> None:
-        if producers > MAX_PRODUCERS:
-            raise ValueError(f"A history holds up to {MAX_PRODUCERS} producers.")
+        if producers > PRODUCERS_MAX:
+            raise ValueError(f"A history holds up to {PRODUCERS_MAX} producers.")
         self.partitions = [PartitionHistory(producers) for _ in range(partitions)]
+        #: Each one's outcome, which is also that of its messages.
         self.transactions = bytearray()
-        """Each one's outcome, which is also that of its messages."""
 
     def begin_transaction(self) -> int:
         self.transactions.append(Outcome.ABORTED)

@@ -3,10 +3,10 @@
 import hashlib
 import re
 
-from floodmark.verify.history import FOREIGN, MAX_MESSAGES, MAX_PRODUCERS, identity
+from floodmark.verify.history import FOREIGN, MESSAGES_MAX, PRODUCERS_MAX, identity
 
+#: The key and value of the record at which the final read of a partition stops.
 END = b"end"
-"""The key and value of the record at which the final read of a partition stops."""
 
 _KEY = re.compile(rb"(\d{1,2})-(\d{1,8})")
 
@@ -29,6 +29,6 @@ class Payloads:
         if match is None or value != self.value(partition, match[0]):
             return FOREIGN
         producer, sequence = int(match[1]), int(match[2])
-        if producer >= MAX_PRODUCERS or sequence > 2 * MAX_MESSAGES:
+        if producer >= PRODUCERS_MAX or sequence > 2 * MESSAGES_MAX:
             return FOREIGN
         return identity(producer, sequence)

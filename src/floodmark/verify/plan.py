@@ -15,18 +15,18 @@ class BadPlan(CannotStart):
 @dataclass(frozen=True)
 class Plan:
     bootstrap: str
+    #: Messages a second, of all producers together.
     rate: int = 1000
-    """Messages a second, of all producers together."""
     message_bytes: int = 100
     producers: int = 3
     transactions: bool = False
     partitions: int = 3
+    #: None leaves it to the cluster.
     replicas: int | None = None
-    """None leaves it to the cluster."""
     topic_settings: Mapping[str, str] = field(default_factory=dict)
+    #: librdkafka's, for the producers and the consumers.
     client_settings: Mapping[str, str] = field(default_factory=dict)
-    """librdkafka's, for the producers and the consumers."""
+    #: Starts the names of the topic, the group and the transactional ids.
     prefix: str = "floodmark-verify"
-    """Starts the names of the topic, the group and the transactional ids."""
+    #: How long the last sends may take, and how long the final read may make no progress.
     timeout_s: float = 60
-    """How long the last sends may take, and how long the final read may make no progress."""

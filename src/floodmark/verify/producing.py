@@ -20,8 +20,8 @@ from floodmark.verify.recorder import Recorder, Send
 
 _TICK_S = 0.005
 _PAUSE_S = 0.1
-_MAX_PENDING = 10_000
-_MAX_PENDING_BYTES = 32 * 1024 * 1024
+_PENDING_MAX = 10_000
+_PENDING_BYTES_MAX = 32 * 1024 * 1024
 # What could not be sent for longer than this is not made up for.
 _CATCH_UP_S = 0.25
 _TRANSACTION_S = 0.1
@@ -39,7 +39,7 @@ class Sender:
         self._interval_s = plan.producers / plan.rate
         self._due_s = number / plan.rate
         self._partitions = itertools.islice(itertools.cycle(range(plan.partitions)), number, None)
-        self._max_pending = max(1, min(_MAX_PENDING, _MAX_PENDING_BYTES // plan.message_bytes))
+        self._pending_max = max(1, min(_PENDING_MAX, _PENDING_BYTES_MAX // plan.message_bytes))
         self._next_made_up: dict[int, int] = {}
         self._troubled = False
         self._broken = False
@@ -69,11 +69,10 @@ class Sender:
         """Sends what the rate allows, then serves reports for a moment."""
         now_s, sends = self._recorder.now_s(), []
         self._due_s = max(self._due_s, now_s - _CATCH_UP_S)
-        while self._due_s <= now_s and len(self._producer) < self._max_pending and self._wanted:
+        while self._due_s <= now_s and len(self._producer) < self._pending_max and self._wanted:
             self._due_s += self._interval_s
-            sends.append(
-                send := self._recorder.sending(next(self._partitions), self._number, transaction)
-            )
+            send = self._recorder.sending(next(self._partitions), self._number, transaction)
+            sends.append(send)
             if not self._send(send):
                 break
         self._poll(_TICK_S)

@@ -12,16 +12,16 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from floodmark.verify.history import (
-    MAX_MESSAGES,
-    MAX_READS,
+    MESSAGES_MAX,
     NO_TRANSACTION,
+    READS_MAX,
     CommitEvent,
     History,
     Outcome,
 )
 from floodmark.verify.timeline import Mark, Timeline
 
-_MAX_DISTINCT_ERRORS = 50
+_DISTINCT_ERRORS_MAX = 50
 
 
 class Closed(Exception):
@@ -63,7 +63,7 @@ class Recorder:
 
     @property
     def full(self) -> bool:
-        return self._sent >= MAX_MESSAGES or self._read + self._commit_events >= MAX_READS
+        return self._sent >= MESSAGES_MAX or self._read + self._commit_events >= READS_MAX
 
     def close(self) -> None:
         with self._open() as now_s:
@@ -83,7 +83,7 @@ class Recorder:
 
     def error(self, text: str) -> None:
         with self._open():
-            if text in self.errors or len(self.errors) < _MAX_DISTINCT_ERRORS:
+            if text in self.errors or len(self.errors) < _DISTINCT_ERRORS_MAX:
                 self.errors[text] += 1
 
     def sending(self, partition: int, producer: int, transaction: int) -> Send:

@@ -21,22 +21,22 @@ def without_secrets(settings: Mapping[str, str]) -> dict[str, str]:
 
 @dataclass
 class Result:
+    #: With the number of replicas that the topic got, and secrets hidden.
     plan: Plan
-    """With the number of replicas that the topic got, and secrets hidden."""
     topic: str
     started: datetime
     findings: Findings
     timeline: Timeline
+    #: What the clients complained of, and how often.
     errors: Mapping[str, int] = field(default_factory=dict)
-    """What the clients complained of, and how often."""
+    #: Why the run cannot pass, whatever it found.
     doubts: list[str] = field(default_factory=list)
-    """Why the run cannot pass, whatever it found."""
     notes: list[str] = field(default_factory=list)
     topic_kept: bool = False
+    #: Of the faults, if they were drawn at random.
     seed: int | None = None
-    """Of the faults, if they were drawn at random."""
+    #: Of the cluster that was started for those faults.
     broker_settings: Mapping[str, str] = field(default_factory=dict)
-    """Of the cluster that was started for those faults."""
 
     @property
     def verdict(self) -> Verdict:

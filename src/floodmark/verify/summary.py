@@ -11,12 +11,8 @@ _ERRORS_SHOWN = 3
 def headline(result: Result) -> str:
     counts = result.findings.anomalies.counts
     if result.verdict == "fail":
-        return (
-            "; ".join(
-                f"{kind.label}: {counts[kind]:,}" for kind in Kind if counts[kind]
-            ).capitalize()
-            + "."
-        )
+        found = "; ".join(f"{kind.label}: {counts[kind]:,}" for kind in Kind if counts[kind])
+        return f"{found.capitalize()}."
     if result.verdict == "inconclusive":
         return "No anomaly was found, but the run proves nothing."
     acknowledged = result.findings.outcomes[Outcome.ACKNOWLEDGED]

@@ -4,10 +4,10 @@ import math
 from collections import Counter
 from dataclasses import dataclass, field
 
+#: A partition is out when it has sends to answer, and acknowledges none for this long.
 OUTAGE_S = 1.0
-"""A partition is out when it has sends to answer, and acknowledges none for this long."""
 
-_MAX_BUCKETS = 240
+_BUCKETS_MAX = 240
 _LATENCY_STEP = 1.05
 _SHORTEST_LATENCY_S = 1e-5
 
@@ -50,8 +50,8 @@ class Outage:
     start_s: float
     end_s: float
     partitions: list[int]
+    #: Of any one of the partitions.
     longest_s: float
-    """Of any one of the partitions."""
 
 
 @dataclass(frozen=True)
@@ -123,7 +123,7 @@ class Timeline:
         self._waiting_since_s[partition] = math.inf
 
     def _bucket(self, at_s: float) -> Bucket:
-        while at_s >= self.bucket_s * _MAX_BUCKETS:
+        while at_s >= self.bucket_s * _BUCKETS_MAX:
             for first, second in zip(self.buckets[::2], self.buckets[1::2], strict=False):
                 first.include(second)
             self.buckets = self.buckets[::2]

@@ -17,7 +17,7 @@ from floodmark.cli.kafka.connection import Connection
 from floodmark.cli.kafka.options import Pair, cluster_command
 from floodmark.cli.terminal import print_json, visible
 from floodmark.verify import BadPlan, CannotStart, Plan, Result, Run, chaos, report, summary
-from floodmark.verify.history import MAX_MESSAGES, MAX_PRODUCERS
+from floodmark.verify.history import MESSAGES_MAX, PRODUCERS_MAX
 from floodmark.verify.result import without_secrets
 
 F = TypeVar("F", bound=Callable[..., None])
@@ -45,7 +45,7 @@ def _check_prefix(ctx: click.Context, param: click.Parameter, value: str) -> str
 @_number("--duration", 1, 86_400, None, "Of the load. Default: 30, or 60 with --chaos.")
 @_number("--rate", 1, 100_000, Plan.rate, "Messages a second, at most.")
 @_number("--message-bytes", 1, 10_000_000, Plan.message_bytes, "The size of each value.")
-@_number("--producers", 1, MAX_PRODUCERS, Plan.producers, "They share the rate.")
+@_number("--producers", 1, PRODUCERS_MAX, Plan.producers, "They share the rate.")
 @click.option("--transactions", is_flag=True, help="Send in transactions, and abort every fifth.")
 @_number("--partitions", 1, 1000, Plan.partitions, "Of the run's topic.")
 @_number("--replicas", 1, 10_000, None, "Default: the broker's.")
@@ -108,8 +108,8 @@ def verify(
         timeout_s=timeout,
         **load,
     )
-    if duration * plan.rate > MAX_MESSAGES:
-        raise BadInput(f"A run holds {MAX_MESSAGES:,} messages. Lower --rate or --duration.")
+    if duration * plan.rate > MESSAGES_MAX:
+        raise BadInput(f"A run holds {MESSAGES_MAX:,} messages. Lower --rate or --duration.")
     if with_chaos:
         _refuse_another_cluster(connection)
     elif seed is not None or broker_settings:
