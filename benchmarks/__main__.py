@@ -107,16 +107,16 @@ def take_turns(results: list[Series], measure: Callable[[str], Sample], runs: in
 def main() -> None:
     options = parse_options()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that brokers and data go too.
-    max_bytes = options.megabytes * 1_000_000
+    bytes_max = options.megabytes * 1_000_000
     settings = dict(assignment.split("=", 1) for assignment in options.set)
     stem = RESULTS / time.strftime("%Y%m%d-%H%M%S")
     for directory in (RESULTS, options.directory):
         directory.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="data-", dir=options.directory) as name:
         scratch = Path(name).resolve()
-        rates = [write_and_sync_rate(scratch, 1, max_bytes) for _ in range(options.runs)]
+        rates = [write_and_sync_rate(scratch, 1, bytes_max) for _ in range(options.runs)]
         report = Report(shlex.join(["python", "-m", "benchmarks", *sys.argv[1:]]), rates)
-        with closing(Bench(scratch, options.seconds, max_bytes, settings)) as bench:
+        with closing(Bench(scratch, options.seconds, bytes_max, settings)) as bench:
             for load, client, systems in options.plan:
                 report.series += compare(bench, load, client, systems, options.runs)
                 report.write(stem)  # An interrupted run keeps what it has finished.

@@ -41,11 +41,11 @@ Server = BrokerProcess | Cluster
 
 class Bench:
     def __init__(
-        self, directory: Path, seconds: float, max_bytes: int, floodmark_settings: Settings
+        self, directory: Path, seconds: float, bytes_max: int, floodmark_settings: Settings
     ) -> None:
         self._directory = directory
         self._seconds = seconds
-        self._max_bytes = max_bytes
+        self._bytes_max = bytes_max
         self._floodmark_settings = floodmark_settings
         self._servers: dict[str, Server] = {}
         self._java_records_per_s: dict[tuple[str, str], float] = {}
@@ -93,7 +93,7 @@ class Bench:
         self, broker: Server, topic: str, load: Load, system: str, client: str
     ) -> tuple[Sample, int]:
         """Returns the figures, and how many records were written, untimed ones included."""
-        max_records = self._max_bytes // load.record_bytes
+        records_max = self._bytes_max // load.record_bytes
         with closing(Producers(broker.bootstrap, topic, load)) as producers:
             if load.method == "latency":
                 with Usage(_pids(broker)) as usage:
@@ -103,7 +103,7 @@ class Bench:
                 return times | usage.costs(len(latencies) * load.record_bytes), producers.sent
             if client == LIBRDKAFKA:
                 with Usage(_pids(broker)) as usage:
-                    records = producers.flood(self._seconds, max_records)
+                    records = producers.flood(self._seconds, records_max)
                 return _throughput(load, records, usage), producers.sent
         # ProducerPerformance has no time limit, so its count comes from its last rate.
         rate = self._java_records_per_s.get((load.name, system))
@@ -111,7 +111,7 @@ class Bench:
         wanted = int(rate * self._seconds) if rate else first_bytes // load.record_bytes
         java = self._java
         with Usage(_pids(broker)) as usage:
-            records = java.flood(broker.bootstrap, topic, load, min(wanted, max_records))
+            records = java.flood(broker.bootstrap, topic, load, min(wanted, records_max))
         self._java_records_per_s[load.name, system] = records / usage.seconds
         return _throughput(load, records, usage), producers.sent + records
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from benchmarks.loads import MEMORY
 from benchmarks.usage import Usage
+from floodmark.controller.configuration import Operation, ResourceType
 from floodmark.protocol.messages import incremental_alter_configs as alter
 from floodmark.protocol.messages import offset_commit as commit
 from floodmark.protocol.messages.offset_fetch import OffsetFetchRequest
@@ -22,7 +23,6 @@ CASES = ((300_000, 30_000), (3_000_000, 30_000), (200_000, 100_000), (2_000_000,
 COMMITS, COMMITTED_PARTITIONS = 1_000_000, 100
 
 _VALUE_BYTES = 100
-_TOPIC_RESOURCE = 2
 _COMMITS_IN_FLIGHT = 500
 _RESTARTS = 5
 
@@ -36,6 +36,14 @@ def log_bytes(broker: FloodmarkProcess, topic: str) -> int:
             continue
 
 
+def compaction_request(topic: str) -> alter.IncrementalAlterConfigsRequest:
+    """Has a topic compacted at once."""
+    settings = {"cleanup.policy": "compact", "max.compaction.lag.ms": "1"}
+    configs = [alter.AlterableConfig(name, Operation.SET, text) for name, text in settings.items()]
+    resource = alter.AlterConfigsResource(ResourceType.TOPIC, topic, configs)
+    return alter.IncrementalAlterConfigsRequest([resource])
+
+
 def compact(directory: Path, records: int, keys: int) -> tuple[float, float]:
     """The seconds that one pass takes, and the broker's peak memory in MB."""
     with FloodmarkProcess(directory, {"log.cleaner.backoff.ms": 20}) as broker:
@@ -46,12 +54,9 @@ def compact(directory: Path, records: int, keys: int) -> tuple[float, float]:
         broker.stop()
         broker.start()  # So that the memory that writing took is not counted.
 
-        settings = {"cleanup.policy": "compact", "max.compaction.lag.ms": "1"}
-        configs = [alter.AlterableConfig(name, 0, text) for name, text in settings.items()]
-        resource = alter.AlterConfigsResource(_TOPIC_RESOURCE, "keyed", configs)
         goal = log_bytes(broker, "keyed") * keys / records * 1.03
         with Connection(broker.bootstrap) as connection, Usage([broker.pid]) as usage:
-            connection.call(alter.IncrementalAlterConfigsRequest([resource]), 1)
+            connection.call(compaction_request("keyed"), 1)
             wait_until(lambda: log_bytes(broker, "keyed") < goal, 10 * TIMEOUT_S, "compaction")
         left = sum(1 for _ in read_all(broker.bootstrap, "keyed"))
         if left != keys:
@@ -81,9 +86,8 @@ def restart_times(broker: FloodmarkProcess) -> Iterator[float]:
         started = time.perf_counter()
         broker.start()
         with Connection(broker.bootstrap) as connection:
-            while connection.call(
-                OffsetFetchRequest(group_id="billing", topics=None), 7
-            ).error_code:
+            request = OffsetFetchRequest(group_id="billing", topics=None)
+            while connection.call(request, 7).error_code:
                 time.sleep(0.005)
         yield time.perf_counter() - started
 

@@ -6,10 +6,10 @@ import tempfile
 import time
 from pathlib import Path
 
-import psutil
 import sqlalchemy
 from sqlalchemy import Connection, text
 
+from benchmarks.usage import cpu_so_far_s
 from floodmark.client import Message, Producer, SqlInbox, Worker
 from harness import FloodmarkProcess, clients, wait_until
 from harness.databases import PostgresProcess
@@ -65,7 +65,7 @@ def main() -> None:
                 worker.start()
             wait_until(lambda: total() >= options.payments, 3600, "the payments", interval=0.25)
             seconds = time.monotonic() - started
-            cpu_s = sum(sum(psutil.Process(worker.pid).cpu_times()[:2]) for worker in workers)
+            cpu_s = sum(cpu_so_far_s(worker.pid) for worker in workers if worker.pid)
         finally:
             for worker in workers:
                 worker.terminate()

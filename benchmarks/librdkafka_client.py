@@ -51,14 +51,14 @@ class Producers:
         self.sent = load.producers * load.partitions
         self._flush()
 
-    def flood(self, seconds: float, max_records: int) -> int:
+    def flood(self, seconds: float, records_max: int) -> int:
         """Send as fast as the broker acknowledges. Returns the count once all are acknowledged."""
         topic, load = self._topic, self._load
         room = load.buffer_bytes // load.record_bytes - _CHUNK_RECORDS
         records = zip(itertools.cycle(self._payloads), itertools.cycle(range(load.partitions)))
         deadline = time.perf_counter() + seconds
         count = 0
-        while time.perf_counter() < deadline and count < max_records:
+        while time.perf_counter() < deadline and count < records_max:
             count_before = count
             for producer in self._producers:
                 producer.poll(0)

@@ -18,6 +18,9 @@ P99 = "p99 ms"
 SECONDS = "seconds"
 MEMORY = "resident MB"
 CPU = "CPU s/GB"
+COST = "CPU µs a message"
+MESSAGES = "messages/s"
+CREATION = "s to create"
 
 # One run's figures, by unit.
 Sample = dict[str, float]

@@ -13,9 +13,9 @@ import timeit
 from collections.abc import Callable
 from pathlib import Path
 
-import psutil
 from confluent_kafka.cimpl import NewTopic
 
+from benchmarks.usage import cpu_so_far_s
 from floodmark.protocol.messages import offset_commit
 from floodmark.protocol.messages.api_versions import ApiVersionsRequest
 from floodmark.runtime.meters import Meters
@@ -89,10 +89,9 @@ def answer_times(broker: BrokerProcess, meanwhile: Callable[[], object]) -> str:
 
 
 def cpu_s(broker: BrokerProcess, during: Callable[[], object]) -> float:
-    process = psutil.Process(broker.pid)
-    before = sum(process.cpu_times()[:2])
+    before = cpu_so_far_s(broker.pid)
     during()
-    return float(sum(process.cpu_times()[:2]) - before)
+    return cpu_so_far_s(broker.pid) - before
 
 
 def idle_share(broker: BrokerProcess) -> str:

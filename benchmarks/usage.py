@@ -10,6 +10,11 @@ import psutil
 from benchmarks.loads import CPU, MEMORY, Sample
 
 
+def cpu_so_far_s(pid: int) -> float:
+    times = psutil.Process(pid).cpu_times()
+    return float(times.user + times.system)
+
+
 class Usage:
     """Measures the body of a `with` statement."""
 
@@ -36,8 +41,7 @@ class Usage:
         return {CPU: self._cpu_s / (payload_bytes / 1e9), MEMORY: self._peak_resident_bytes / 1e6}
 
     def _cpu_so_far_s(self) -> float:
-        times = [process.cpu_times() for process in self._processes]
-        return float(sum(each.user + each.system for each in times))
+        return sum(cpu_so_far_s(process.pid) for process in self._processes)
 
     def _sample_memory(self) -> None:
         while True:

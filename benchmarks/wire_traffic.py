@@ -19,6 +19,7 @@ from floodmark.protocol.messages.heartbeat import HeartbeatRequest
 from floodmark.protocol.messages.init_producer_id import InitProducerIdRequest
 from floodmark.protocol.messages.join_group import JoinGroupRequest, JoinGroupRequestProtocol
 from floodmark.protocol.messages.sync_group import SyncGroupRequest
+from floodmark.replication.offsets import LATEST
 from floodmark.testing.wire import Connection
 from harness import BrokerProcess, wait_until
 
@@ -28,7 +29,6 @@ PATIENCE_S = 600
 
 _PARTITIONS_PER_TOPIC = 100
 _SESSION_MS = 1_800_000
-_LATEST = -1
 
 
 @dataclass(slots=True)
@@ -70,7 +70,7 @@ def wait_until_served(broker: BrokerProcess, partitions: Sequence[Partition]) ->
     """Until each reports the end that it should have."""
 
     def is_served(connection: Connection, name: str, some: list[Partition]) -> bool:
-        asked = [list_offsets.ListOffsetsPartition(p.index, timestamp=_LATEST) for p in some]
+        asked = [list_offsets.ListOffsetsPartition(p.index, timestamp=LATEST) for p in some]
         topics = [list_offsets.ListOffsetsTopic(name, asked)]
         (topic,) = connection.call(list_offsets.ListOffsetsRequest(-1, topics=topics), 5).topics
         found = {each.partition_index: each.offset for each in topic.partitions}

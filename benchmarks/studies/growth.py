@@ -12,15 +12,13 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 from benchmarks import wire_traffic
-from benchmarks.loads import CPU, KIB, MEMORY, Sample, Target
+from benchmarks.loads import COST, CPU, KIB, MEMORY, MESSAGES, Sample, Target
 from benchmarks.restarts import CLEAN_START, UNCLEAN_START, limited_floodmark, time_start, time_stop
 from benchmarks.study import Measure, Setup, Study
 from benchmarks.usage import Usage
 from benchmarks.wire_traffic import WINDOW, Writer
 from harness import BrokerProcess
 
-COST = "CPU µs a message"
-MESSAGES = "messages/s"
 GROWTH_MAX = 1.3
 
 #: They fill half of the default journal, so that a measurement pays for one checkpoint.

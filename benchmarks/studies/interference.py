@@ -17,13 +17,13 @@ from pathlib import Path
 
 import psutil
 
+from benchmarks.compaction import compaction_request
 from benchmarks.librdkafka_client import Producers, read_back
 from benchmarks.loads import KIB, MIB, P99, Load, Sample, Target
 from benchmarks.pair import Pair, wait_until_gone
 from benchmarks.study import Measure, Setup, Study
 from floodmark.protocol import batches
 from floodmark.protocol.messages import alter_partition_reassignments as moves
-from floodmark.protocol.messages import incremental_alter_configs as alter
 from floodmark.protocol.messages import produce
 from floodmark.testing.broker_set import ask
 from harness import BrokerProcess, wait_until
@@ -43,7 +43,6 @@ _STRETCHES = 2
 _OLD, _OLD_PARTITIONS, _OLD_BATCHES, _OLD_BATCH_RECORDS = "old", 6, 600, 250
 _KEYED_PARTITIONS_PER_S, _KEYED_BATCHES, _KEYS = 2, 10, 10_000
 _KEYED_BATCH_RECORDS = 500
-_TOPIC_RESOURCE = 2
 
 #: Gives the bytes that the work has got through so far.
 Work = AbstractContextManager[Callable[[], int]]
@@ -153,10 +152,7 @@ class Scene:
         def compacted() -> int:
             return sum(size for left in _log_sizes(home, topic).values() if left < size / 2)
 
-        settings = {"cleanup.policy": "compact", "max.compaction.lag.ms": "1"}
-        configs = [alter.AlterableConfig(name, 0, text) for name, text in settings.items()]
-        resource = alter.AlterConfigsResource(_TOPIC_RESOURCE, topic, configs)
-        ask(home, alter.IncrementalAlterConfigsRequest([resource]), 1)
+        ask(home, compaction_request(topic), 1)
         wait_until(compacted, TIMEOUT_S, "compaction to begin", interval=0.05)
         yield compacted
         if compacted() == partitions * size:

@@ -14,12 +14,13 @@ from typing import Self
 
 from confluent_kafka.cimpl import NewTopic
 
-from benchmarks.loads import SECONDS, Sample, Target
+from benchmarks.loads import CREATION, SECONDS, Sample, Target
 from benchmarks.study import Measure, Setup, Study
 from floodmark.protocol import batches
 from floodmark.protocol.messages import list_offsets, produce
 from floodmark.protocol.messages.api_versions import ApiVersionsRequest
 from floodmark.protocol.messages.metadata import MetadataResponse
+from floodmark.replication.offsets import LATEST
 from floodmark.testing.broker_set import ask
 from harness import BrokerProcess, wait_until
 from harness.clients import TIMEOUT_S, admin_client
@@ -32,7 +33,6 @@ LAPSES = "lapsed leases"
 MOVED = "leaders moved"
 STALL = "ms longest stall"
 WRITABLE = "s until all take writes"
-CREATION = "s to create"
 RETURN = "s to rejoin"
 
 _PING_INTERVAL_S = 0.01
@@ -40,7 +40,6 @@ _LOOK_INTERVAL_S = 0.05
 #: Metadata for all the partitions is work for a broker, so it is asked for seldom.
 _SURVEY_INTERVAL_S = 0.25
 _SAMPLE_STEP = 50
-_LATEST = -1
 
 Partition = tuple[str, int]
 
@@ -97,7 +96,7 @@ def _served_by(broker: BrokerProcess, partitions: Iterable[Partition]) -> set[Pa
     """Those whose one record it has as committed, which it says only as a leader with a quorum."""
     topics = [
         list_offsets.ListOffsetsTopic(
-            topic, [list_offsets.ListOffsetsPartition(n, timestamp=_LATEST) for n in indexes]
+            topic, [list_offsets.ListOffsetsPartition(n, timestamp=LATEST) for n in indexes]
         )
         for topic, indexes in _by_topic(partitions).items()
     ]

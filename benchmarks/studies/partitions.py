@@ -13,7 +13,7 @@ from contextlib import ExitStack, contextmanager
 import psutil
 
 from benchmarks import wire_traffic
-from benchmarks.loads import FLOODMARK, KAFKA, MEMORY, Sample, Target
+from benchmarks.loads import CREATION, FLOODMARK, KAFKA, MEMORY, Sample, Target
 from benchmarks.restarts import (
     CLEAN_START,
     CLEAN_STOP,
@@ -23,6 +23,7 @@ from benchmarks.restarts import (
     time_stop,
 )
 from benchmarks.study import Measure, Setup, Study
+from benchmarks.usage import cpu_so_far_s
 from floodmark.protocol.messages.metadata import MetadataRequest
 from harness import BrokerProcess, KafkaProcess
 from harness.java import START_SCRIPT_FLAGS
@@ -32,7 +33,6 @@ OPEN_FILES = 1024
 #: The console samples this many partitions every 30 s, which is most of what an idle broker does.
 IDLE_S = 30
 
-CREATION = "s to create"
 IDLE_CPU = "% of a core when idle"
 METADATA = "ms for all metadata"
 
@@ -68,10 +68,6 @@ class Subject:
         sample[CLEAN_START] = time_start(broker, self._partitions)
         return sample
 
-    def cpu_so_far_s(self) -> float:
-        times = psutil.Process(self.broker.pid).cpu_times()
-        return float(times.user + times.system)
-
     def _write(self) -> None:
         os.sync()
         wire_traffic.write_to_each(self.broker, self._partitions, _RECORDS_PER_BATCH)
@@ -104,10 +100,10 @@ def prepare(setup: Setup) -> Iterator[Measure]:
             for system in setup.cases
         }
         time.sleep(_SETTLING_S)
-        before = {subject: subject.cpu_so_far_s() for subject in subjects.values()}
+        before = {subject: cpu_so_far_s(subject.broker.pid) for subject in subjects.values()}
         time.sleep(IDLE_S)
         for subject, cpu_s in before.items():
-            subject.first[IDLE_CPU] = (subject.cpu_so_far_s() - cpu_s) / IDLE_S * 100
+            subject.first[IDLE_CPU] = (cpu_so_far_s(subject.broker.pid) - cpu_s) / IDLE_S * 100
         yield lambda system: subjects[system].measure()
 
 

@@ -14,7 +14,7 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing, contextmanager
 from typing import Any
 
-from benchmarks.loads import Sample, Target
+from benchmarks.loads import COST, MESSAGES, Sample, Target
 from benchmarks.study import Measure, Setup, Study
 from floodmark.client import Message, Worker
 from harness import FloodmarkProcess, wait_until
@@ -25,8 +25,6 @@ KEYS = 1000
 PARTITIONS = 6
 VALUE = bytes(100)
 IO_S = 0.005
-MESSAGES = "messages/s"
-COST = "CPU µs a message"
 LOOP = "poll loop"
 
 
