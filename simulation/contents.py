@@ -15,7 +15,7 @@ def check_reading(
     history: History, span: range, shown: Iterable[Batch], *, is_compacted: bool
 ) -> None:
     """`shown` is what a reader of committed data kept of the offsets in `span`."""
-    if span.stop > history.stable_offset:
+    if span.stop > history.last_stable_offset:
         raise Violation(f"{history.name}: offset {span.stop - 1} was read before it was stable")
     offsets = {record.offset for record in _visible(history, shown, history.name)}
     for written in history.between(span.start, span.stop):
@@ -30,9 +30,9 @@ def check_copy(history: History, log: Log, stored: Sequence[Batch], floor: int, 
     """`stored` is a replica that has all that is committed. Below `floor`, anything may be gone."""
     stored = [batch for batch in stored if floor < batch[0].end_offset <= history.end_offset]
     _check_markers(history, stored, who)
-    aborted = log.aborted.overlapping(floor, history.stable_offset)
+    aborted = log.aborted.overlapping(floor, history.last_stable_offset)
     kept = without_aborted(stored, [(a.producer_id, a.first_offset) for a in aborted])
-    stable = (batch for batch in kept if batch[0].base_offset < history.stable_offset)
+    stable = (batch for batch in kept if batch[0].base_offset < history.last_stable_offset)
     table = {record.key: record for record in _visible(history, stable, who)}
     for key, latest in history.table.items():
         found = table.get(key)

@@ -37,8 +37,8 @@ class History:
     name: str
     written: list[Written] = field(default_factory=list)
     end_offset: int = 0
-    #: The last stable offset, and each key's latest visible record below it.
-    stable_offset: int = 0
+    last_stable_offset: int = 0
+    #: Each key's latest visible record below it.
     table: dict[bytes | None, Record] = field(default_factory=dict)
     #: By producer id.
     open: dict[int, list[Written]] = field(default_factory=dict)
@@ -71,7 +71,7 @@ class History:
         self._unstable.append(written)
         while self._unstable and self._unstable[0].is_visible is not None:
             stable = self._unstable.popleft()
-            self.stable_offset = stable.header.end_offset
+            self.last_stable_offset = stable.header.end_offset
             if stable.is_visible:
                 self.table.update((record.key, record) for record in stable.records)
         return written, ended
@@ -159,7 +159,11 @@ def without_aborted(found: Iterable[Batch], aborted: Iterable[tuple[int, int]]) 
 def _identity(header: BatchHeader) -> tuple[int, ...]:
     """What compaction never changes."""
     return (
-        *(header.base_offset, header.end_offset, header.leader_epoch),
-        *(header.producer_id, header.producer_epoch, header.base_sequence),
+        header.base_offset,
+        header.end_offset,
+        header.leader_epoch,
+        header.producer_id,
+        header.producer_epoch,
+        header.base_sequence,
         header.attributes & (CONTROL | TRANSACTIONAL),
     )

@@ -15,11 +15,13 @@ IDENTITY_FILE = "identity.json"
 CHECKPOINT_FILE = "checkpoint"
 JOURNAL_FILE = "journal"
 RESERVE_FILE = "reserve"
-_LOCK_FILE = ".lock"
+LOCK_FILE = ".lock"
 #: Any of these marks one of Apache Kafka's log directories.
 _KAFKA_FILES = (
-    *("meta.properties", "__cluster_metadata-0"),
-    *("recovery-point-offset-checkpoint", "replication-offset-checkpoint"),
+    "meta.properties",
+    "__cluster_metadata-0",
+    "recovery-point-offset-checkpoint",
+    "replication-offset-checkpoint",
 )
 
 
@@ -37,7 +39,7 @@ class Identity:
 
 def lock(disk: Disk, path: str) -> File:
     try:
-        return disk.lock(f"{path}/{_LOCK_FILE}")
+        return disk.lock(f"{path}/{LOCK_FILE}")
     except BlockingIOError:
         raise DirectoryError(
             f"The data directory {path} is locked by another Floodmark process."

@@ -15,7 +15,7 @@ from floodmark.protocol.identifiers import id_to_text
 from floodmark.runtime.disk import Disk, File, remove_if_present
 from floodmark.storage import checkpoint, directory, inspection, layout, recovery
 from floodmark.storage.checkpoint import JournalMark
-from floodmark.storage.directory import CHECKPOINT_FILE, JOURNAL_FILE, RESERVE_FILE
+from floodmark.storage.directory import CHECKPOINT_FILE, JOURNAL_FILE, LOCK_FILE, RESERVE_FILE
 from floodmark.storage.errors import DirectoryError
 from floodmark.storage.inspection import FoundLog, Inventory, NotALog, Target, TopicIds
 from floodmark.storage.overlay import OverlayDisk
@@ -76,7 +76,7 @@ def repair(
 
 
 def is_in_use(disk: Disk, data_dir: str) -> bool:
-    if not disk.exists(f"{data_dir}/.lock"):
+    if not disk.exists(f"{data_dir}/{LOCK_FILE}"):
         return False
     try:
         directory.lock(disk, data_dir).close()
