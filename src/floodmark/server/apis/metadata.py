@@ -32,6 +32,8 @@ logger = logging.getLogger(__name__)
 
 #: Clients ask again for a topic that is not there yet, so a slow store need not hold them up.
 AUTO_CREATE_WAIT_MS = 2000
+#: Short, since the connection's later answers wait too, and the store may be down.
+FIRST_ELECTION_WAIT_MS = 500
 
 _TOPIC_IDS_SINCE = 12
 _NO_ERROR = int(ErrorCode.NONE)
@@ -57,6 +59,29 @@ def handle(call: Call, request: MetadataRequest) -> Reply:
         missing = [n for n in names if n not in view.image.topics and not topic_name_problem(n)]
         if missing:
             return _create_and_respond(call, request, names, missing)
+    topics = _by_name(call, names)
+    if unled := [t.name for t in topics if t.name and _awaits_first_leader(t)]:
+        return _respond_once_led(call, request, names, unled)
+    return _respond(call, request, topics)
+
+
+def _awaits_first_leader(topic: MetadataResponseTopic) -> bool:
+    return any(
+        partition.leader_epoch < 0
+        and len(partition.offline_replicas) < len(partition.replica_nodes)
+        for partition in topic.partitions
+    )
+
+
+async def _respond_once_led(
+    call: Call, request: MetadataRequest, names: list[str], unled: list[str]
+) -> MetadataResponse:
+    """Kafka never shows a new partition without a leader. librdkafka's admin client would keep
+    that answer, and fail for minutes without asking again.
+    """
+    broker = call.broker
+    topics = map(broker.view.image.topics.get, unled)
+    await wait_until_served(broker, topics, FIRST_ELECTION_WAIT_MS)
     return _respond(call, request, _by_name(call, names))
 
 
