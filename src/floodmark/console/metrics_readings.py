@@ -157,9 +157,7 @@ async def _group_lag(lookups: Lookups, pacer: Pacer) -> list[Family]:
 def _requests(broker: Broker) -> Iterator[Family]:
     meters = broker.environment.meters
     seconds = {
-        # By the response, since some requests are served as a subclass with a name of its own.
-        APIS[key].request.RESPONSE.__name__.removesuffix("Response"): histogram
-        for key, histogram in sorted(meters.request_seconds.items())
+        APIS[key].name: histogram for key, histogram in sorted(meters.request_seconds.items())
     }
     yield Family(
         "histogram",
