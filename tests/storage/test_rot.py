@@ -1,5 +1,6 @@
 """A flipped bit is harmless or reported. It is never served, nor taken for a torn write."""
 
+import asyncio
 import struct
 
 import pytest
@@ -86,6 +87,25 @@ async def test_damage_is_remembered_until_a_truncation_heals_it():
     model["a"].stable = 3
     again = await rig.write("a")
     assert await (await rig.power_cut()).read("a") == written[0] + again.data
+
+
+@simulated
+async def test_damage_that_a_cut_finds_is_reported_as_soon_as_the_log_ends_early():
+    rig = await started("a")
+    written = [(await rig.write("a")).data for _ in range(3)]
+    rig = await rig.stop_and_start()
+    rig.disk.flip_bit(segment_path("a"), len(written[0]) + 80)
+    log, reports = rig.logs["a"], []
+    log.on_damage = lambda: reports.append(log.end_offset)
+    adopt = log.adopt
+
+    def adopt_and_look_in_the_next_turn(content):
+        adopt(content)
+        asyncio.get_running_loop().call_soon(reports.append, "the next turn")
+
+    log.adopt = adopt_and_look_in_the_next_turn
+    await rig.storage.truncate(log, 6)
+    assert reports == [3, "the next turn"]
 
 
 async def two_rounds():

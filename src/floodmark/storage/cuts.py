@@ -72,12 +72,12 @@ class Cuts:
             commits.note_dirty(log)
             if content.damage:
                 commits.add(_damage_entry(log, content.damage))
+                # At once: the log now ends early, and the flush below may take long.
+                report_damage(log, content.damage)
             else:
                 # Until this is synced, recovery would cut again, and take later appends with it.
                 commits.add(Entry(Kind.TRUNCATED, record.number, log.end_offset))
         await commits.journal.flush()
-        if content.damage:
-            report_damage(log, content.damage)
 
     async def _place_of_cut(self, log: Log, offset: int) -> int:
         """Between two batches. Recovery takes a log that ends below its cut for a corrupt one."""
