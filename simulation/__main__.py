@@ -2,14 +2,13 @@
 
 import argparse
 import collections
-import dataclasses
 import gc
 import multiprocessing
 import os
 import sys
 import time
 
-from simulation.scenario import EVENTS, Result, run_seed
+from simulation.scenario import EVENTS, run_quietly, run_seed
 
 _FAILURES_SHOWN = 20
 
@@ -27,10 +26,6 @@ def parse_options() -> argparse.Namespace:
     if options.seeds < 1 or options.jobs < 1:
         parser.error("--seeds and --jobs must be at least 1")
     return options
-
-
-def run_quietly(seed: int) -> Result:
-    return dataclasses.replace(run_seed(seed), trace=[])
 
 
 def replay(seed: int) -> int:

@@ -4,7 +4,7 @@ import asyncio
 import collections
 import traceback
 from collections.abc import Coroutine
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from random import Random
 from typing import Any
 
@@ -300,3 +300,8 @@ async def _read_log(machine: Machine, partition_id: PartitionId) -> list[Buffer]
         return found if offset == log.end_offset else None
 
     return await machine.execute(read())
+
+
+def run_quietly(seed: int) -> Result:
+    """Without its trace. A process pool's workers cannot import this from `__main__`."""
+    return replace(run_seed(seed), trace=[])
