@@ -1,5 +1,6 @@
 """Fixtures for black-box tests, which run against Floodmark or, with --broker=kafka, its peer."""
 
+import logging
 import re
 import shutil
 import uuid
@@ -45,6 +46,19 @@ def pytest_runtest_makereport(item):
                 title = f"Output of {process.kind} at {process.bootstrap}"
                 report.sections.append((title, process.output()[-OUTPUT_SHOWN_CHARACTERS:]))
     return report
+
+
+@pytest.fixture(autouse=True)
+def logging_restored():
+    """A command that runs in the test's process sets up logging as if it had one of its own."""
+    loggers = map(logging.getLogger, ("", "floodmark", "floodmark.client"))
+    before = [(logger, logger.level, logger.handlers[:]) for logger in loggers]
+    yield
+    for logger, level, handlers in before:
+        logger.setLevel(level)
+        for handler in set(logger.handlers) - set(handlers):
+            if not type(handler).__module__.startswith("_pytest"):
+                logger.removeHandler(handler)
 
 
 def new_broker(kind, directory, settings, **options):
