@@ -2,6 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
+# The tests start hundreds of processes, each of which would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: run test lint kafka test-kafka conformance audit-proofs simulate fuzz pressure soak loss-table payments example bench bench-throttle bench-compaction bench-worker bench-outbox bench-inbox messages surface release-data install-matrix clean
 
 run: $(READY)  ## Start a broker. Pass flags with ARGS="...".
