@@ -144,6 +144,9 @@ def test_sticky_members_keep_their_partitions_when_another_joins(bootstrap, topi
             partition_assignment_strategy=[StickyPartitionAssignor],
         )
         with closing(consumer):
+            # A leader that assigns without metadata joins again, and kafka-python abandons that
+            # join if a poll runs out meanwhile.
+            consumer.partitions_for_topic(topic_name)
             while not done.is_set():
                 consumer.poll(timeout_ms=200)
                 owned[name] = {partition.partition for partition in consumer.assignment()}
