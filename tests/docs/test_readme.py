@@ -55,7 +55,7 @@ def test_the_worker_handles_an_order_and_stops_on_sigterm(start_broker, tmp_path
     create_topic(address, "orders")
     produce(address, "orders", [b"order 17 paid"])
     worker = example("README.md", "Worker(").replacing({"localhost:9092": address})
-    with RunningExample(worker, tmp_path, "None b'order 17 paid'") as process:
+    with RunningExample(worker, tmp_path, "Billing b'order 17 paid'") as process:
         assert process.stop() == 0
 
 
