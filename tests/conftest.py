@@ -3,6 +3,7 @@
 import logging
 import re
 import shutil
+import signal
 import uuid
 
 import pytest
@@ -27,6 +28,9 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "floodmark_only: skipped under --broker=kafka")
+    # A shell ignores Ctrl-C in a background job, and the tests' processes would inherit that.
+    if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(config, items):

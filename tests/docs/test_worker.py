@@ -16,7 +16,7 @@ from tests.docs.prose import names_in, rows
 PAGE = "docs/worker.md"
 OWN_HANDLER = """
 import signal
-signal.signal(signal.SIGTERM, lambda *_: print("Mine:", worker.health().state))
+signal.signal(signal.SIGTERM, lambda *_: print(f"Mine: {worker.health().state}"))
 """
 HANGS = """
 import time
