@@ -118,6 +118,41 @@ async def test_leader_purges_nothing_until_a_fresh_copy_is_through(play):
     assert play.times_logged("copying afresh") == 1
 
 
+@compacted_story()
+async def test_fresh_copy_begins_again_under_a_new_leader_that_has_purged_no_more(play):
+    await pause_c_in_a_fresh_copy(play)
+    play.elect(B)
+    await play.until_leads(B)
+    assert play.log(B).purged_offset == play.log(C).purged_offset
+    play.machines[C].resume()
+    await play.settle()
+    assert play.times_logged("copying afresh") == 2
+
+
+async def hold_back_a_tombstone_on_a(play):
+    """Returns the offset after it."""
+    await pause_c_in_a_fresh_copy(play)
+    await delete_and_purge(play, "doomed", B)
+    await play.elapse(10)
+    assert ("doomed", None) in await play.read_committed()
+    return play.log(B).purged_offset
+
+
+@compacted_story("purge does not wait for a copy")
+async def test_stalled_copy_keeps_tombstones_on_the_leader_until_it_goes_on(play):
+    offset = await hold_back_a_tombstone_on_a(play)
+    play.machines[C].resume()
+    await play.until(lambda: play.log(A).purged_offset == offset)
+
+
+@compacted_story("purge does not wait for a copy")
+async def test_stalled_copy_keeps_tombstones_on_the_leader_until_another_leads(play):
+    offset = await hold_back_a_tombstone_on_a(play)
+    play.elect(B)
+    await play.until(lambda: play.log(A).purged_offset == offset)
+    await delete_and_purge(play, "later", A, B)
+
+
 @compacted_story("absent replica taken for one that copies")
 async def test_tombstones_keep_going_while_a_replica_is_away(play):
     await put(play, "kept", "1")

@@ -35,3 +35,23 @@ async def test_follower_that_is_cut_within_its_compacted_part_gets_the_older_val
     await play.until_leads(C)
     await play.start(A, B)
     assert await table_on(play, A) == {"price": "older"}
+
+
+@story(settings={"log.cleaner.backoff.ms": "200"}, topic=COMPACTED | UNCLEAN)
+async def test_follower_that_copied_a_compacted_log_does_not_get_the_older_value_back(play):
+    await put(play, "price", "older")
+    await take_c_away(play)
+    await put(play, "price", "lost")
+    await compact(play, A, B)
+    play.machines[B].wipe()
+    play.machines[B].configure({"log.cleaner.backoff.ms": "600000"})  # No pass of its own yet.
+    await play.start(B)
+    await play.until(lambda: play.log(B).high_watermark == play.log(A).end_offset)
+
+    play.checker.inspect = lambda: None  # This story gives up the promise.
+    play.kill(A, B)
+    await play.start(C)
+    await play.until_leads(C)
+    await play.start(A, B)
+    tables = [await table_on(play, node) for node in (C, A, B)]
+    assert tables == [{"price": "older"}, {"price": "older"}, {}]
