@@ -1,9 +1,9 @@
-"""Where the promise ends. Each story shows a limit that docs/guarantees.md states."""
+"""Where the promise ends. Each story shows a limit that the manual states."""
 
 from floodmark.metadata.model import OFFSETS_TOPIC
 from floodmark.protocol import batches
 from tests.simulation.driver import A, B, C, batch, story
-from tests.simulation.producer import start_producer
+from tests.simulation.producer import STATES, start_producer
 from tests.simulation.test_coordinators import commit, commit_5_on_a, committed
 from tests.simulation.test_elections import leave_c_stale_and_b_eligible
 from tests.simulation.test_transactions import ends_with
@@ -59,6 +59,21 @@ async def test_retry_of_a_producer_that_has_expired_is_written_again(play):
         assert await play.send(A, batch("paid", producer_id=7, sequence=0)) == offset
 
 
+@story(settings=PROMPT_RETENTION, topic={"retention.ms": "1000"})
+async def test_replica_that_started_afresh_writes_a_retry_of_a_removed_batch_again(play):
+    play.checker.inspect = lambda: None
+    assert await play.send(A, batch("paid", producer_id=7, sequence=0)) == 0
+    await play.until(lambda: all(play.log(node).start_offset == 1 for node in (A, B, C)))
+    play.machines[C].wipe()
+    await play.start(C)
+    await play.settle()
+    assert play.times_logged("starting afresh at offset 1") == 1
+    for node, offset in ((A, 0), (B, 0), (C, 1)):
+        play.elect(node)
+        await play.until_leads(node)
+        assert await play.send(node, batch("paid", producer_id=7, sequence=0)) == offset
+
+
 @story()
 async def test_deposed_coordinator_gives_an_older_offset_and_commits_nothing(play):
     await commit_5_on_a(play)
@@ -94,3 +109,30 @@ async def test_batch_delayed_into_the_next_transaction_commits_with_it(play):
     assert await producer.send("meant for the first") == "NONE"
     await producer.commit()
     await ends_with(play, "meant for the first")
+
+
+@story()
+async def test_old_end_on_a_new_connection_commits_half_of_the_next_transaction(play):
+    producer = await start_producer(play)
+    await producer.write("m1")
+    old = producer.identity.end(commit=True)
+    await producer.commit()
+    await producer.write("half")
+    assert await play.read_committed() == [("m1", "v")]
+    assert not old.error_in(await play.ask(B, *old[:2]))
+    await ends_with(play, "m1", "half")
+
+
+@story()
+async def test_delayed_end_is_heard_by_a_coordinator_that_missed_the_newer_connection(play):
+    producer = await start_producer(play)
+    await producer.write("m1")
+    assert producer.client.abandon(B, *producer.identity.end(commit=True)[:2], delay_s=3.0)
+    play.elect(C, STATES)
+    await play.elapse(0.5)
+    await producer.commit()
+    await producer.write("half")
+    play.elect(B, STATES)
+    await play.elapse(0.5)
+    assert await play.read_committed() == [("m1", "v")]
+    await ends_with(play, "m1", "half")
