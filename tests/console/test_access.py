@@ -1,6 +1,7 @@
 """Who gets what from the HTTP routes of a broker with users, ACLs and TLS."""
 
 import contextlib
+import re
 import socket
 
 import pytest
@@ -56,6 +57,7 @@ def furnished(secured):
     ]
     relaxed = {"durability": "relaxed"}
     topics = [new_topic("open"), new_topic("closed", settings=relaxed), new_topic("hidden-t", 7)]
+    get(secured, "/", "admin")  # Once it answers, the console samples, and can count the traffic.
     with secured.connect() as admin:
         assert not any(r.error_code for r in admin.call(CreateAclsRequest(acls), 2).results)
         admin.call(CreateTopicsRequest(topics, 30_000), 7)
@@ -105,12 +107,23 @@ def test_what_is_hidden_shows_in_no_name_count_or_finding(secured):
         assert any(secret in answer.body for answer in for_admin.values())
     assert "Topics 2 that you may see Partitions 2 " in for_alice["/"].text
     assert "Group Lag ours 3 " in for_alice["/"].text
-    assert "Messages in 0 /s" in get(secured, "/", "bob").text
-    assert "Messages in 0 /s" not in for_admin["/"].text
     assert for_alice["/topics?finding=no-sync"].text.startswith("Topics 0 topics")
     assert "Lag 3 " in for_alice["/group?name=ours"].text
     assert "in-open" in for_alice["/topics/open/messages"].text
     assert " 0 of 0 " in get(secured, "/brokers", "bob").text
+
+
+def test_what_is_hidden_shows_in_no_rate(secured):
+    def admin_sees_traffic():
+        """A rate lacks what came before the first sample, and what is over a minute old."""
+        if re.search(r"Messages in [1-9]", get(secured, "/", "admin").text):
+            return True
+        records = [{"value": "more", "partition": 1}] * 100
+        produce(secured.bootstrap, "hidden-t", records, secured.client_settings())
+        return False
+
+    wait_until(admin_sees_traffic, 90, "traffic", interval=0.5)
+    assert "Messages in 0 /s" in get(secured, "/", "bob").text
 
 
 @pytest.mark.parametrize("path", ["/topics/{}-t", "/topics/{}-t/messages", "/group?name={}-g"])
@@ -125,6 +138,17 @@ def test_messages_need_read_and_brokers_and_metrics_need_the_cluster(secured):
     assert (refused.status, "in-closed" in refused.body) == (403, False)
     for path in "/brokers", "/metrics":
         assert [get(secured, path, user).status for user in ("alice", "bob")] == [403, 200]
+
+
+def test_findings_in_the_brokers_defaults_need_describe_configs_on_the_cluster(secured):
+    finding = "for topics yet to be created"
+    wait_until(lambda: finding in get(secured, "/", "admin").text)
+    assert "No findings" in get(secured, "/", "bob").text
+    who = "User:bob", "*", Operation.DESCRIBE_CONFIGS, Permission.ALLOW
+    acl = AclCreation(ResourceType.CLUSTER, CLUSTER_NAME, 3, *who)
+    with secured.connect() as admin:
+        assert not admin.call(CreateAclsRequest([acl]), 2).results[0].error_code
+    wait_until(lambda: finding in get(secured, "/", "bob").text)
 
 
 def test_a_remembered_password_ends_when_it_is_changed_or_its_user_removed(secured):

@@ -5,9 +5,10 @@ from functools import partial
 from types import SimpleNamespace
 
 import pytest
+from aiohttp import web
 from aiohttp.test_utils import make_mocked_request
 
-from floodmark.console import door, site
+from floodmark.console import door, http, site
 from floodmark.console.history import History
 from floodmark.console.lookups import Lookups
 from floodmark.console.viewer import Viewer
@@ -74,6 +75,30 @@ async def test_pages_beyond_the_queue_or_the_time_limit_get_503(play):
     *queued, last = await play.machines[A].execute(crowd())
     assert last == (503, 0)
     assert queued == [(503, 20 * (1 + number // 2)) for number in range(18)]
+
+
+@story()
+async def test_the_65th_request_at_once_gets_503_but_a_probe_is_answered(play):
+    async def crowd():
+        routes, released = http._Routes(play.machines[A].broker), asyncio.Event()
+        router = routes.application().router
+
+        async def slow_scrape(request):
+            await released.wait()
+            return web.Response()
+
+        async def status(path):
+            request = make_mocked_request("GET", path, {"Host": "localhost"})
+            return (await (await router.resolve(request)).handler(request)).status
+
+        routes._metrics = slow_scrape
+        held = asyncio.gather(*(status("/metrics") for _ in range(64)))
+        await asyncio.sleep(1)
+        beyond = [await status(path) for path in ("/metrics", "/", "/healthz", "/readyz")]
+        released.set()
+        return await held, beyond, await status("/metrics")
+
+    assert await play.machines[A].execute(crowd()) == ([200] * 64, [503, 503, 200, 200], 200)
 
 
 @simulated
