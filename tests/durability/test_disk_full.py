@@ -17,6 +17,7 @@ from harness.clients import (
     start_offsets,
 )
 from harness.loop_disk import LoopDisk
+from tests.console.browsing import get
 
 pytestmark = pytest.mark.floodmark_only
 
@@ -64,7 +65,7 @@ def disk(tmp_path):
 @pytest.fixture
 def cramped(disk, start_broker):
     settings = {"journal.bytes": 4 * MIB, "log.retention.check.interval.ms": 100}
-    return start_broker(settings, data_dir=disk.path / "data")
+    return start_broker(settings, data_dir=disk.path / "data", http=True)
 
 
 def fill(disk, broker):
@@ -93,6 +94,8 @@ def write_again(*topics):
 
 def test_deleting_a_topic_makes_room(disk, cramped):
     kept, filler = fill(disk, cramped)
+    probe = get(cramped, "/readyz")
+    assert (probe.status, probe.body) == (200, "ready\n")
 
     delete_topic(cramped.bootstrap, filler.name)
     write_again(kept)
