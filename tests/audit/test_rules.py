@@ -110,6 +110,13 @@ def test_a_consumer(check, client, content, errors, warnings):
     assert (report.errors, report.rules("warning")) == (errors, warnings)
 
 
+@pytest.mark.parametrize(("records", "enough_ms"), [(1, 10_000), (500, 50_000)])
+def test_a_poll_interval_needs_10_s_and_100_ms_for_each_record(check, records, enough_ms):
+    for interval_ms, warnings in (enough_ms - 1, {"poll-interval"}), (enough_ms, set()):
+        content = f"{SAFE_CONSUMER}max.poll.records={records}\nmax.poll.interval.ms={interval_ms}"
+        assert check("--client", "java", consumer=content).rules("warning") == warnings
+
+
 @pytest.mark.parametrize(
     ("content", "errors", "warnings"),
     [

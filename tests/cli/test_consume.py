@@ -4,6 +4,7 @@ import json
 import os
 import pty
 import signal
+import sys
 
 import pytest
 from confluent_kafka import Producer
@@ -12,6 +13,15 @@ from harness import wait_until
 from harness.clients import committed_offsets, create_topic, end_offsets, produce
 
 NEW_YEAR_MS = 1_735_689_600_000  # 2025-01-01T00:00Z
+IMPATIENT = """
+import runpy
+from floodmark.cli.commands import consume
+from floodmark.cli.kafka import connection
+
+consume._OUTAGE_CHECK_S = 0
+connection._REFUSAL_TIMEOUT_S = 0.2
+runpy.run_module("floodmark", run_name="__main__")
+"""
 
 
 @pytest.fixture
@@ -122,3 +132,25 @@ def test_a_group_that_read_to_the_end_has_no_lag_behind_a_marker(cli, bootstrap,
     wait_until(lambda: end_offsets(bootstrap, topic_name) == [4])
     assert cli.output("consume", topic_name, "--group", topic_name, "--until-end") == b"paid\n"
     assert committed_offsets(bootstrap, topic_name, topic_name) == [4]
+
+
+@pytest.mark.floodmark_only
+def test_lost_brokers_are_waited_for_except_under_until_end(start_broker, commands_for):
+    broker = start_broker({"journal.bytes": 4 << 20})
+    cli = commands_for(broker.bootstrap)
+    cli.line = lambda *words: [sys.executable, "-c", IMPATIENT, *words, "-b", broker.bootstrap]
+    for name, values in ("quiet", [b"before"]), ("long", [b"x" * 900_000] * 8):
+        create_topic(cli.bootstrap, name)
+        produce(cli.bootstrap, name, values)
+    endless = cli.start("consume", "quiet", "-X", "reconnect.backoff.max.ms=200")
+    # Its pipe and its queue are full long before the end.
+    finite = cli.start("consume", "long", "--until-end", "-X", "queued.max.messages.kbytes=1")
+    assert (endless.stdout.readline(), finite.stdout.read(1)) == (b"before\n", b"x")
+
+    broker.kill()
+    _, errors = finite.communicate(timeout=60)
+    assert (finite.returncode, b"Cannot reach a broker" in errors) == (1, True), errors
+    assert b"waiting for them" in endless.stderr.readline()
+    broker.start()
+    produce(cli.bootstrap, "quiet", [b"after"])
+    assert endless.stdout.readline() == b"after\n"

@@ -1,7 +1,11 @@
 """`floodmark produce`, checked with a plain client."""
 
+import fcntl
 import signal
+import subprocess
+import termios
 
+import pytest
 from kafka.partitioner.default import murmur2
 
 from harness import wait_until
@@ -72,6 +76,27 @@ def test_an_interruption_says_how_far_it_got(cli, topic_name):
     producer.send_signal(signal.SIGINT)
     assert producer.wait(30) == 1
     assert b"nothing after line 1 was sent" in producer.stderr.read()
+
+
+def test_only_a_second_ctrl_c_ends_the_wait_for_records_on_their_way(start_broker, commands_for):
+    broker = start_broker()
+    cli = commands_for(broker.bootstrap)
+    create_topic(cli.bootstrap, "orders")
+    producer = cli.start("produce", "orders")
+    producer.stdin.write(b"1\n")
+    producer.stdin.flush()
+    wait_until(lambda: end_offsets(cli.bootstrap, "orders") == [1])
+    broker.kill()
+    producer.stdin.write(b"2\n")
+    producer.stdin.flush()
+    wait_until(lambda: not any(fcntl.ioctl(producer.stdin, termios.FIONREAD, bytes(4))))
+
+    producer.send_signal(signal.SIGINT)
+    with pytest.raises(subprocess.TimeoutExpired):
+        producer.wait(0.5)
+    # Two signals count as one if the process does not get to run between them.
+    wait_until(lambda: producer.send_signal(signal.SIGINT) or producer.poll() is not None)
+    assert producer.returncode == -signal.SIGINT
 
 
 def test_a_missing_topic_and_a_lost_broker_are_reported(start_broker, commands_for):
