@@ -15,7 +15,7 @@ from click.testing import CliRunner
 
 from floodmark.cli.main import main
 from harness import wait_until
-from harness.clients import admin_client
+from harness.clients import admin_client, end_offsets
 
 
 def verify(*arguments):
@@ -107,6 +107,30 @@ def test_a_terminal_shows_progress_and_ctrl_c_still_gives_a_verdict(bootstrap):
             os.close(theirs)
         assert child.returncode == 0
         assert child.stdout.read().splitlines()[-1].startswith(b"PASS. ")
+
+
+@pytest.mark.floodmark_only
+def test_a_second_signal_quits_without_a_verdict(start_broker):
+    broker = start_broker()
+    admin = admin_client(broker.bootstrap)
+    command = [sys.executable, "-m", "floodmark", "verify", "-b", broker.bootstrap]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen([*command, "--duration", "150"], **pipes) as child:
+
+        def is_loading():
+            topics = [t for t in admin.list_topics(timeout=30).topics if not t.startswith("__")]
+            return topics and any(end_offsets(broker.bootstrap, topics[0]))
+
+        try:
+            wait_until(is_loading, 60, "the load")
+            broker.kill()  # So that the check cannot end first.
+            child.terminate()
+            assert any(b"Interrupt again" in line for line in child.stderr)
+            child.terminate()
+            assert child.wait(60) == -signal.SIGTERM
+        finally:
+            child.kill()
+        assert child.stdout.read() == b""
 
 
 @pytest.mark.floodmark_only
