@@ -4,24 +4,22 @@ import contextlib
 import itertools
 import selectors
 import socket
-import threading
 
 import sqlalchemy
 
 from floodmark.testing.ports import HOST
-from harness import free_port
+from harness.listener import Listener
 
 
-class Link:
+class Link(Listener):
     """Passes bytes on. It hangs up in place of an answer if `cuts(the request)` is true."""
 
     def __init__(self, database_url):
         direct = sqlalchemy.make_url(database_url)
-        self.url = direct.set(port=free_port())
         self.cuts = lambda request: False
         self._server_port = direct.port
-        self._listener = socket.create_server((HOST, self.url.port))
-        threading.Thread(target=self._accept, daemon=True).start()
+        super().__init__(self._carry)
+        self.url = direct.set(port=self.port)
 
     def cut_each_answer(self):
         """Round N loses its Nth answer. The last round is one that has too few."""
@@ -32,15 +30,6 @@ class Link:
             self.cuts = lambda request: False
             if next(answers) <= number:
                 return
-
-    def close(self):
-        self._listener.shutdown(socket.SHUT_RDWR)
-        self._listener.close()
-
-    def _accept(self):
-        with contextlib.suppress(OSError):
-            while client := self._listener.accept()[0]:
-                threading.Thread(target=self._carry, args=[client], daemon=True).start()
 
     def _carry(self, client):
         request = b""

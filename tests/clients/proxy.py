@@ -4,13 +4,13 @@ A connection's requests are answered one at a time and in order, as a broker wou
 """
 
 import contextlib
-import socket
 import threading
 from collections import deque
 
 from floodmark.protocol import framing
 from floodmark.server.registry import APIS
-from floodmark.testing.ports import HOST, free_port
+from floodmark.testing.ports import HOST
+from harness.listener import Listener
 
 
 class Exchange:
@@ -27,24 +27,14 @@ class Exchange:
         return [exchange.request for exchange in self._waiting.copy() if exchange]
 
 
-class Proxy:
+class Proxy(Listener):
     """`answers` has, by the class of a request, a function from an `Exchange` to the response."""
 
     def __init__(self, broker):
         self.answers = {}
-        self._broker, self._port = broker, free_port()
-        self.bootstrap = f"{HOST}:{self._port}"
-        self._listener = socket.create_server((HOST, self._port))
-        threading.Thread(target=self._accept, daemon=True).start()
-
-    def close(self):
-        self._listener.shutdown(socket.SHUT_RDWR)
-        self._listener.close()
-
-    def _accept(self):
-        with contextlib.suppress(OSError):
-            while client := self._listener.accept()[0]:
-                threading.Thread(target=self._read, args=[client], daemon=True).start()
+        self._broker = broker
+        super().__init__(self._read)
+        self.bootstrap = f"{HOST}:{self.port}"
 
     def _read(self, client):
         waiting, arrivals = deque(), threading.Semaphore(0)
@@ -68,7 +58,7 @@ class Proxy:
             while arrivals.acquire() and (exchange := waiting.popleft()):
                 response = self.answers.get(type(exchange.request), Exchange.forward)(exchange)
                 for node in getattr(response, "brokers", ()):
-                    node.port = self._port
+                    node.port = self.port
                 header = exchange.header
                 parts = framing.write_response(response, header.version, header.correlation_id)
                 client.sendall(b"".join(parts))
