@@ -1,7 +1,11 @@
 """`floodmark topics`, and the errors that every command shares."""
 
 import pytest
+from click.testing import CliRunner
 
+from floodmark.cli.commands.topics import waiting
+from floodmark.cli.kafka import direct
+from floodmark.cli.main import main
 from harness import free_port, wait_until
 
 
@@ -25,6 +29,49 @@ def test_a_topic_from_creation_to_deletion(cli, topic_name):
 
     cli.output("topics", "delete", topic_name)
     wait_until(lambda: topic_name.encode() not in cli.output("topics", "list"))
+
+
+@pytest.fixture
+def with_answers(bootstrap, topic_name, monkeypatch):
+    """Runs a command while `change` alters what each broker says. Gives the number of rounds."""
+    ask_each = direct.ask_each
+
+    def run(change, verb, *more):
+        rounds = []
+
+        def ask_and_change(*arguments):
+            rounds.append(ask_each(*arguments))
+            return {node: change(answer, len(rounds)) for node, answer in rounds[-1].items()}
+
+        monkeypatch.setattr(direct, "ask_each", ask_and_change)
+        done = CliRunner().invoke(main, ["topics", verb, topic_name, *more, "-b", bootstrap])
+        assert done.exit_code == 0, done.output
+        return len(rounds)
+
+    return run
+
+
+def one_partition_short(answer):
+    answer.topics[0].partitions = answer.topics[0].partitions[:-1]
+    return answer
+
+
+def test_new_partitions_are_waited_for_on_a_broker_that_lags(with_answers, monkeypatch):
+    def lagging(answer, round):
+        return one_partition_short(answer) if round < 3 else answer
+
+    monkeypatch.setattr(waiting, "_LAG_TIMEOUT_S", 60)
+    assert with_answers(lagging, "create", "--partitions", "1") == 3
+    assert with_answers(lagging, "alter", "--partitions", "2") == 3
+
+
+def test_a_broker_that_is_down_or_stays_behind_fails_no_change(with_answers, monkeypatch):
+    def behind(answer, round):
+        return answer if isinstance(answer, OSError) else one_partition_short(answer)
+
+    assert with_answers(lambda *_: ConnectionRefusedError(), "create", "--partitions", "1") == 1
+    monkeypatch.setattr(waiting, "_LAG_TIMEOUT_S", 0.3)
+    assert with_answers(behind, "alter", "--partitions", "2") >= 1
 
 
 def test_refusals_name_their_cause(cli, topic_name):

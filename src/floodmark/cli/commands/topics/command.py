@@ -1,7 +1,5 @@
 """`floodmark topics`: create, list, describe, alter and delete topics."""
 
-import time
-
 import click
 from confluent_kafka.admin import (  # type: ignore[attr-defined]
     AlterConfigOpType,
@@ -14,6 +12,7 @@ from confluent_kafka.admin import (  # type: ignore[attr-defined]
 )
 
 from floodmark.cli.commands.topics.partition_status import partition_rows
+from floodmark.cli.commands.topics.waiting import wait_until_listed
 from floodmark.cli.failures import BadInput, Failure
 from floodmark.cli.kafka.connection import REQUEST_TIMEOUT_S, Connection
 from floodmark.cli.kafka.options import Name, Pair, cluster_command
@@ -73,24 +72,13 @@ def create(
     """
     topic = NewTopic(name, partitions or -1, replicas or -1, config=dict(settings))
     connection.ask(connection.admin.create_topics, [topic])
-    partitions, replicas = _wait_until_listed(connection, name, partitions or 1)
+    partitions, replicas = wait_until_listed(connection, name, partitions or 1)
     print_outcome(
         f"Created topic {name} with {counted(partitions, 'partition')} "
         f"and {counted(replicas, 'replica')} of each.",
         {"name": name, "partitions": partitions, "replicas": replicas},
         as_json,
     )
-
-
-def _wait_until_listed(connection: Connection, name: str, partitions: int) -> tuple[int, int]:
-    """Brokers hear of a change after its reply, and the user's next command should find it."""
-    deadline = time.monotonic() + REQUEST_TIMEOUT_S
-    while time.monotonic() < deadline:
-        topic = connection.find_topic(name)
-        if topic is not None and len(topic.partitions) >= partitions:
-            return len(topic.partitions), len(topic.partitions[0].replicas)
-        time.sleep(0.05)
-    raise Failure(f"The change to '{name}' was accepted but does not show yet. Check the brokers.")
 
 
 @topics.command("list")
@@ -197,7 +185,7 @@ def alter(
         connection.ask(connection.admin.incremental_alter_configs, [resource])
     if partitions is not None and partitions > current:
         connection.ask(connection.admin.create_partitions, [NewPartitions(name, partitions)])
-        current, _ = _wait_until_listed(connection, name, partitions)
+        current, _ = wait_until_listed(connection, name, partitions)
     result = {"name": name, "partitions": current, "set": values, "unset": unset}
     print_outcome(f"Altered topic {name}.", result, as_json)
 
