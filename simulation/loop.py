@@ -60,14 +60,36 @@ class Process:
         self.context = contextvars.copy_context()
         self.context.run(_owner.set, self)
         self._loop: Any = asyncio.get_running_loop()
+        self._attempts: list[asyncio.Future[Any]] = []
 
     def start(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         task: asyncio.Task[T] = self._loop.create_task(work, context=self.context.copy())
         return task
 
+    def attempt(self, work: Coroutine[Any, Any, T]) -> asyncio.Future[T | None]:
+        """Gives None if the process dies first. Its task would never end, even if cancelled."""
+        outcome: asyncio.Future[T | None] = self._loop.create_future()
+
+        async def run(work: Coroutine[Any, Any, T]) -> None:
+            try:
+                result = await work
+            except Exception as error:
+                if not outcome.done():
+                    outcome.set_exception(error)
+            else:
+                if not outcome.done():
+                    outcome.set_result(result)
+
+        self._attempts.append(outcome)
+        self.start(run(work))
+        return outcome
+
     def kill(self) -> None:
         """Unlike cancelling its tasks, this runs no `finally` block that could flush."""
         self.is_alive = False
+        for outcome in self._attempts:
+            if not outcome.done():
+                outcome.set_result(None)
 
     def pause(self) -> None:
         self.parked = self.parked or []

@@ -127,6 +127,11 @@ class Machine:
         assert self._process is not None
         return self._process.start(work)
 
+    def attempt(self, work: Coroutine[Any, Any, T]) -> asyncio.Future[T | None]:
+        """Like `execute`, but gives None if the process dies first."""
+        assert self._process is not None
+        return self._process.attempt(work)
+
     def pause(self) -> None:
         if self._process:
             self._process.pause()

@@ -35,6 +35,8 @@ from simulation.workloads import GROUP, TOPIC, Committer, Consumer, Producer, Tr
 
 FAULTY_S = 8.0
 CONVERGENCE_MAX_S = 90.0
+#: The checks keep virtual time going, so a story that hangs would run on and on.
+_RUN_MAX_S = 600.0
 
 #: Past `producer.id.expiration.ms`, however far the clocks then jump.
 _TWO_DAYS_MS = 48 * 3_600_000
@@ -153,6 +155,8 @@ class _Run:
         self._spawn(self._checker.keep_inspecting())
         self._spawn(self._census.keep_counting())
         self._spawn(self._story()).add_done_callback(lambda task: self._conclude(None))
+        hang = loop.Stalled(f"the story still waits after {_RUN_MAX_S:.0f} s")
+        asyncio.get_running_loop().call_later(_RUN_MAX_S, self._conclude, hang)
         await self._outcome
 
     async def _story(self) -> None:
@@ -247,7 +251,7 @@ class _Run:
         return self._cluster.is_converged() and not self._checker.stuck_partitions()
 
     async def _compare_logs(self) -> bool:
-        """False if compaction came between, or rot that the cluster must then heal."""
+        """False if compaction or a late power cut came between, or rot that must then be healed."""
         cluster = self._cluster
         await cluster.until(self._is_at_rest, "", CONVERGENCE_MAX_S)
         for partition_id in list(cluster.image.partitions):
@@ -299,7 +303,7 @@ async def _read_log(machine: Machine, partition_id: PartitionId) -> list[Buffer]
             found += (batch for _, batch in batches.split(records))
         return found if offset == log.end_offset else None
 
-    return await machine.execute(read())
+    return await machine.attempt(read())
 
 
 def run_quietly(seed: int) -> Result:

@@ -1,5 +1,6 @@
 """Random runs, and proof that a run repeats exactly."""
 
+import asyncio
 import collections
 import os
 import subprocess
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from simulation import loop, scenario
 from simulation.scenario import EVENTS, run_seed
 
 ROOT = Path(__file__).parents[2]
@@ -26,6 +28,27 @@ def test_invariants_hold_and_every_kind_of_event_occurs():
         if seed + 1 >= SEEDS_MIN and all(counts[event] for event in EVENTS):
             break
     assert [event for event in EVENTS if not counts[event]] == []
+
+
+def test_an_attempt_ends_with_its_result_its_error_or_its_process():
+    async def fail():
+        raise KeyError
+
+    async def main():
+        process = loop.Process()
+        assert await process.attempt(asyncio.sleep(1, "read")) == "read"
+        with pytest.raises(KeyError):
+            await process.attempt(fail())
+        asyncio.get_running_loop().call_later(0.5, process.kill)
+        return await process.attempt(asyncio.sleep(1, "read"))
+
+    assert loop.run(main()) is None
+
+
+def test_a_run_that_hangs_fails(monkeypatch):
+    monkeypatch.setattr(scenario, "_RUN_MAX_S", 5)
+    monkeypatch.setattr(scenario._Run, "_story", lambda run: asyncio.Event().wait())
+    assert "still waits after 5 s" in run_seed(0).failure
 
 
 def replay(seed, hash_seed):
