@@ -350,3 +350,11 @@ def test_a_url_in_the_wrong_place_is_refused_without_its_password():
         with pytest.raises((ConfigError, TypeError)) as caught:
             slip("postgresql://shop:s3cret@127.0.0.1/shop")
         assert "s3cret" not in str(caught.value)
+
+
+def test_a_mistyped_sqlite_path_is_refused_and_not_created(tmp_path, command):
+    mistyped = tmp_path / "shpo.db"
+    relay = command(f"sqlite:///{mistyped}", f"127.0.0.1:{free_port()}", "--until-empty")
+    assert relay.wait(60) == 2
+    assert f"There is no SQLite database at {mistyped}" in relay.output()
+    assert not mistyped.exists()

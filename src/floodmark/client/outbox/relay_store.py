@@ -5,6 +5,7 @@ on its own snapshot, whatever another relay has written since the query before.
 """
 
 import logging
+import os
 import uuid
 from collections.abc import Collection, Sequence
 from contextlib import suppress
@@ -36,6 +37,7 @@ class RelayStore:
     """For one thread. After an error, the next statement connects again."""
 
     def __init__(self, url: sa.URL, table: str, schema: str | None) -> None:
+        _check_file_exists(url)
         if url.get_backend_name() in ("mysql", "mariadb") and "read_timeout" not in url.query:
             # Or a server that has vanished would be waited on for ever.
             url = url.update_query_dict({"read_timeout": str(2 * WAIT_S)})
@@ -185,3 +187,15 @@ class RelayStore:
                 level = "SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED"
                 self._connection.exec_driver_sql(level)
         return self._connection
+
+
+def _check_file_exists(url: sa.URL) -> None:
+    """SQLite would create a mistyped path, and the relay would then watch an empty outbox."""
+    if url.get_backend_name() != "sqlite" or "uri" in url.query:  # A URI has its own `mode`.
+        return
+    path = os.path.abspath(url.database or "")
+    if not os.path.isfile(path):
+        raise ConfigError(
+            f"There is no SQLite database at {path}. Check the path, or start the application "
+            "first. An absolute path takes four slashes: sqlite:////PATH."
+        )
