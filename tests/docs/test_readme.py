@@ -21,6 +21,7 @@ def test_the_first_screen_gets_a_message_through(tmp_path, monkeypatch):
     shutil.copytree(CHECKOUT / "src", tmp_path / "src", ignore=shutil.ignore_patterns("*.pyc"))
     monkeypatch.delenv("PYTHONPATH", raising=False)
     monkeypatch.setenv("PIP_CONSTRAINT", str(CHECKOUT / "constraints.txt"))
+    monkeypatch.setenv("PIP_COMPILE", "false")  # Most of what it installs is never imported here.
     example("README.md", "pip install").run(tmp_path, timeout_s=240)
 
     installed = tmp_path / ".venv" / "bin" / "floodmark"
