@@ -2,14 +2,15 @@
 
 import functools
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from typing import Any, TypeVar
 
 from floodmark.protocol.compiler import OverBudget, compile_reader, compile_writer
 from floodmark.protocol.schema import Buffer, Message
 
 M = TypeVar("M", bound=Message)
-_Compile = Callable[[Any, int], Callable[..., Any]]
+_Compile = Callable[..., Callable[..., Any]]
+_DECODING_ERRORS = (IndexError, OverflowError, struct.error, ValueError)
 
 _reader: _Compile = functools.cache(compile_reader)
 _writer: _Compile = functools.cache(compile_writer)
@@ -30,12 +31,41 @@ def decode(kind: type[M], version: int, data: Buffer, position: int = 0) -> M:
         message, end = _reader(kind, version)(data, position)
         if end > len(data):
             raise IndexError
-    except (IndexError, OverflowError, struct.error):
-        raise MalformedMessage(f"{kind.__name__} v{version} ends too early") from None
-    except ValueError as error:
-        refusal = TooManyElements if isinstance(error, OverBudget) else MalformedMessage
-        raise refusal(f"{kind.__name__} v{version} is invalid: {error}") from None
+    except _DECODING_ERRORS as error:
+        raise _malformed(kind, version, error) from None
     return message
+
+
+def decode_in_steps(
+    kind: type[M], version: int, data: Buffer, position: int = 0
+) -> Generator[None, None, M]:
+    """As `decode`, but it yields every few hundred elements."""
+    message: M
+    try:
+        message, end = yield from _reader(kind, version, True)(data, position)
+        if end > len(data):
+            raise IndexError
+    except _DECODING_ERRORS as error:
+        raise _malformed(kind, version, error) from None
+    return message
+
+
+def _malformed(kind: type[Message], version: int, error: Exception) -> MalformedMessage:
+    if not isinstance(error, ValueError):
+        return MalformedMessage(f"{kind.__name__} v{version} ends too early")
+    refusal = TooManyElements if isinstance(error, OverBudget) else MalformedMessage
+    return refusal(f"{kind.__name__} v{version} is invalid: {error}")
+
+
+def encode_in_steps(message: Message, version: int) -> Generator[None, None, list[Buffer]]:
+    """Yields every few hundred elements, and returns the encoding with one piece for each step."""
+    pieces: list[Buffer] = []
+    parts: list[Buffer] = []
+    for _ in _writer(type(message), version, True)(message, parts):
+        pieces.append(b"".join(parts))
+        parts.clear()
+        yield
+    return [*pieces, b"".join(parts)]
 
 
 def encode_into(parts: list[Buffer], message: Message, version: int) -> None:

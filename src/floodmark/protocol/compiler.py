@@ -17,6 +17,9 @@ ELEMENTS_MAX = 1_000_000
 #: Anybody may send a request, and each of its elements costs the handler more than the decoder.
 REQUEST_ELEMENTS_MAX = 200_000
 
+#: A stepwise function is a generator, which yields after this many elements.
+ELEMENTS_PER_STEP = 500
+
 _STRING_BYTES_MAX = 2**15 - 1
 
 _FIXED = {
@@ -47,7 +50,9 @@ def _check_string(data: Buffer) -> None:
 class _Source:
     """One function in the making."""
 
-    def __init__(self, message: type[Message], version: int, signature: str) -> None:
+    def __init__(
+        self, message: type[Message], version: int, signature: str, is_stepwise: bool
+    ) -> None:
         if version not in message.VERSIONS:
             raise ValueError(f"{message.__name__} has no version {version}")
         self.version = version
@@ -64,6 +69,9 @@ class _Source:
             "unsigned": varints.write_unsigned,
         }
         self._run: list[tuple[str, str]] = []
+        self.is_stepwise = is_stepwise
+        if is_stepwise:
+            self.line(f"left = {ELEMENTS_PER_STEP}; yield from ()")
 
     def variable(self) -> str:
         self._variables += 1
@@ -89,6 +97,10 @@ class _Source:
         self._end_run()
         self._depth -= 1
 
+    def count_element(self) -> None:
+        if self.is_stepwise:
+            self.line(f"if not (left := left - 1): left = {ELEMENTS_PER_STEP}; yield")
+
     def has(self, layout: Layout) -> bool:
         return layout.since <= self.version <= layout.until
 
@@ -109,9 +121,9 @@ class _Source:
 
 
 class _Reader(_Source):
-    def __init__(self, message: type[Message], version: int) -> None:
+    def __init__(self, message: type[Message], version: int, is_stepwise: bool) -> None:
         budget = REQUEST_ELEMENTS_MAX if issubclass(message, Request) else ELEMENTS_MAX
-        super().__init__(message, version, f"data, at, budget={budget}")
+        super().__init__(message, version, f"data, at, budget={budget}", is_stepwise)
         self._excess = f"it has too many elements: its arrays may hold {budget} in all"
 
     def _transfer(self, packing: struct.Struct, expressions: str) -> str:
@@ -170,6 +182,7 @@ class _Reader(_Source):
             element = self.variable()
             self.value(kind, False, element)
             self.line(f"{target}.append({element})")
+            self.count_element()
 
     def spend(self, count: str) -> None:
         self.line(f"budget -= {count}")
@@ -200,6 +213,7 @@ class _Reader(_Source):
             self.spend(count)
             with self.block(f"for _ in range({count}):"):
                 self._tagged_field(known)
+                self.count_element()
 
     def _tagged_field(self, known: list[tuple[str, Layout, object]]) -> None:
         tag, end = self.unsigned(), self.unsigned()
@@ -245,6 +259,7 @@ class _Writer(_Source):
             element = self.variable()
             with self.block(f"for {element} in {name}:"):
                 self.value(kind[0], False, element)
+                self.count_element()
         else:
             self.line(f"put({name})")
 
@@ -266,7 +281,10 @@ class _Writer(_Source):
             else:
                 tagged.append((f"{name}.{field}", layout, default))
         if tagged:
+            # A tagged field's length is put before its parts, so those must stay in the list.
+            was_stepwise, self.is_stepwise = self.is_stepwise, False
             self._tagged_fields(sorted(tagged, key=lambda entry: entry[1].tag or 0))
+            self.is_stepwise = was_stepwise
         elif self.flexible:
             self.fixed("B", "0")
 
@@ -290,17 +308,21 @@ class _Writer(_Source):
         return field if default == () else f"{field} != {self.constant(default)}"
 
 
-def compile_reader(message: type[Message], version: int) -> Callable[..., Any]:
+def compile_reader(
+    message: type[Message], version: int, is_stepwise: bool = False
+) -> Callable[..., Any]:
     """A function `(data, position) -> (message, position)`. The caller checks the position."""
-    source = _Reader(message, version)
+    source = _Reader(message, version, is_stepwise)
     source.structure(message, "message")
     source.line("return message, at")
     return source.finish()
 
 
-def compile_writer(message: type[Message], version: int) -> Callable[..., Any]:
+def compile_writer(
+    message: type[Message], version: int, is_stepwise: bool = False
+) -> Callable[..., Any]:
     """A function `(message, parts)` that appends the encoding to `parts`, copying no records."""
-    source = _Writer(message, version, "message, parts")
+    source = _Writer(message, version, "message, parts", is_stepwise)
     source.line("put = parts.append")
     source.structure(message, "message")
     return source.finish()

@@ -1,6 +1,7 @@
 """Length-prefixed frames, and the request and response headers inside them."""
 
 import struct
+from collections.abc import Generator
 from typing import NamedTuple
 
 from floodmark.protocol import codec, varints
@@ -89,10 +90,18 @@ def read_request_header(frame: memoryview) -> RequestHeader:
 
 
 def read_request(kind: type[codec.M], header: RequestHeader, frame: memoryview) -> codec.M:
-    start = header.end
-    if header.version >= kind.FLEXIBLE_SINCE:
-        start = _skip_tagged_fields(frame, start)
-    return codec.decode(kind, header.version, frame, start)
+    return codec.decode(kind, header.version, frame, _body_start(kind, header, frame))
+
+
+def read_request_in_steps(
+    kind: type[codec.M], header: RequestHeader, frame: memoryview
+) -> Generator[None, None, codec.M]:
+    return codec.decode_in_steps(kind, header.version, frame, _body_start(kind, header, frame))
+
+
+def _body_start(kind: type[codec.M], header: RequestHeader, frame: memoryview) -> int:
+    is_flexible = header.version >= kind.FLEXIBLE_SINCE
+    return _skip_tagged_fields(frame, header.end) if is_flexible else header.end
 
 
 def write_request(request: Request, version: int, correlation_id: int, client_id: str) -> bytes:
@@ -112,6 +121,14 @@ def write_response(response: Response, version: int, correlation_id: int) -> lis
     codec.encode_into(parts, response, version)
     parts[0] = _RESPONSE_START.pack(sum(map(len, parts)) + 4, correlation_id)
     return parts
+
+
+def write_response_in_steps(
+    response: Response, version: int, correlation_id: int
+) -> Generator[None, None, list[Buffer]]:
+    tags = b"\0" if _has_tagged_header(type(response), version) else b""
+    body = yield from codec.encode_in_steps(response, version)
+    return [_RESPONSE_START.pack(sum(map(len, body)) + len(tags) + 4, correlation_id), tags, *body]
 
 
 def read_response(kind: type[Response], version: int, frame: memoryview) -> tuple[int, Response]:

@@ -239,6 +239,7 @@ class Broker:
             *(self.groups, self.transactions, verifier, producer_ids),
             *(self.administration, self.partition_requests),
             *(self.handlers, server.limits.deadlines, server.limits.slow_queue),
+            server.limits.long_work,
         )
         self._routes = registry.build_routes(parts, self.handler_of, has_acls=self.authorizer.is_on)
         await self.replicas.start(tasks, is_trusted=self.lifecycle.is_trusted)

@@ -32,6 +32,7 @@ from floodmark.server.auth.acls import Operation
 from floodmark.server.auth.authorizer import Authorizer
 from floodmark.server.network.budgets import FREE_BYTES
 from floodmark.server.network.limits import ConnectionLimits, Excess
+from floodmark.server.network.long_work import LONG_REQUEST_BYTES
 from floodmark.server.network.send_buffer import EncodedResponse, SendBuffer
 from floodmark.server.network.slow_queue import TURN_S
 from floodmark.server.requests.api import CloseConnection, Routes, refuse_version
@@ -274,6 +275,8 @@ class Connection(asyncio.Protocol):
         reply: Any
         if route is None or version not in route.versions:
             reply, version = refuse_version(self._routes, api_key, version), 0
+        elif size >= LONG_REQUEST_BYTES and api_key not in _SELF_BOUNDED:
+            reply = self._limits.long_work.serve(route, call, header, frame)
         else:
             reply = route.serve(call, framing.read_request(route.request, header, frame))
         timer = self._meters.request_seconds[api_key]
@@ -282,7 +285,7 @@ class Connection(asyncio.Protocol):
             return
         if isinstance(reply, Response):
             if api_key != ProduceRequest.API_KEY:
-                reply = self._encode(reply, version, correlation_id)
+                reply = self._count(framing.write_response(reply, version, correlation_id))
         elif not isinstance(reply, asyncio.Future):
             if api_key in _SELF_BOUNDED:
                 reply = self._tasks.spawn(reply)
@@ -320,13 +323,14 @@ class Connection(asyncio.Protocol):
         await self.replies.wait_for_room(self.number)
         reply = await work
         if isinstance(reply, Response):
-            return self._encode(reply, version, correlation_id)
+            steps = framing.write_response_in_steps(reply, version, correlation_id)
+            return self._count(await self._limits.long_work.finish(steps))
         return reply
 
     # Sending replies
 
-    def _encode(self, response: Response, version: int, correlation_id: int) -> EncodedResponse:
-        encoded = EncodedResponse(framing.write_response(response, version, correlation_id))
+    def _count(self, parts: list[Buffer]) -> EncodedResponse:
+        encoded = EncodedResponse(parts)
         settings = self._view.settings
         size_max = max(settings.queued_max_response_bytes, settings.socket_request_max_bytes)
         if encoded.size > size_max:

@@ -19,6 +19,7 @@ from floodmark.runtime.log_limiter import LogLimiter
 from floodmark.runtime.meters import Limit
 from floodmark.runtime.tasks import Deadlines
 from floodmark.server.network.budgets import Holder, ReplyBudget, RequestBudget
+from floodmark.server.network.long_work import LongWork
 from floodmark.server.network.slow_queue import SlowQueue
 from floodmark.server.requests.call import Session
 
@@ -86,6 +87,7 @@ class ConnectionLimits:
         self.produce_order_budget = ProduceOrderBudget()
         self.for_clients = self._new_budgets()
         self.for_brokers = self._new_budgets()
+        self.long_work = LongWork(self._clock, self.for_clients.replies)
 
     def reserve(self, host: str, listener: str) -> bool:
         """Whether a new socket may stay. If so, `release` or `remove` must follow its end."""
