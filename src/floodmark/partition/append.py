@@ -72,6 +72,8 @@ class AppendPath:
         self.on_stored: Callable[[], None] | None = None
         #: Set by a coordinator, which hears of each marker and its end offset as it is appended.
         self.on_marker: Callable[[Marker, int], None] | None = None
+        #: Whether its manager ticks it. An append asks for ticks, which go on until it is at rest.
+        self.is_ticking = False
         self.consumers: dict[Watcher, None] = {}
         self.followers: dict[Watcher, None] = {}
         self._waiters: collections.deque[tuple[int, Waiter]] = collections.deque()
@@ -184,6 +186,9 @@ class AppendPath:
         for follower in self.followers:
             follower.notify(urgent=False)
 
+    def _start_ticking(self) -> None:
+        raise NotImplementedError
+
     def _check_sequence(
         self, leadership: Leadership, header: BatchHeader, needs_min_isr: bool
     ) -> BatchMetadata | None:
@@ -217,6 +222,8 @@ class AppendPath:
         header = batches.place(batch, log.log_end_offset, leadership.epoch, header)
         try:
             log.append(batch, (header,), now_ms)
+            if not self.is_ticking:
+                self._start_ticking()
             self.traffic.records_in += header.last_offset_delta + 1
             self.traffic.bytes_in += len(batch)
             self._priority.written_bytes += len(batch)

@@ -35,6 +35,8 @@ class Manager(Protocol):
 
     def review(self, partition: "Partition") -> None: ...
 
+    def start_ticking(self, partition: "Partition") -> None: ...
+
 
 class Partition(AppendPath):
     """The whole replica: it appends by `AppendPath`, and adds its settings, role and health."""
@@ -151,17 +153,18 @@ class Partition(AppendPath):
         if node_id not in self.state.isr:
             self._manager.review(self)
 
-    def tick(self) -> None:
-        """Time has passed: a tenth of `replica.lag.time.max.ms`."""
+    def tick(self) -> bool:
+        """A tenth of `replica.lag.time.max.ms` has passed. False if it needs no further tick."""
         leadership, log, state = self.leadership, self.log, self.state
         if leadership is None or len(state.replicas) == 1:
-            return
+            return False
         is_full, end_offset = self._manager.storage.is_full, log.log_end_offset
         if is_full or log.high_watermark < end_offset or len(state.isr) < len(state.replicas):
             leadership.tick(end_offset, log.stored_end_offset, is_disk_full=is_full)
             self._manager.review(self)
-        else:
-            leadership.note_all_caught_up()
+            return True
+        leadership.note_all_caught_up()
+        return False
 
     def wake_watchers(self) -> None:
         for watcher in (*self.consumers, *self.followers):
@@ -207,6 +210,9 @@ class Partition(AppendPath):
                 raise KafkaError(ErrorCode.REQUEST_TIMED_OUT)
             await asyncio.sleep(0.02)
         raise KafkaError(ErrorCode.NOT_LEADER_OR_FOLLOWER)
+
+    def _start_ticking(self) -> None:
+        self._manager.start_ticking(self)
 
     def _make_leader(self) -> None:
         """If it led already, its log is as it was, and what waits can commit in the new epoch."""

@@ -30,7 +30,7 @@ from floodmark.partition.throttling import Throttle, WritePriority
 from floodmark.protocol.errors import ErrorCode, KafkaError
 from floodmark.protocol.identifiers import PartitionId
 from floodmark.runtime.environment import Environment
-from floodmark.runtime.tasks import TaskScope, wait_for_event
+from floodmark.runtime.tasks import TaskScope, paced, wait_for_event
 from floodmark.storage.log_manager import LogManager
 
 #: A topic's name or, in later versions of a request, its id.
@@ -65,6 +65,7 @@ class ReplicaManager:
         self._alter_partition = AlterPartitionManager(
             view, storage, self.committer, self.bookmarker
         )
+        self._ticking: dict[Partition, None] = {}
         self._missing: dict[PartitionId, None] = {}
         self._has_missing = asyncio.Event()
         self._has_deletions = asyncio.Event()
@@ -130,11 +131,21 @@ class ReplicaManager:
         return True
 
     async def keep_watching_lag(self) -> None:
+        """Only an append, a change of state or a full disk can end a partition's rest."""
         while True:
             lag_max_s = self._view.settings.replica_lag_time_max_ms / 1000
             await asyncio.sleep(lag_max_s / TICKS_PER_LAG_MAX)
-            for partition in self.local.values():
-                partition.tick()
+            is_full = self.storage.is_full
+            async for partition in paced(
+                list(self.local.values() if is_full else self._ticking), self.clock
+            ):
+                if not partition.tick():
+                    partition.is_ticking = False
+                    self._ticking.pop(partition, None)
+
+    def start_ticking(self, partition: Partition) -> None:
+        partition.is_ticking = True
+        self._ticking[partition] = None
 
     def role_changed(self, partition: Partition) -> None:
         for listener in self.leadership_listeners:
@@ -143,6 +154,8 @@ class ReplicaManager:
     def review(self, partition: Partition) -> None:
         """See whether the partition has a change to commit, or needs another fetcher."""
         self._alter_partition.review(partition)
+        if partition.is_leader and len(partition.state.replicas) > 1:
+            self.start_ticking(partition)
         for listener in self.listeners:
             listener(partition)
 
