@@ -6,7 +6,9 @@
   <version>0</version>
   <packaging>pom</packaging>
   <properties>
-    <kafka.version>4.2.0</kafka.version>
+    <kafka.version>4.4.0</kafka.version>
+    <!-- The newest MirrorMaker that could be fetched. It runs on the Connect of kafka.version. -->
+    <mirror.version>4.3.2</mirror.version>
   </properties>
   <dependencies>
     <dependency>
@@ -22,6 +24,11 @@
     <dependency>
       <groupId>org.apache.kafka</groupId>
       <artifactId>connect-mirror</artifactId>
+      <version>${mirror.version}</version>
+    </dependency>
+    <dependency>
+      <groupId>org.apache.kafka</groupId>
+      <artifactId>connect-api</artifactId>
       <version>${kafka.version}</version>
     </dependency>
     <!-- Without a binding, Kafka logs nothing, not even why it failed to start. -->
