@@ -1,15 +1,30 @@
 // Runs Kafka's ProducerPerformance again and again in one JVM, so that the client is warm too and
 // eight producers do not mean eight JVMs.
 //
-// Each line of input is a number of threads and then the tool's arguments, separated by tabs.
-// The answer is "done" or "failed", once every thread has closed its producer.
+// Each line of input is a number of threads, a number of seconds and then the tool's arguments,
+// separated by tabs. The answer is "ready" as the threads send their first records, and then the
+// number of records that they sent, once every one has closed its producer. On an error, the JVM
+// exits.
+//
+// The tool has no time limit. It is given a producer that has one, through a method that only its
+// own package can override.
+
+package org.apache.kafka.tools;
 
 import java.io.BufferedReader;
 import java.io.InputStreamReader;
 import java.io.PrintStream;
 import java.util.Arrays;
-import java.util.concurrent.atomic.AtomicBoolean;
-import org.apache.kafka.tools.ProducerPerformance;
+import java.util.Properties;
+import java.util.concurrent.CountDownLatch;
+import java.util.concurrent.Future;
+import java.util.concurrent.Phaser;
+import java.util.concurrent.TimeUnit;
+import java.util.concurrent.atomic.AtomicLong;
+import org.apache.kafka.clients.producer.Callback;
+import org.apache.kafka.clients.producer.KafkaProducer;
+import org.apache.kafka.clients.producer.ProducerRecord;
+import org.apache.kafka.clients.producer.RecordMetadata;
 
 public class ProducerHost {
     public static void main(String[] unused) throws Exception {
@@ -18,25 +33,75 @@ public class ProducerHost {
         BufferedReader requests = new BufferedReader(new InputStreamReader(System.in));
         for (String line; (line = requests.readLine()) != null; ) {
             String[] words = line.split("\t");
-            String[] arguments = Arrays.copyOfRange(words, 1, words.length);
-            AtomicBoolean failed = new AtomicBoolean();
-            Thread[] threads = new Thread[Integer.parseInt(words[0])];
-            for (int i = 0; i < threads.length; i++) {
-                threads[i] = new Thread(() -> {
-                    try {
-                        ProducerPerformance.main(arguments);
-                    } catch (Throwable error) {
-                        error.printStackTrace();
-                        failed.set(true);
-                    }
-                });
-                threads[i].start();
+            Run run = new Run(Integer.parseInt(words[0]), Arrays.copyOfRange(words, 2, words.length));
+            run.connected.arriveAndAwaitAdvance();
+            answers.println("ready");
+            run.ended.await((long) (Double.parseDouble(words[1]) * 1000), TimeUnit.MILLISECONDS);
+            run.timeIsUp = true;
+            run.ended.await();
+            answers.println(run.sent);
+        }
+    }
+
+    static class TimeIsUp extends RuntimeException {}
+
+    static class Run {
+        final Phaser connected;
+        final CountDownLatch ended;
+        final AtomicLong sent = new AtomicLong();
+        volatile boolean timeIsUp;
+
+        Run(int threads, String[] arguments) {
+            connected = new Phaser(threads + 1);
+            ended = new CountDownLatch(threads);
+            for (int i = 0; i < threads; i++) {
+                new Thread(() -> produce(arguments)).start();
             }
-            for (Thread thread : threads) {
-                thread.join();
+        }
+
+        void produce(String[] arguments) {
+            TimedTool tool = new TimedTool();
+            try {
+                try {
+                    tool.start(arguments);
+                } catch (TimeIsUp expected) {
+                    tool.producer.close();
+                }
+            } catch (Throwable error) {
+                error.printStackTrace();
+                System.exit(1);
             }
-            answers.println(failed.get() ? "failed" : "done");
-            answers.flush();
+            sent.addAndGet(tool.producer.count);
+            ended.countDown();
+        }
+
+        class TimedTool extends ProducerPerformance {
+            TimedProducer producer;
+
+            @Override
+            KafkaProducer<byte[], byte[]> createKafkaProducer(Properties properties) {
+                return producer = new TimedProducer(properties);
+            }
+        }
+
+        class TimedProducer extends KafkaProducer<byte[], byte[]> {
+            long count;
+
+            TimedProducer(Properties properties) {
+                super(properties);
+            }
+
+            @Override
+            public Future<RecordMetadata> send(ProducerRecord<byte[], byte[]> record, Callback callback) {
+                if (count == 0) {
+                    partitionsFor(record.topic());
+                    connected.arriveAndAwaitAdvance();
+                } else if (timeIsUp) {
+                    throw new TimeIsUp();
+                }
+                count++;
+                return super.send(record, callback);
+            }
         }
     }
 }

@@ -6,14 +6,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from html import escape
 from typing import Any
 
-from benchmarks.loads import FLOODMARK, KAFKA, KAFKA_SYNCED, figure, is_rate
+from benchmarks.loads import DISK, FLOODMARK, KAFKA, KAFKA_SYNCED, figure, is_rate
 
 Result = Mapping[str, Any]
 
 _COLUMNS = 3
 _PANEL_WIDTH, _LABEL_WIDTH, _BAR_WIDTH = 340, 120, 154
 _TITLE_HEIGHT, _ROW_HEIGHT, _GAP = 40, 20, 18
-_COLOURS = {FLOODMARK: "#0b6bcb", KAFKA: "#c2c7cf", KAFKA_SYNCED: "#6b7280"}
+_COLOURS = {FLOODMARK: "#0b6bcb", KAFKA: "#c2c7cf", KAFKA_SYNCED: "#6b7280", DISK: "#d9b26a"}
 _OTHER_COLOUR = "#7fb3e8"
 
 

@@ -1,4 +1,8 @@
-"""Times the gap in a partition's writes when its leader is killed."""
+"""Times the gap in a partition's writes when its leader is killed.
+
+Much of it is the client's own waiting. So a second writer, which never backs off, shows when the
+cluster was ready.
+"""
 
 import random
 import time
@@ -6,17 +10,20 @@ from functools import partial
 
 from confluent_kafka import KafkaError, KafkaException, Message, Producer
 
-from benchmarks.loads import SECONDS, Load, Sample
+from benchmarks.loads import SECONDS, WRITABLE, Load, Sample
+from floodmark.protocol.errors import ErrorCode
+from floodmark.protocol.messages import produce
+from floodmark.protocol.records import batches
+from floodmark.testing.broker_set import ask
 from tests.support import BrokerProcess
 from tests.support.clients import TIMEOUT_S
 from tests.support.clusters import Cluster, partitions_from
 
-ELECTION = "seconds to a new leader"
-
 _SEND_INTERVAL_S = 0.01
-_LOOK_INTERVAL_S = 0.05
 # The range spans a heartbeat of either system, so that a kill falls anywhere between two.
 _STEADY_S = (1.0, 3.0)
+# After these, nothing was appended.
+_NOT_YET = ErrorCode.NOT_LEADER_OR_FOLLOWER, ErrorCode.NOT_ENOUGH_REPLICAS
 
 
 class Failover:
@@ -50,25 +57,37 @@ class Failover:
         killed_at = time.perf_counter()
         leader.kill()
         first = self.sent
-        elected_at = None
-        next_look = killed_at
-        while first not in self._acknowledged_at or elected_at is None:
+        writable_at = None
+        while first not in self._acknowledged_at or writable_at is None:
             self._send()
-            now = time.perf_counter()
-            if now > killed_at + TIMEOUT_S:
+            if time.perf_counter() > killed_at + TIMEOUT_S:
                 raise TimeoutError(f"{cluster.kind} did not resume within {TIMEOUT_S} s")
-            if elected_at is None and now >= next_look:
-                next_look = now + _LOOK_INTERVAL_S
-                elected_at = now if self._is_replaced(leader) else None
+            if writable_at is None and self._write_to_new_leader():
+                writable_at = time.perf_counter()
         self._flush()
-        return {SECONDS: self._acknowledged_at[first] - killed_at, ELECTION: elected_at - killed_at}
+        resumed_at = self._acknowledged_at[first]
+        return {SECONDS: resumed_at - killed_at, WRITABLE: writable_at - killed_at}
 
     def close(self) -> None:
         del self._producer
 
-    def _is_replaced(self, leader: BrokerProcess) -> bool:
+    def _write_to_new_leader(self) -> bool:
+        """Returns whether there is one, and it acknowledged."""
+        awake = {broker.node_id: broker for broker in self._cluster.awake}
         (partition,) = partitions_from(self._cluster.awake[0], self._topic)
-        return partition.leader_id not in (-1, leader.node_id)
+        if partition.leader_id not in awake:
+            return False
+        batch = batches.build([batches.Record(None, self._payload, time.time_ns() // 1_000_000)])
+        data = [produce.PartitionProduceData(0, batch)]
+        topics = [produce.TopicProduceData(name=self._topic, partition_data=data)]
+        request = produce.ProduceRequest(acks=-1, timeout_ms=20_000, topic_data=topics)
+        (answer,) = ask(awake[partition.leader_id], request, 9).responses[0].partition_responses
+        if answer.error_code in _NOT_YET:
+            return False
+        if answer.error_code:
+            raise RuntimeError(f"the new leader refused a write with code {answer.error_code}")
+        self.sent += 1
+        return True
 
     def _send(self) -> None:
         self._producer.produce(

@@ -1,6 +1,5 @@
-"""Load from librdkafka, which sends one partition in each produce request."""
+"""A paced producer and a consumer, both librdkafka through its Python binding."""
 
-import itertools
 import time
 from contextlib import closing
 from functools import partial
@@ -19,7 +18,8 @@ from benchmarks.loads import Load
 from tests.support import wait_until
 from tests.support.clients import TIMEOUT_S, Config, group_consumer
 
-_CHUNK_RECORDS = 200
+# By default the client pauses for a second whenever its queue is full.
+CONSUMER_CONFIG = {"fetch.queue.backoff.ms": 1}
 
 
 class Producers:
@@ -41,8 +41,6 @@ class Producers:
             **load.producer_config(),
             **(security or {}),
         }
-        if load.method != "latency":
-            config |= {"delivery.report.only.error": True, "on_delivery": _raise_on_error}
         self._producers = [Producer(config) for _ in range(load.producers)]
         for producer in self._producers:
             producer.list_topics(topic, TIMEOUT_S)
@@ -50,27 +48,6 @@ class Producers:
                 producer.produce(topic, self._payloads[0], None, partition)
         self.sent = load.producers * load.partitions
         self._flush()
-
-    def flood(self, seconds: float, records_max: int) -> int:
-        """Send as fast as the broker acknowledges. Returns the count once all are acknowledged."""
-        topic, load = self._topic, self._load
-        room = load.buffer_bytes // load.record_bytes - _CHUNK_RECORDS
-        records = zip(itertools.cycle(self._payloads), itertools.cycle(range(load.partitions)))
-        deadline = time.perf_counter() + seconds
-        count = 0
-        while time.perf_counter() < deadline and count < records_max:
-            count_before = count
-            for producer in self._producers:
-                producer.poll(0)
-                if len(producer) <= room:
-                    for value, partition in itertools.islice(records, _CHUNK_RECORDS):
-                        producer.produce(topic, value, None, partition)
-                    count += _CHUNK_RECORDS
-            if count == count_before:
-                time.sleep(0.001)
-        self._flush()
-        self.sent += count
-        return count
 
     def pace(self, seconds: float, per_second: int) -> list[float]:
         """Send on a fixed schedule. Returns each record's seconds from plan to acknowledgement.
@@ -116,6 +93,11 @@ def _raise_on_error(error: KafkaError | None, message: Message) -> None:
         raise KafkaException(error)
 
 
+def raise_first_error(messages: list[Message]) -> None:
+    for error in filter(None, map(Message.error, messages)):
+        raise KafkaException(error)
+
+
 def read_back(
     bootstrap: str, topic: str, partitions: int, records: int, security: Config | None = None
 ) -> float:
@@ -124,8 +106,7 @@ def read_back(
         "enable.auto.commit": False,
         "enable.auto.offset.store": False,
         "fetch.wait.max.ms": 10,
-        # By default the client pauses for a second whenever its queue is full.
-        "fetch.queue.backoff.ms": 1,
+        **CONSUMER_CONFIG,
         **(security or {}),
     }
     with closing(group_consumer(bootstrap, "never-joined", config)) as consumer:
@@ -135,7 +116,6 @@ def read_back(
         while records:
             receive = partial(consumer.consume, min(records, 2000), 1)
             messages = wait_until(receive, TIMEOUT_S, f"the last {records} records", interval=0)
-            for error in filter(None, map(Message.error, messages)):
-                raise KafkaException(error)
+            raise_first_error(messages)
             records -= len(messages)
         return time.perf_counter() - start

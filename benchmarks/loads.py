@@ -2,7 +2,7 @@
 
 import base64
 import random
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from tests.support import Settings
@@ -10,14 +10,24 @@ from tests.support import Settings
 KIB = 1024
 MIB = 1024 * KIB
 
-FLOODMARK, KAFKA, KAFKA_SYNCED = SYSTEMS = ("floodmark", "kafka", "kafka-synced")
+FLOODMARK, FLOODMARK_TLS = "floodmark", "floodmark-tls"
+KAFKA, KAFKA_SYNCED = "kafka", "kafka-synced"
+DISK = "disk"  # A plain file that is written and synced.
+SYSTEMS = FLOODMARK, FLOODMARK_TLS, KAFKA, KAFKA_SYNCED, DISK
 LIBRDKAFKA, JAVA = CLIENTS = ("librdkafka", "java")
 
 RATE = "MB/s"
 P99 = "p99 ms"
+P50 = "p50 ms"
+SMALL_SYNC = "ms a small sync"
 SECONDS = "seconds"
+TIMED = "timed seconds"
+LISTENING = "s to listen"
+WRITABLE = "s until a new leader takes a write"
 MEMORY = "resident MB"
 CPU = "CPU s/GB"
+BROKER_CORES = "cores for brokers"
+CLIENT_CORES = "cores for clients"
 COST = "CPU µs a message"
 MESSAGES = "messages/s"
 CREATION = "s to create"
@@ -46,6 +56,10 @@ class Target:
     peer: str | None
     bound: float
     subject: str = FLOODMARK
+    #: None is every client.
+    client: str | None = None
+    #: This many small syncs are added to the peer's milliseconds.
+    small_syncs: int = 0
 
 
 @dataclass(frozen=True)
@@ -54,9 +68,10 @@ class Load:
     method: Literal["produce", "consume", "latency", "launch", "failover"]
     unit: str
     targets: tuple[Target, ...]
-    systems: tuple[str, ...] = SYSTEMS
+    systems: tuple[str, ...] = (FLOODMARK, KAFKA)  # Unless --system names others.
     replicated: bool = False  # On three brokers, with three replicas and a minimum ISR of two.
     kills_controller: bool = False  # Whether the leader that is killed is the controller too.
+    read_along: bool = False  # Whether a consumer group must read each record too.
     on_request: bool = False  # Left out unless --load names it.
     partitions: int = 6
     producers: int = 1
@@ -73,7 +88,15 @@ class Load:
 
     @property
     def units(self) -> tuple[str, ...]:
-        return self.unit, CPU, MEMORY
+        others = P50, SMALL_SYNC, LISTENING, WRITABLE, CPU, MEMORY, BROKER_CORES, CLIENT_CORES
+        return self.unit, *others
+
+    def can_run_on(self, system: str) -> bool:
+        if system == KAFKA_SYNCED:
+            return self.method in ("produce", "latency")
+        if system == FLOODMARK_TLS:
+            return self.method != "launch" and not self.replicated
+        return system in self.systems
 
     def producer_config(self) -> dict[str, object]:
         """The settings that librdkafka and Java's producer spell alike."""
@@ -86,7 +109,7 @@ class Load:
         }
 
     def topic_settings(self, system: str) -> Settings:
-        if system == FLOODMARK:
+        if system in (FLOODMARK, FLOODMARK_TLS):
             return self.floodmark_topic
         return {"flush.messages": 1} if system == KAFKA_SYNCED else {}
 
@@ -103,26 +126,48 @@ class Load:
         ]
 
 
+_FAN_OUT = Load(
+    "fan-out",
+    "produce",
+    RATE,
+    (),
+    partitions=100,
+    producers=8,
+    batch_bytes=4 * KIB,
+    buffer_bytes=MIB,
+)
+
 # Launch comes while no other broker runs, and fan-out before bulk data has swollen any heap.
 # The replicated loads come last, since the single brokers are stopped for them.
 LOADS = (
-    Load("launch", "launch", SECONDS, (Target(SECONDS, KAFKA, 0.2),), systems=(FLOODMARK, KAFKA)),
-    Load(
-        "fan-out",
-        "produce",
-        RATE,
-        (Target(RATE, KAFKA_SYNCED, 3), Target(RATE, KAFKA, 0.6), Target(MEMORY, KAFKA, 0.2)),
-        partitions=100,
-        producers=8,
-        batch_bytes=4 * KIB,
-        buffer_bytes=MIB,
+    Load("launch", "launch", SECONDS, (Target(SECONDS, KAFKA, 0.15),)),
+    replace(
+        _FAN_OUT,
+        targets=(
+            Target(RATE, KAFKA, 1.2, client=LIBRDKAFKA),
+            Target(RATE, KAFKA, 1, client=JAVA),
+            Target(CPU, KAFKA, 0.6),
+            Target(MEMORY, KAFKA, 0.15),
+            Target(RATE, FLOODMARK, 0.8, FLOODMARK_TLS),
+        ),
+        systems=(FLOODMARK, FLOODMARK_TLS, KAFKA),
     ),
-    Load("latency", "latency", P99, (Target(P99, KAFKA_SYNCED, 0.5),), partitions=100, linger_ms=0),
+    replace(
+        _FAN_OUT, name="fan-out-with-group", targets=(Target(RATE, KAFKA, 1),), read_along=True
+    ),
+    Load(
+        "latency",
+        "latency",
+        P99,
+        (Target(P99, KAFKA, 1), Target(P50, KAFKA, 1, small_syncs=3)),
+        partitions=100,
+        linger_ms=0,
+    ),
     Load(
         "small-records",
         "produce",
         RATE,
-        (Target(RATE, KAFKA_SYNCED, 0.8),),
+        (Target(RATE, KAFKA, 0.85),),
         record_bytes=100,
         batch_bytes=64 * KIB,
         buffer_bytes=8 * MIB,
@@ -132,8 +177,8 @@ LOADS = (
         "bulk",
         "produce",
         RATE,
-        (Target(RATE, KAFKA_SYNCED, 1),),
-        systems=(FLOODMARK, KAFKA_SYNCED),
+        (Target(RATE, DISK, 0.75),),
+        systems=(FLOODMARK, KAFKA, DISK),
         linger_ms=50,
     ),
     Load(
@@ -141,36 +186,20 @@ LOADS = (
         "produce",
         RATE,
         (Target(RATE, KAFKA, 0.9),),
-        systems=(FLOODMARK, KAFKA),
+        on_request=True,
         linger_ms=50,
         floodmark_topic={"durability": "relaxed"},
     ),
-    Load(
-        "consume",
-        "consume",
-        RATE,
-        (Target(RATE, KAFKA, 0.9),),
-        systems=(FLOODMARK, KAFKA),
-        linger_ms=50,
-    ),
-    Load(
-        "replicated-fan-out",
-        "produce",
-        RATE,
-        (Target(RATE, KAFKA_SYNCED, 2),),
-        replicated=True,
-        partitions=100,
-        producers=8,
-        batch_bytes=4 * KIB,
-        buffer_bytes=MIB,
+    Load("consume", "consume", RATE, (Target(RATE, KAFKA, 1),), linger_ms=50),
+    replace(
+        _FAN_OUT, name="replicated-fan-out", targets=(Target(RATE, KAFKA, 0.9),), replicated=True
     ),
     *(
         Load(
             name,
             "failover",
             SECONDS,
-            (Target(SECONDS, KAFKA, 0.5),),
-            systems=(FLOODMARK, KAFKA),
+            (Target(SECONDS, KAFKA, 0.2),),
             replicated=True,
             kills_controller=kills_controller,
             on_request=kills_controller,

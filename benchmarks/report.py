@@ -4,8 +4,11 @@ import json
 import os
 import platform
 import statistics
+import subprocess
+import sys
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +16,9 @@ import confluent_kafka
 import psutil
 
 from benchmarks.chart import draw
-from benchmarks.disk import BLOCK_BYTES
-from benchmarks.loads import MIB, RATE, Load, Sample, figure, is_rate
+from benchmarks.loads import FLOODMARK, SMALL_SYNC, Load, Sample, Target, figure, is_rate
 from benchmarks.study import Study
+from benchmarks.warm_up import WarmUp
 from tests.support.java import kafka_version
 
 
@@ -27,6 +30,7 @@ class Series:
     client: str
     system: str
     samples: list[Sample] = field(default_factory=list)
+    warm_up: WarmUp | None = None
 
     def values(self, unit: str) -> list[float]:
         return [sample[unit] for sample in self.samples if unit in sample]
@@ -38,14 +42,17 @@ class Series:
 @dataclass
 class Report:
     command: str
-    disk_rates: list[float]
     series: list[Series] = field(default_factory=list)
+    #: Each names a load, and the error that ended it.
+    failures: list[str] = field(default_factory=list)
+    minutes: float = 0
 
     def write(self, stem: Path) -> None:
         document: dict[str, Any] = {
             "command": self.command,
             "machine": _machine(),
-            f"disk write-and-sync {RATE}": self.disk_rates,
+            "minutes": self.minutes,
+            "failures": self.failures,
             "results": [
                 {
                     "load": series.load.name,
@@ -54,10 +61,11 @@ class Report:
                     "unit": series.load.units[0],
                     "median": {unit: series.median(unit) for unit in series.samples[0]},
                     "runs": series.samples,
+                    "warm-up": asdict(series.warm_up) if series.warm_up else None,
                 }
                 for series in self.series
             ],
-            "targets": list(self._verdicts()),
+            "targets": list(self.verdicts()),
         }
         stem.with_suffix(".json").write_text(json.dumps(document, indent=2) + "\n")
         stem.with_suffix(".md").write_text(self.markdown())
@@ -68,10 +76,13 @@ class Report:
             f"`{self.command}`",
             "",
             ", ".join(f"{name} {value}" for name, value in _machine().items()) + ".",
-            f"The disk writes and syncs {figure(statistics.median(self.disk_rates))} {RATE}"
-            f" ({_spread(self.disk_rates)}) in blocks of {BLOCK_BYTES // MIB} MiB.",
+            f"The run took {figure(self.minutes)} minutes.",
+            *(f"**Failed:** {failure}" for failure in self.failures),
             "",
-            *_heading("Load", "Client", "System", "Figures, each a median and its range"),
+            *_heading(
+                *("Load", "Client", "System", "Figures, each a median and its range"),
+                *("Floodmark against it", "Warm-up"),
+            ),
         ]
         for series in self.series:
             figures = "; ".join(
@@ -79,8 +90,9 @@ class Report:
                 for unit in series.load.units
                 if series.values(unit)
             )
-            lines.append(_row(series.load.name, series.client, series.system, figures))
-        if verdicts := list(self._verdicts()):
+            notes = self._against(series), _describe(series.warm_up)
+            lines.append(_row(series.load.name, series.client, series.system, figures, *notes))
+        if verdicts := list(self.verdicts()):
             names = "Load", "Client", "System", "Figure", "Result", "Target", "Verdict"
             lines += ["", *_heading(*names)]
         for verdict in verdicts:
@@ -95,26 +107,51 @@ class Report:
             )
         return "\n".join(lines) + "\n"
 
-    def _verdicts(self) -> Iterator[dict[str, Any]]:
-        index = {(each.load.name, each.client, each.system): each for each in self.series}
+    def _find(self, like: Series, system: str | None) -> Series | None:
+        """The same load and client on another system."""
+        wanted = like.load.name, like.client, system
+        return next((s for s in self.series if (s.load.name, s.client, s.system) == wanted), None)
+
+    def _against(self, series: Series) -> str:
+        """The ratio of the load's first figure."""
+        ours, unit = self._find(series, FLOODMARK), series.load.units[0]
+        if ours is None or ours is series:
+            return ""
+        return f"{figure(ours.median(unit) / series.median(unit))} x"
+
+    def verdicts(self) -> Iterator[dict[str, Any]]:
         for ours in self.series:
             for target in ours.load.targets:
-                peer = index.get((ours.load.name, ours.client, target.peer or ""))
-                if target.subject != ours.system or (target.peer and not peer):
+                peer = self._find(ours, target.peer)
+                if target.subject != ours.system or target.client not in (None, ours.client):
                     continue
-                value = ours.median(target.unit) / (peer.median(target.unit) if peer else 1)
+                if target.peer and not peer:
+                    continue
+                value = ours.median(target.unit) / (_yardstick(target, peer) if peer else 1)
+                plus = f" plus {target.small_syncs} small syncs" if target.small_syncs else ""
                 is_floor = is_rate(target.unit)
                 yield {
                     "load": ours.load.name,
                     "client": ours.client,
                     "system": ours.system,
                     "unit": target.unit,
-                    "peer": target.peer,
+                    "peer": target.peer and target.peer + plus,
                     "value": value,
                     "bound": "at least" if is_floor else "at most",
                     "target": target.bound,
                     "met": value >= target.bound if is_floor else value <= target.bound,
                 }
+
+
+def _yardstick(target: Target, peer: Series) -> float:
+    allowance = target.small_syncs * peer.median(SMALL_SYNC) if target.small_syncs else 0
+    return peer.median(target.unit) + allowance
+
+
+def _describe(warm_up: WarmUp | None) -> str:
+    if warm_up is None:
+        return ""
+    return f"{warm_up.seconds:.0f} s{'' if warm_up.is_steady else ', **to its limit**'}"
 
 
 def _spread(values: list[float]) -> str:
@@ -129,12 +166,16 @@ def _heading(*names: str) -> list[str]:
     return [_row(*(name[0].upper() + name[1:] for name in names)), _row(*["---"] * len(names))]
 
 
+@cache
 def _machine() -> dict[str, object]:
+    # It says whether the build is compiled or interpreted.
+    version = subprocess.check_output([sys.executable, "-m", "floodmark", "--version"], text=True)
     return {
         "System": f"{platform.system()} {platform.release()} {platform.machine()}",
         "cores": os.cpu_count(),
         "memory": f"{psutil.virtual_memory().total / 2**30:.0f} GiB",
         "Python": platform.python_version(),
+        "Floodmark": " ".join(version.split("version", 1)[-1].split()),
         "librdkafka": confluent_kafka.libversion()[0],
         "Kafka": kafka_version() or "absent",
     }

@@ -32,3 +32,5 @@ class Study:
     units: tuple[str, ...]
     targets: tuple[Target, ...]
     prepare: Callable[[Setup], AbstractContextManager[Measure]]
+    #: Left out unless --load names it.
+    on_request: bool = False

@@ -7,7 +7,7 @@ from typing import Self
 
 import psutil
 
-from benchmarks.loads import CPU, MEMORY, Sample
+from benchmarks.loads import BROKER_CORES, CLIENT_CORES, CPU, MEMORY, Sample
 
 
 def cpu_so_far_s(pid: int) -> float:
@@ -18,9 +18,10 @@ def cpu_so_far_s(pid: int) -> float:
 class Usage:
     """Measures the body of a `with` statement."""
 
-    def __init__(self, pids: Sequence[int]) -> None:
+    def __init__(self, pids: Sequence[int], client_pids: Sequence[int] = ()) -> None:
         self.seconds = 0.0
         self._processes = [psutil.Process(pid) for pid in pids]
+        self._client_pids = client_pids
         self._peak_resident_bytes = 0
         self._ended = threading.Event()
         self._sampler = threading.Thread(target=self._sample_memory, daemon=True)
@@ -28,6 +29,7 @@ class Usage:
     def __enter__(self) -> Self:
         self._sampler.start()
         self._cpu_at_start_s = self._cpu_so_far_s()
+        self._client_cpu_at_start_s = sum(map(cpu_so_far_s, self._client_pids))
         self._start = time.perf_counter()
         return self
 
@@ -36,9 +38,14 @@ class Usage:
         self._ended.set()
         self._sampler.join()
         self._cpu_s = self._cpu_so_far_s() - self._cpu_at_start_s
+        self._client_cpu_s = sum(map(cpu_so_far_s, self._client_pids)) - self._client_cpu_at_start_s
 
     def costs(self, payload_bytes: int) -> Sample:
-        return {CPU: self._cpu_s / (payload_bytes / 1e9), MEMORY: self._peak_resident_bytes / 1e6}
+        costs = {CPU: self._cpu_s / (payload_bytes / 1e9), MEMORY: self._peak_resident_bytes / 1e6}
+        if self._client_pids:
+            costs[BROKER_CORES] = self._cpu_s / self.seconds
+            costs[CLIENT_CORES] = self._client_cpu_s / self.seconds
+        return costs
 
     def _cpu_so_far_s(self) -> float:
         return sum(cpu_so_far_s(process.pid) for process in self._processes)

@@ -19,7 +19,7 @@ import psutil
 
 from benchmarks.compaction import compaction_request
 from benchmarks.librdkafka_client import Producers, read_back
-from benchmarks.loads import KIB, MIB, P99, Load, Sample, Target
+from benchmarks.loads import KIB, MIB, P50, P99, Load, Sample, Target
 from benchmarks.pair import Pair, wait_until_gone
 from benchmarks.study import Measure, Setup, Study
 from floodmark.protocol.messages import alter_partition_reassignments as moves
@@ -31,15 +31,12 @@ from tests.support.clients import TIMEOUT_S
 from tests.support.clusters import partitions_from
 
 RECORDS_PER_S = 500
-QUIET, COLD_READ, COMPACTION, MOVE = CASES = ("quiet", "cold read", "compaction", "move")
-P50 = "p50 ms"
+QUIET, COLD_READ, COMPACTION, MOVE = ("quiet", "cold read", "compaction", "move")
 BACKGROUND = "background MB/s"
 #: On a virtual machine. A few per cent move a p99 more than the work beside it does.
 STOLEN = "% of CPU time stolen"
 
 _STEADY = Load("steady", "latency", P99, (), partitions=10, linger_ms=0)
-#: A percentile needs longer than a rate does.
-_STRETCHES = 2
 _OLD, _OLD_PARTITIONS, _OLD_BATCHES, _OLD_BATCH_RECORDS = "old", 6, 600, 250
 _KEYED_PARTITIONS_PER_S, _KEYED_BATCHES, _KEYS = 2, 10, 10_000
 _KEYED_BATCH_RECORDS = 500
@@ -167,11 +164,15 @@ class Scene:
 
         def move_to_and_fro() -> None:
             nonlocal finished, target
-            while not ended.is_set():
-                for source, target in itertools.permutations((self._home, self._away)):
-                    self._move(target)
-                    wait_until_gone(source, _OLD)
-                    finished += 1
+            source = self._home
+            while True:
+                self._move(target, ended.is_set)
+                if ended.is_set():
+                    break
+                wait_until_gone(source, _OLD)
+                source, target, finished = target, source, finished + 1
+            self._move(self._home, lambda: False)
+            wait_until_gone(self._away, _OLD)
 
         with ThreadPoolExecutor(1) as pool:
             moving = pool.submit(move_to_and_fro)
@@ -181,7 +182,7 @@ class Scene:
                 ended.set()
                 moving.result()
 
-    def _move(self, target: BrokerProcess) -> None:
+    def _move(self, target: BrokerProcess, gives_up: Callable[[], bool]) -> None:
         wanted = [moves.ReassignablePartition(n, [target.node_id]) for n in range(_OLD_PARTITIONS)]
         topics = [moves.ReassignableTopic(_OLD, wanted)]
         ask(self._away, moves.AlterPartitionReassignmentsRequest(topics=topics), 0)
@@ -190,22 +191,25 @@ class Scene:
             partitions = partitions_from(self._away, _OLD)
             return all(each.replica_nodes == [target.node_id] for each in partitions)
 
-        wait_until(is_over, 2 * TIMEOUT_S, "the move to end", interval=0.1)
+        wait_until(lambda: gives_up() or is_over(), 2 * TIMEOUT_S, "the move to end", interval=0.1)
 
 
 @contextmanager
 def prepare(setup: Setup) -> Iterator[Measure]:
     settings = {"log.cleaner.backoff.ms": 200, **setup.floodmark_settings}
     with Pair(setup.directory, settings) as pair:
-        yield Scene(pair, setup.seconds * _STRETCHES).measure
+        yield Scene(pair, setup.seconds).measure
 
 
+_UNITS = P99, P50, BACKGROUND, STOLEN
 STUDIES = (
+    Study("reassignment", (QUIET, MOVE), _UNITS, (Target(P99, QUIET, 1.5, MOVE),), prepare),
     Study(
         "interference",
-        CASES,
-        (P99, P50, BACKGROUND, STOLEN),
-        tuple(Target(P99, QUIET, 2, case) for case in CASES if case != QUIET),
+        (QUIET, COLD_READ, COMPACTION),
+        _UNITS,
+        tuple(Target(P99, QUIET, 2, case) for case in (COLD_READ, COMPACTION)),
         prepare,
+        on_request=True,
     ),
 )

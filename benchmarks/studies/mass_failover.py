@@ -227,5 +227,6 @@ STUDIES = (
         (SECONDS, WRITABLE, MOVED, LAPSES, STALL, CREATION, RETURN),
         tuple(Target(LAPSES, None, 0, case) for case in CASES),
         prepare,
+        on_request=True,
     ),
 )

@@ -118,7 +118,7 @@ def _study(name: str, target: float, cases: Mapping[str, tuple[Any, ...]]) -> St
             yield measure
 
     targets = tuple(Target(MESSAGES, LOOP, target, case) for case in cases if case != LOOP)
-    return Study(name, tuple(cases), (MESSAGES, COST), targets, prepare)
+    return Study(name, tuple(cases), (MESSAGES, COST), targets, prepare, on_request=True)
 
 
 STUDIES = (

@@ -18,10 +18,14 @@ def number(cell):
 
 def test_each_ratio_follows_from_its_rates_and_is_bold_if_it_misses_its_target():
     loads, load = {load.name: load for load in LOADS}, None
-    for title, _, ours, synced, plain, to_synced, to_plain, _ in rows(PAGE, "MB/s", "Client"):
+    for title, client, ours, synced, plain, to_synced, to_plain, _ in rows(PAGE, "MB/s", "Client"):
         if title:
             load = loads[LOAD_NAMES.get(title, title.lower().replace(" ", "-"))]
-        floors = {target.peer: target.bound for target in load.targets if target.unit == RATE}
+        floors = {
+            target.peer: target.bound
+            for target in load.targets
+            if target.unit == RATE and target.client in (None, client.lower())
+        }
         for peer, theirs, ratio in (KAFKA_SYNCED, synced, to_synced), (KAFKA, plain, to_plain):
             if ratio:
                 assert number(ratio) == pytest.approx(number(ours) / number(theirs), rel=0.04)

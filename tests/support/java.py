@@ -1,5 +1,6 @@
 """Running the classes in Apache Kafka's jars, which `make kafka` fetches."""
 
+import os
 import subprocess
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,6 +9,7 @@ from tests.support.programs import require, unavailable
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 _LIBS = CHECKOUT / ".kafka" / "libs"
+KAFKA_JARS = _LIBS / "*"
 _LOGGING = CHECKOUT / "tools" / "kafka" / "log4j2.properties"
 
 # For short runs, where starting soon matters more than peak speed.
@@ -38,9 +40,10 @@ def require_kafka() -> None:
         unavailable("needs Apache Kafka's jars: install Maven and run `make kafka`")
 
 
-def jvm_command(flags: Sequence[str]) -> list[str]:
-    """`java` with Kafka's jars and logging, short of the class to run."""
-    return ["java", *flags, f"-Dlog4j2.configurationFile={_LOGGING}", "-cp", str(_LIBS / "*")]
+def jvm_command(flags: Sequence[str], *classes: Path) -> list[str]:
+    """`java` with Kafka's jars, any other `classes` and logging, short of the class to run."""
+    class_path = os.pathsep.join(map(str, (KAFKA_JARS, *classes)))
+    return ["java", *flags, f"-Dlog4j2.configurationFile={_LOGGING}", "-cp", class_path]
 
 
 def java_command(
