@@ -16,10 +16,9 @@ from pathlib import Path
 from benchmarks import disk
 from benchmarks.failover import Failover
 from benchmarks.flood import Flood
-from benchmarks.group_reader import GroupReader
 from benchmarks.java_client import JavaProducers
 from benchmarks.launch import time_launch
-from benchmarks.librdkafka_client import Producers, read_back
+from benchmarks.librdkafka_client import Producers
 from benchmarks.loads import (
     CPU,
     DISK,
@@ -34,6 +33,7 @@ from benchmarks.loads import (
     Load,
     Sample,
 )
+from benchmarks.readers import Group, read_backlog
 from benchmarks.servers import Server, Servers, access, brokers_of, pids_of
 from benchmarks.stored_records import count_records
 from benchmarks.usage import Usage
@@ -129,8 +129,8 @@ class Bench:
         client_pids, untimed = [os.getpid()], 0
         with ExitStack() as clients:
             if load.read_along:
-                group = GroupReader(address, topic, access(server, LIBRDKAFKA)[1])
-                clients.enter_context(closing(group)).wait_until_stable(load.partitions)
+                group = Group(address, topic, load.partitions, access(server, LIBRDKAFKA)[1])
+                clients.enter_context(closing(group))
             finish: Callable[[], int]
             if client == JAVA:
                 java = self._java_producers()
@@ -173,7 +173,7 @@ class Bench:
         passes: list[float] = []
         with Usage(pids_of(server), [os.getpid()]) as usage:
             while sum(passes) < seconds:
-                passes.append(read_back(address, topic, load.partitions, records, security))
+                passes.append(read_backlog(address, topic, load.partitions, records, security))
         usage.seconds = sum(passes)
         return _throughput(load, records * len(passes), usage) | {"records read back": records}
 

@@ -18,9 +18,6 @@ from benchmarks.loads import Load
 from tests.support import wait_until
 from tests.support.clients import TIMEOUT_S, Config, group_consumer
 
-# By default the client pauses for a second whenever its queue is full.
-CONSUMER_CONFIG = {"fetch.queue.backoff.ms": 1}
-
 
 class Producers:
     """A load's producers, connected, with one record written to every partition.
@@ -93,11 +90,6 @@ def _raise_on_error(error: KafkaError | None, message: Message) -> None:
         raise KafkaException(error)
 
 
-def raise_first_error(messages: list[Message]) -> None:
-    for error in filter(None, map(Message.error, messages)):
-        raise KafkaException(error)
-
-
 def read_back(
     bootstrap: str, topic: str, partitions: int, records: int, security: Config | None = None
 ) -> float:
@@ -106,7 +98,8 @@ def read_back(
         "enable.auto.commit": False,
         "enable.auto.offset.store": False,
         "fetch.wait.max.ms": 10,
-        **CONSUMER_CONFIG,
+        # By default the client pauses for a second whenever its queue is full.
+        "fetch.queue.backoff.ms": 1,
         **(security or {}),
     }
     with closing(group_consumer(bootstrap, "never-joined", config)) as consumer:
@@ -116,6 +109,7 @@ def read_back(
         while records:
             receive = partial(consumer.consume, min(records, 2000), 1)
             messages = wait_until(receive, TIMEOUT_S, f"the last {records} records", interval=0)
-            raise_first_error(messages)
+            for error in filter(None, map(Message.error, messages)):
+                raise KafkaException(error)
             records -= len(messages)
         return time.perf_counter() - start
