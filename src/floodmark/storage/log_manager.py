@@ -25,8 +25,9 @@ from floodmark.storage.journal import checkpoint
 from floodmark.storage.journal.checkpointer import Checkpointer
 from floodmark.storage.journal.flusher import LogFlusher
 from floodmark.storage.journal.rounds import PAGE_BYTES, JournalMark
+from floodmark.storage.log.journal_entry import EntryKind
 from floodmark.storage.log.log import LoadedLog, Log
-from floodmark.storage.log.manifest import Catalog, EntryKind, LogManifest, creation_entry
+from floodmark.storage.log.manifest import Catalog, LogManifest, creation_entry
 from floodmark.storage.log.reader import LogReader
 from floodmark.storage.recovery import startup
 from floodmark.storage.space import SpaceReserve, Surplus

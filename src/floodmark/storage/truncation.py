@@ -11,8 +11,8 @@ from floodmark.runtime.disk import Disk, read_file, write_file
 from floodmark.storage import layout
 from floodmark.storage.journal.flusher import LogFlusher
 from floodmark.storage.journal.log_sync import SEALED_ONLY
+from floodmark.storage.log.journal_entry import EntryKind
 from floodmark.storage.log.log import LoadedLog, Log
-from floodmark.storage.log.manifest import EntryKind
 from floodmark.storage.log.reader import start_of_batch
 from floodmark.storage.log.segment import Segment
 from floodmark.storage.recovery.log_loader import LogLoader

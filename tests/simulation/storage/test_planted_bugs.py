@@ -11,7 +11,7 @@ from floodmark.storage.errors import DirectoryError
 from floodmark.storage.journal.flusher import LogFlusher
 from floodmark.storage.journal.journal import Journal
 from floodmark.storage.journal.log_sync import LogSync
-from floodmark.storage.log.manifest import EntryKind, JournalEntry
+from floodmark.storage.log.journal_entry import EntryKind, JournalEntry
 from tests.simulation.disk import FakeDisk, FakeFile
 from tests.simulation.storage import crashes
 from tests.simulation.storage import test_compaction as crashes_in_compaction

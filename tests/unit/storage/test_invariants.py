@@ -7,8 +7,8 @@ import pytest
 from floodmark.protocol.records import batches
 from floodmark.protocol.records.batches import TRANSACTIONAL
 from floodmark.protocol.records.markers import Marker, build_marker
+from floodmark.storage.log.journal_entry import EntryKind
 from floodmark.storage.log.log import LoadedLog
-from floodmark.storage.log.manifest import EntryKind
 from tests.unit.storage.rig import simulated, started
 
 TRANSACTION = {"attributes": TRANSACTIONAL, "producer_id": 7, "producer_epoch": 0}

@@ -26,8 +26,8 @@ from floodmark.storage.compaction.offset_map import OffsetMap
 from floodmark.storage.compaction.rewrite import Abandoned, Rewrite, check_unchanged
 from floodmark.storage.journal.flusher import LogFlusher
 from floodmark.storage.journal.log_sync import SEALED_ONLY
+from floodmark.storage.log.journal_entry import EntryKind
 from floodmark.storage.log.log import Log
-from floodmark.storage.log.manifest import EntryKind
 from floodmark.storage.log.producers import ProducerStateManager
 from floodmark.storage.log.reader import LogReader, ReadRange
 from floodmark.storage.log.segment import Segment

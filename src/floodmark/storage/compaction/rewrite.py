@@ -14,8 +14,8 @@ from floodmark.protocol.schema import Buffer
 from floodmark.runtime.disk import is_shortage, remove_if_present
 from floodmark.storage.journal.flusher import LogFlusher
 from floodmark.storage.layout import DRAFT_FILE, begin_swap, finish_swaps
+from floodmark.storage.log.journal_entry import EntryKind
 from floodmark.storage.log.log import Log
-from floodmark.storage.log.manifest import EntryKind
 from floodmark.storage.log.producers import ProducerStateManager
 from floodmark.storage.log.segment import RELATIVE_MAX, Segment
 from floodmark.storage.log.summary import SummaryDraft

@@ -17,8 +17,9 @@ from floodmark.runtime.tasks import TaskScope
 from floodmark.storage.journal.journal import Journal
 from floodmark.storage.journal.log_sync import LogSync, locking_files
 from floodmark.storage.journal.rounds import JournalMark
+from floodmark.storage.log.journal_entry import EntryKind, JournalEntry
 from floodmark.storage.log.log import Log
-from floodmark.storage.log.manifest import Catalog, EntryKind, JournalEntry
+from floodmark.storage.log.manifest import Catalog
 from floodmark.storage.log.open_files import OpenFiles
 from floodmark.storage.space import SpaceReserve
 

@@ -16,7 +16,7 @@ from floodmark.runtime.disk import File
 from floodmark.runtime.environment import Environment, Workers
 from floodmark.storage.journal import rounds
 from floodmark.storage.journal.rounds import ENTRY_OVERHEAD_BYTES, ROUND_OVERHEAD_BYTES, JournalMark
-from floodmark.storage.log.manifest import APPEND, EntryKind, JournalEntry
+from floodmark.storage.log.journal_entry import APPEND, EntryKind, JournalEntry
 
 _ROUND_BYTES_MAX = 8 << 20
 _QUEUE_BYTES_MAX = 32 << 20

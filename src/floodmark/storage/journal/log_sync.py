@@ -35,6 +35,7 @@ class LogSync:
     """
 
     def __init__(self, log: Log, summarize_from_bytes: int | None) -> None:
+        log.write_tail()
         self.log = log
         self.generation = log.generation
         self.end_offset = log.log_end_offset

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from floodmark.protocol.records.batches import crc32c
 from floodmark.protocol.schema import Buffer
 from floodmark.runtime.disk import File
-from floodmark.storage.log.manifest import APPEND, JournalEntry
+from floodmark.storage.log.journal_entry import APPEND, JournalEntry
 
 PAGE_BYTES = 4096
 
@@ -57,7 +57,9 @@ def encode(salt: int, position: int, entries: Sequence[JournalEntry]) -> bytes:
     rows: list[Buffer] = []
     payloads: list[Buffer] = []
     payload_bytes = 0
-    for kind, number, offset, segment, place, payload in entries:
+    for entry in entries:
+        kind, number, payload = entry.kind, entry.log_number, entry.payload
+        offset, segment, place = entry.offset, entry.segment, entry.position
         rows.append(_ROW.pack(kind, number, offset, segment, place, len(payload), crc32c(payload)))
         if kind == APPEND:
             payloads.append(payload)

@@ -22,7 +22,8 @@ from floodmark.protocol.records.batches import CONTROL, BatchHeader
 from floodmark.protocol.schema import Buffer
 from floodmark.storage.errors import Damage
 from floodmark.storage.log.epochs import LeaderEpochCache
-from floodmark.storage.log.manifest import APPEND, EntryKind, JournalEntry, LogManifest
+from floodmark.storage.log.journal_entry import APPEND, EntryKind, JournalEntry
+from floodmark.storage.log.manifest import LogManifest
 from floodmark.storage.log.open_files import OpenFiles
 from floodmark.storage.log.producers import ProducerStateManager
 from floodmark.storage.log.segment import INDEX_INTERVAL_BYTES, RELATIVE_MAX, Segment
@@ -237,7 +238,7 @@ class Log:
             flusher.note_dirty(self)
         if config.strict or self._must_flush(base_offset):
             entry = (APPEND, self.manifest.number, end_offset, segment.base_offset, position, data)
-            flusher.flush_append(self, base_offset, tuple.__new__(JournalEntry, entry))
+            flusher.flush_append(self, base_offset, JournalEntry(*entry))
 
     def roll(self) -> Segment:
         """Seal the last segment. The new one gets its file with its first batch."""
@@ -251,6 +252,10 @@ class Log:
         self.config = config
         if config.strict and self.journaled_to < self.log_end_offset:
             self._flusher.flush_later(self, 0)
+
+    def write_tail(self) -> None:
+        """Put in its file what has been appended and is only in memory."""
+        self._flusher.files.catch_up()
 
     def freeze(self) -> None:
         self.generation += 1

@@ -18,7 +18,8 @@ from floodmark.storage.errors import DirectoryError
 from floodmark.storage.journal import checkpoint, rounds
 from floodmark.storage.journal.rounds import JournalMark
 from floodmark.storage.layout import LOG, file_name, parse_file_name
-from floodmark.storage.log.manifest import Catalog, EntryKind, LogManifest
+from floodmark.storage.log.journal_entry import EntryKind
+from floodmark.storage.log.manifest import Catalog, LogManifest
 from floodmark.storage.log.summary import read_summaries
 from floodmark.storage.offline.checker import LogCheck, LogChecker, infer_manifest
 from floodmark.storage.recovery import startup

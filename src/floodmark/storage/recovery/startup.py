@@ -13,8 +13,9 @@ from floodmark.storage.directory import CHECKPOINT_FILE, JOURNAL_FILE, read_iden
 from floodmark.storage.errors import needs_repair
 from floodmark.storage.journal import checkpoint, rounds
 from floodmark.storage.journal.rounds import JournalMark
+from floodmark.storage.log.journal_entry import EntryKind, JournalEntry
 from floodmark.storage.log.log import LoadedLog
-from floodmark.storage.log.manifest import Catalog, EntryKind, JournalEntry, LogManifest
+from floodmark.storage.log.manifest import Catalog, LogManifest
 from floodmark.storage.recovery.log_loader import LogLoader
 
 logger = logging.getLogger(__name__)

@@ -6,7 +6,7 @@ import pytest
 
 from floodmark.storage.journal import rounds
 from floodmark.storage.journal.rounds import JournalMark
-from floodmark.storage.log.manifest import EntryKind, JournalEntry
+from floodmark.storage.log.journal_entry import EntryKind, JournalEntry
 from tests.simulation.disk import FakeDisk
 
 
