@@ -1,6 +1,6 @@
 """The names of Apache Kafka's settings that Floodmark does not have.
 
-They are those of Kafka 4.2's KafkaConfig and LogConfig, and a few from the ZooKeeper years that
+They are those of Kafka 4.4's KafkaConfig and LogConfig, and a few from the ZooKeeper years that
 linger in people's files. When Floodmark gains a setting, its name leaves this file.
 """
 
@@ -8,57 +8,70 @@ import re
 
 _TOPIC = """
 compression.gzip.level compression.lz4.level compression.zstd.level
-file.delete.delay.ms internal.segment.bytes
-local.retention.bytes local.retention.ms
-preallocate remote.log.copy.disable
-remote.log.delete.on.disable remote.storage.enable segment.index.bytes segment.jitter.ms
+errors.deadletterqueue.group.enable file.delete.delay.ms internal.segment.bytes
+local.retention.bytes local.retention.ms max.decompressed.message.bytes preallocate
+remote.copy.lag.bytes remote.copy.lag.ms remote.log.copy.disable remote.log.delete.on.disable
+remote.storage.enable segment.index.bytes segment.jitter.ms
 """
 
 _BROKER = """
 add.partitions.to.txn.retry.backoff.max.ms add.partitions.to.txn.retry.backoff.ms
 alter.log.dirs.replication.quota.window.num alter.log.dirs.replication.quota.window.size.seconds
-background.threads broker.heartbeat.interval.ms
+auto.include.jmx.reporter background.threads broker.heartbeat.interval.ms
 broker.id.generation.enable client.quota.callback.class compression.gzip.level compression.lz4.level
-compression.zstd.level config.providers
-controlled.shutdown.enable controlled.shutdown.max.retries
+compression.zstd.level config.providers controlled.shutdown.enable controlled.shutdown.max.retries
 controlled.shutdown.retry.backoff.ms controller.listener.names
 controller.performance.always.log.threshold.ms controller.performance.sample.period.ms
 controller.quorum.append.linger.ms controller.quorum.auto.join.enable
 controller.quorum.bootstrap.servers controller.quorum.election.backoff.max.ms
-controller.quorum.election.timeout.ms controller.quorum.fetch.timeout.ms
+controller.quorum.election.timeout.ms controller.quorum.fetch.max.bytes
+controller.quorum.fetch.snapshot.max.bytes controller.quorum.fetch.timeout.ms
 controller.quorum.request.timeout.ms controller.quorum.retry.backoff.ms controller.quorum.voters
 controller.quota.window.num controller.quota.window.size.seconds controller.socket.timeout.ms
-delete.records.purgatory.purge.interval.requests early.start.listeners
-fetch.purgatory.purge.interval.requests group.consumer.assignors
-group.consumer.heartbeat.interval.ms group.consumer.max.heartbeat.interval.ms
+cordoned.log.dirs delete.records.purgatory.purge.interval.requests early.start.listeners
+errors.deadletterqueue.auto.create.topics.enable errors.deadletterqueue.topic.name.prefix
+fetch.purgatory.purge.interval.requests follower.fetch.last.tiered.offset.enable
+group.consumer.assignment.interval.ms group.consumer.assignor.offload.enable
+group.consumer.assignors group.consumer.heartbeat.interval.ms
+group.consumer.max.assignment.interval.ms group.consumer.max.heartbeat.interval.ms
 group.consumer.max.session.timeout.ms group.consumer.max.size group.consumer.migration.policy
-group.consumer.min.heartbeat.interval.ms group.consumer.min.session.timeout.ms
-group.consumer.regex.refresh.interval.ms group.consumer.session.timeout.ms
-group.coordinator.append.linger.ms group.coordinator.rebalance.protocols group.coordinator.threads
-group.share.assignors group.share.delivery.count.limit group.share.enable
+group.consumer.min.assignment.interval.ms group.consumer.min.heartbeat.interval.ms
+group.consumer.min.session.timeout.ms group.consumer.regex.refresh.interval.ms
+group.consumer.session.timeout.ms group.coordinator.append.linger.ms
+group.coordinator.background.threads group.coordinator.cached.buffer.max.bytes
+group.coordinator.new.enable group.coordinator.rebalance.protocols group.coordinator.threads
+group.share.assignment.interval.ms group.share.assignor.offload.enable group.share.assignors
+group.share.delivery.count.limit group.share.dlq.manager.class.name group.share.enable
 group.share.heartbeat.interval.ms group.share.initialize.retry.interval.ms
-group.share.max.heartbeat.interval.ms group.share.max.record.lock.duration.ms
-group.share.max.session.timeout.ms group.share.max.share.sessions group.share.max.size
-group.share.min.heartbeat.interval.ms group.share.min.record.lock.duration.ms
+group.share.max.assignment.interval.ms group.share.max.delivery.count.limit
+group.share.max.heartbeat.interval.ms group.share.max.partition.max.record.locks
+group.share.max.record.lock.duration.ms group.share.max.session.timeout.ms
+group.share.max.share.sessions group.share.max.size group.share.min.assignment.interval.ms
+group.share.min.delivery.count.limit group.share.min.heartbeat.interval.ms
+group.share.min.partition.max.record.locks group.share.min.record.lock.duration.ms
 group.share.min.session.timeout.ms group.share.partition.max.record.locks
 group.share.persister.class.name group.share.record.lock.duration.ms group.share.session.timeout.ms
-group.streams.heartbeat.interval.ms group.streams.initial.rebalance.delay.ms
+group.streams.acceptable.recovery.lag group.streams.assignment.interval.ms
+group.streams.assignor.offload.enable group.streams.assignors group.streams.heartbeat.interval.ms
+group.streams.initial.rebalance.delay.ms group.streams.max.assignment.interval.ms
 group.streams.max.heartbeat.interval.ms group.streams.max.session.timeout.ms group.streams.max.size
-group.streams.max.standby.replicas group.streams.min.heartbeat.interval.ms
-group.streams.min.session.timeout.ms group.streams.num.standby.replicas
-group.streams.session.timeout.ms initial.broker.registration.timeout.ms
-inter.broker.protocol.version internal.metadata.delete.delay.millis
-internal.metadata.log.segment.bytes internal.metadata.max.batch.size.in.bytes
-internal.metadata.max.fetch.size.in.bytes kafka.metrics.polling.interval.secs
-kafka.metrics.reporters
-leader.imbalance.per.broker.percentage
-log.cleaner.enable
-log.cleaner.io.buffer.load.factor log.cleaner.io.buffer.size log.cleaner.io.max.bytes.per.second
-log.cleaner.threads log.dir.failure.timeout.ms log.flush.scheduler.interval.ms
-log.flush.start.offset.checkpoint.interval.ms log.index.size.max.bytes log.initial.task.delay.ms
-log.local.retention.bytes log.local.retention.ms log.message.downconversion.enable
-log.message.format.version log.preallocate log.roll.jitter.hours log.roll.jitter.ms
-log.segment.delete.delay.ms max.connection.creation.rate
+group.streams.max.standby.replicas group.streams.max.warmup.replicas
+group.streams.min.assignment.interval.ms group.streams.min.heartbeat.interval.ms
+group.streams.min.session.timeout.ms group.streams.min.task.offset.interval.ms
+group.streams.num.standby.replicas group.streams.num.warmup.replicas
+group.streams.rack.aware.assignment.tags group.streams.session.timeout.ms
+group.streams.task.offset.interval.ms group.streams.topology.description.plugin.class
+initial.broker.registration.timeout.ms inter.broker.protocol.version
+internal.metadata.delete.delay.millis internal.metadata.log.segment.bytes
+internal.metadata.max.batch.size.in.bytes internal.metadata.max.fetch.size.in.bytes
+kafka.metrics.polling.interval.secs kafka.metrics.reporters leader.imbalance.per.broker.percentage
+log.cleaner.enable log.cleaner.io.buffer.load.factor log.cleaner.io.buffer.size
+log.cleaner.io.max.bytes.per.second log.cleaner.threads log.dir.failure.timeout.ms
+log.flush.scheduler.interval.ms log.flush.start.offset.checkpoint.interval.ms
+log.index.size.max.bytes log.initial.task.delay.ms log.local.retention.bytes log.local.retention.ms
+log.message.downconversion.enable log.message.format.version log.preallocate
+log.remote.copy.lag.bytes log.remote.copy.lag.ms log.roll.jitter.hours log.roll.jitter.ms
+log.segment.delete.delay.ms max.connection.creation.rate max.decompressed.message.bytes
 max.incremental.fetch.session.cache.slots metadata.log.dir
 metadata.log.max.record.bytes.between.snapshots metadata.log.max.snapshot.interval.ms
 metadata.log.segment.bytes metadata.log.segment.ms metadata.max.idle.interval.ms
@@ -67,9 +80,9 @@ metrics.recording.level metrics.sample.window.ms num.io.threads num.network.thre
 num.recovery.threads.per.data.dir num.replica.alter.log.dirs.threads num.replica.fetchers
 offsets.commit.required.acks offsets.load.buffer.size offsets.topic.compression.codec process.roles
 producer.id.expiration.check.interval.ms producer.purgatory.purge.interval.requests
-queued.max.requests quota.window.num quota.window.size.seconds
-remote.fetch.max.wait.ms remote.list.offsets.request.timeout.ms
-remote.log.index.file.cache.total.size.bytes remote.log.manager.copier.thread.pool.size
+queued.max.requests quota.window.num quota.window.size.seconds remote.fetch.max.wait.ms
+remote.list.offsets.request.timeout.ms remote.log.index.file.cache.total.size.bytes
+remote.log.index.file.cache.ttl.ms remote.log.manager.copier.thread.pool.size
 remote.log.manager.copy.max.bytes.per.second remote.log.manager.copy.quota.window.num
 remote.log.manager.copy.quota.window.size.seconds remote.log.manager.expiration.thread.pool.size
 remote.log.manager.fetch.max.bytes.per.second remote.log.manager.fetch.quota.window.num
@@ -87,8 +100,8 @@ replica.high.watermark.checkpoint.interval.ms replica.selector.class
 replica.socket.receive.buffer.bytes replica.socket.timeout.ms replication.quota.window.num
 replication.quota.window.size.seconds request.timeout.ms reserved.broker.max.id
 server.max.startup.time.ms share.coordinator.append.linger.ms
-share.coordinator.cold.partition.snapshot.interval.ms share.coordinator.load.buffer.size
-share.coordinator.snapshot.update.records.per.snapshot
+share.coordinator.cached.buffer.max.bytes share.coordinator.cold.partition.snapshot.interval.ms
+share.coordinator.load.buffer.size share.coordinator.snapshot.update.records.per.snapshot
 share.coordinator.state.topic.compression.codec share.coordinator.state.topic.min.isr
 share.coordinator.state.topic.num.partitions share.coordinator.state.topic.prune.interval.ms
 share.coordinator.state.topic.replication.factor share.coordinator.state.topic.segment.bytes
@@ -98,13 +111,10 @@ socket.connection.setup.timeout.ms socket.listen.backlog.size socket.receive.buf
 socket.send.buffer.bytes telemetry.max.bytes
 transaction.abort.timed.out.transaction.cleanup.interval.ms
 transaction.partition.verification.enable transaction.state.log.load.buffer.size
-transaction.two.phase.commit.enable
-unclean.leader.election.interval.ms unstable.api.versions.enable
-unstable.feature.versions.enable zookeeper.connect zookeeper.connection.timeout.ms
-zookeeper.max.in.flight.requests zookeeper.session.timeout.ms
-auto.include.jmx.reporter group.coordinator.new.enable
-zookeeper.clientcnxnsocket zookeeper.metadata.migration.enable
-zookeeper.metadata.migration.min.batch.size zookeeper.sync.time.ms
+transaction.two.phase.commit.enable unclean.leader.election.interval.ms unstable.api.versions.enable
+unstable.feature.versions.enable zookeeper.clientcnxnsocket zookeeper.connect
+zookeeper.connection.timeout.ms zookeeper.max.in.flight.requests zookeeper.metadata.migration.enable
+zookeeper.metadata.migration.min.batch.size zookeeper.session.timeout.ms zookeeper.sync.time.ms
 """
 
 TOPIC = frozenset(_TOPIC.split())
@@ -131,7 +141,10 @@ NO_CONTROLLERS = "the metadata store does the work of Kafka's controllers and Zo
 _REASONS = {
     r"controller\.|zookeeper\.|metadata\.|internal\.metadata|process\.roles": NO_CONTROLLERS,
     r"broker\.id\.gen|reserved\.broker": "each broker is given its node.id",
-    r"remote\.|log\.local\.|rsm\.|rlmm\.": "there is no tiered storage",
+    r"remote\.|log\.local\.|log\.remote\.|rsm\.|rlmm\.|.*\.tiered\.": "there is no tiered storage",
+    r"errors\.deadletterqueue\.": "there are no share groups",
+    r"max\.decompressed\.": "the limit on a decompressed batch is fixed",
+    r"cordoned\.": "a broker has one data directory, and always uses it",
     r"share\.|group\.(share|streams|consumer|coordinator\.(rebalance|new))": "groups use the"
     " classic protocol only",
     r".*quota|max\.connection\.creation": "there are no quotas",
