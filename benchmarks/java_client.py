@@ -18,7 +18,7 @@ class JavaProducers:
         source, classes = Path(__file__).with_name("ProducerHost.java"), directory / "classes"
         compiler = ["javac", "-proc:none", "-cp", str(KAFKA_JARS), "-d", str(classes)]
         subprocess.run([*compiler, str(source)], check=True)
-        java = jvm_command(("-Xmx512M", *START_SCRIPT_FLAGS), classes)
+        java = jvm_command(("-Xmx512M", *START_SCRIPT_FLAGS), (KAFKA_JARS, classes))
         with self._output_path.open("wb") as output:
             self._process = subprocess.Popen(
                 [*java, "org.apache.kafka.tools.ProducerHost"],

@@ -91,7 +91,7 @@ def test_kafkas_tool_reads_a_group_and_an_offset_with_a_retention_time(broker, t
         (member,) = group.settle(group.member())
     logs = broker.data_dir.rglob("__consumer_offsets-*/*.log")
     (log,) = (path for path in logs if topic.encode() in path.read_bytes())
-    dump = run_java_tool("kafka.tools.DumpLogSegments", "--offsets-decoder", "--files", log)
+    dump = run_java_tool("DumpLogSegments", "--offsets-decoder", "--files", log)
     lines = [line for line in dump.stdout.decode().splitlines() if topic in line]
     offset, *_, generation = (json.loads(line.partition("payload: ")[2]) for line in lines)
     assert offset["data"]["offset"] == 17

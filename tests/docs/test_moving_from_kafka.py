@@ -11,7 +11,7 @@ import pytest
 from confluent_kafka import Producer, TopicPartition
 
 from floodmark.config import kafka_names
-from tests.support import KafkaProcess, free_port, java_command, require_kafka, wait_until
+from tests.support import KafkaProcess, free_port, require_kafka, wait_until
 from tests.support.clients import (
     TIMEOUT_S,
     admin_client,
@@ -23,6 +23,7 @@ from tests.support.clients import (
     read_all,
 )
 from tests.support.etcd_process import EtcdProcess
+from tests.support.java import MIRROR_MAKER_JARS, QUICK_START_FLAGS, jvm_command
 from tests.support.manual import CHECKOUT, Example, RunningExample, example
 
 pytestmark = pytest.mark.floodmark_only
@@ -76,7 +77,8 @@ def launch_mirror_maker(stack, directory, old, addresses):
         {"old:9092": old, "a:9092,b:9092,c:9092": ",".join(addresses)}
     )
     (directory / "mm2.properties").write_text(settings.text + QUICK_START)
-    program = shlex.join(java_command("org.apache.kafka.connect.mirror.MirrorMaker"))
+    java = jvm_command(QUICK_START_FLAGS, [MIRROR_MAKER_JARS])
+    program = shlex.join([*java, "org.apache.kafka.connect.mirror.MirrorMaker"])
     run = example(PAGE, "connect-mirror-maker.sh")
     run = run.replacing({"connect-mirror-maker.sh": f"exec {program}"})
     return launch(stack, RunningExample(run, directory))

@@ -10,6 +10,7 @@ from tests.support.programs import require, unavailable
 CHECKOUT = Path(__file__).resolve().parents[2]
 _LIBS = CHECKOUT / ".kafka" / "libs"
 KAFKA_JARS = _LIBS / "*"
+MIRROR_MAKER_JARS = _LIBS / "mirror-maker" / "*"
 _LOGGING = CHECKOUT / "tools" / "kafka" / "log4j2.properties"
 
 # For short runs, where starting soon matters more than peak speed.
@@ -40,9 +41,9 @@ def require_kafka() -> None:
         unavailable("needs Apache Kafka's jars: install Maven and run `make kafka`")
 
 
-def jvm_command(flags: Sequence[str], *classes: Path) -> list[str]:
-    """`java` with Kafka's jars, any other `classes` and logging, short of the class to run."""
-    class_path = os.pathsep.join(map(str, (KAFKA_JARS, *classes)))
+def jvm_command(flags: Sequence[str], classes: Sequence[Path] = (KAFKA_JARS,)) -> list[str]:
+    """`java` with Kafka's jars and logging, short of the class to run."""
+    class_path = os.pathsep.join(map(str, classes))
     return ["java", *flags, f"-Dlog4j2.configurationFile={_LOGGING}", "-cp", class_path]
 
 

@@ -5,10 +5,11 @@
   <artifactId>kafka-peer</artifactId>
   <version>0</version>
   <packaging>pom</packaging>
+  <modules>
+    <module>mirror-maker.xml</module>
+  </modules>
   <properties>
     <kafka.version>4.4.0</kafka.version>
-    <!-- The newest MirrorMaker that could be fetched. It runs on the Connect of kafka.version. -->
-    <mirror.version>4.3.2</mirror.version>
   </properties>
   <dependencies>
     <dependency>
@@ -19,16 +20,6 @@
     <dependency>
       <groupId>org.apache.kafka</groupId>
       <artifactId>kafka-tools</artifactId>
-      <version>${kafka.version}</version>
-    </dependency>
-    <dependency>
-      <groupId>org.apache.kafka</groupId>
-      <artifactId>connect-mirror</artifactId>
-      <version>${mirror.version}</version>
-    </dependency>
-    <dependency>
-      <groupId>org.apache.kafka</groupId>
-      <artifactId>connect-api</artifactId>
       <version>${kafka.version}</version>
     </dependency>
     <!-- Without a binding, Kafka logs nothing, not even why it failed to start. -->

@@ -14,6 +14,6 @@ def render() -> str:
     differences = [[each.case, each.floodmark, each.kafka, each.reason] for each in DIFFERENCES]
     blocks = {
         "apis": table(["API", "Key", "Versions"], apis),
-        "differences": table(["Case", "Floodmark", "Kafka 4.2", "Why"], differences),
+        "differences": table(["Case", "Floodmark", "Kafka 4.4", "Why"], differences),
     }
     return fill("compatibility", blocks)

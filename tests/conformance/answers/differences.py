@@ -48,6 +48,7 @@ _WITH_MARKERS = "markers|read_*committed, *|the abort of *|a transaction that ti
 _SETTINGS_OF_KAFKA = (
     *("compression.*.level", "file.delete.delay.ms", "local.retention.*", "preallocate"),
     *("remote.*", "segment.index.bytes", "segment.jitter.ms"),
+    *("errors.deadletterqueue.group.enable", "max.decompressed.message.bytes"),
 )
 
 DIFFERENCES = [
@@ -65,12 +66,26 @@ DIFFERENCES = [
         "Version 2 of the transaction protocol",
         "EndTxn and TxnOffsetCommit end at version 4, and WriteTxnMarkers at 1. Produce never adds"
         " a partition to a transaction.",
-        "Each has one more version. Produce 12 adds the partition, even with the feature off.",
+        "Each has later versions. Produce 12 adds the partition, even with the feature off.",
         "Clients use these only with `transaction.version=2`.",
         [
-            Place("ApiVersions", "the APIs", "api_keys/2[68]/max_version", 4, 5),
+            Place("ApiVersions", "the APIs", "api_keys/26/max_version", 4, 5),
+            Place("ApiVersions", "the APIs", "api_keys/28/max_version", 4, 6),
             Place("ApiVersions", "the APIs", "api_keys/27/max_version", 1, 2),
             _outcome("Produce", "* not added|* after the commit", "TRANSACTION_ABORTABLE", "NONE"),
+        ],
+    ),
+    Difference(
+        "ApiVersions 5, DescribeLogDirs 5 and DeleteGroups 3",
+        "Not advertised.",
+        "Supported.",
+        "They came after Kafka 4.2. Clients use the version before.",
+        [
+            Place(
+                "ApiVersions", "the APIs|a version from the future", "api_keys/18/max_version", 4, 5
+            ),
+            Place("ApiVersions", "the APIs", "api_keys/35/max_version", 4, 5),
+            Place("ApiVersions", "the APIs", "api_keys/42/max_version", 2, 3),
         ],
     ),
     Difference(
@@ -302,8 +317,8 @@ DIFFERENCES = [
     ),
     Difference(
         "The settings of a topic",
-        "Has `durability`. Has none for tiered storage, recompression or Kafka's files, and"
-        " refuses them.",
+        "Has `durability`. Has none for tiered storage, recompression, share groups, the size of a"
+        " decompressed batch or Kafka's files, and refuses them.",
         "The reverse.",
         "No setting is accepted that does nothing.",
         [

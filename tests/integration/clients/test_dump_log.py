@@ -14,8 +14,10 @@ RECORDS_PER_CODEC = 400
 def dump(files, *options):
     """The tool reports faults in what it prints, and exits with 0 all the same."""
     paths = ",".join(map(str, files))
-    result = run_java_tool("kafka.tools.DumpLogSegments", *options, "--files", paths)
-    assert result.stderr.decode() == ""
+    result = run_java_tool("DumpLogSegments", *options, "--files", paths)
+    # Kafka 4.4's tool expects every segment to start at offset 0, its own too.
+    false_alarm = r"Non-consecutive offsets in .*/0*(\d+)\.log\n  -1 is followed by \1\n"
+    assert re.sub(false_alarm, "", result.stderr.decode()) == ""
     return result.stdout.decode()
 
 

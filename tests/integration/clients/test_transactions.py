@@ -144,7 +144,7 @@ def test_kafkas_tool_reads_the_coordinators_records(broker, bootstrap, topic):
         producer.add(topic, (1,))
     logs = broker.data_dir.rglob("__transaction_state-*/*.log")
     (log,) = (path for path in logs if topic.encode() in path.read_bytes())
-    dump = run_java_tool("kafka.tools.DumpLogSegments", "--transaction-log-decoder", "--files", log)
+    dump = run_java_tool("DumpLogSegments", "--transaction-log-decoder", "--files", log)
     last = [line for line in dump.stdout.decode().splitlines() if topic in line][-1]
     value = json.loads(last.partition("payload: ")[2])["data"]
     assert (value["producerId"], value["producerEpoch"]) == (producer.producer_id, 1)

@@ -18,7 +18,7 @@ from tests.support.clusters import partitions_from
 
 pytestmark = pytest.mark.floodmark_only
 
-CONFIGS = "kafka.admin.ConfigCommand"
+CONFIGS = "ConfigCommand"
 TOPIC_RESOURCE = 2
 TIMEOUT_MS = 20_000
 

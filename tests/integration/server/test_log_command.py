@@ -83,7 +83,7 @@ def test_a_corrupt_partition_is_offline_until_it_is_repaired(start_broker, flood
     files = sorted(p for p in logs[0].parent.iterdir() if p.name.endswith((".log", "index")))
     # With --deep-iteration it would remark on the gaps, as it does for a compacted log.
     arguments = "--files", ",".join(map(str, files))
-    dumped = run_java_tool("kafka.tools.DumpLogSegments", *arguments)
+    dumped = run_java_tool("DumpLogSegments", *arguments)
     assert dumped.stderr == b""
     assert re.findall(rb"isvalid: (\w+)", dumped.stdout) == [b"true"] * 11
 

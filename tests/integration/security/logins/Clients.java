@@ -23,7 +23,7 @@ public class Clients {
             settings.load(new FileReader(arguments[index]));
             roundTrip(settings, "java-" + index);
         }
-        kafka.admin.ConfigCommand.main(new String[] {
+        org.apache.kafka.tools.ConfigCommand.main(new String[] {
             "--bootstrap-server", settings.getProperty("bootstrap.servers"),
             "--command-config", arguments[arguments.length - 1],
             "--alter", "--entity-type", "users", "--entity-name", "duke",
