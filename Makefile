@@ -6,16 +6,28 @@ BLACK_BOX := wire clients client cli verify/test_command.py audit/test_live.py
 # The tests start hundreds of processes, each of which would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run unit test lint kafka test-kafka conformance gauntlet audit-proofs simulate fuzz pressure soak loss-table payments example bench bench-throttle bench-compaction bench-worker bench-outbox bench-inbox messages reference release-data install-matrix clean
+# Runs each test once: compiled, unless it is marked `interpreted`. ARGS may leave one of the two
+# runs with nothing to do, for which pytest exits with 5.
+PYTEST_ON_BOTH = $(BIN)/pytest --build=compiled $(1); compiled=$$?; \
+	FLOODMARK_INTERPRETED=1 $(BIN)/pytest --build=interpreted $(1); \
+	case $$compiled$$? in 00 | 05 | 50) ;; *) exit 1 ;; esac
 
-run: $(READY)  ## Start a broker. Pass flags with ARGS="...".
+# Only `make compile` compiles, since it shows what went wrong.
+INSTALL := FLOODMARK_INTERPRETED=1 $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: run compile unit test lint kafka test-kafka conformance gauntlet audit-proofs simulate fuzz pressure soak loss-table payments example bench bench-throttle bench-compaction bench-worker bench-outbox bench-inbox messages reference release-data install-matrix clean
+
+run: compile  ## Start a broker. Pass flags with ARGS="...".
 	$(BIN)/floodmark serve $(ARGS)
 
-unit: $(READY)  ## Test the pure cores, with no server, in under a minute.
-	$(BIN)/pytest -n 2 --dist worksteal tests/unit $(ARGS)
+compile: $(READY)  ## Compile the data path in place, if it has changed: COMPILE="-O0" or COMPILE="-g".
+	$(BIN)/python -m tools.compile $(COMPILE)
 
-test: $(READY)  ## Run the tests.
-	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
+unit: compile  ## Test the pure cores, with no server, in under a minute.
+	$(call PYTEST_ON_BOTH,-n 2 --dist worksteal tests/unit $(ARGS))
+
+test: compile  ## Run the tests.
+	$(call PYTEST_ON_BOTH,-n 3 --dist worksteal $(ARGS))
 
 lint: $(READY)  ## Check style, types and layers.
 	$(BIN)/ruff check .
@@ -25,20 +37,20 @@ lint: $(READY)  ## Check style, types and layers.
 
 kafka: .kafka/.ready  ## Fetch Apache Kafka's jars. Needs Java 17 and Maven.
 
-test-kafka: $(READY) kafka  ## Run the black-box tests against Apache Kafka instead.
+test-kafka: compile kafka  ## Run the black-box tests against Apache Kafka instead.
 	$(BIN)/pytest --broker=kafka $(addprefix tests/integration/,$(BLACK_BOX)) $(ARGS)
 
-conformance: $(READY) kafka  ## Compare Floodmark's answers with Apache Kafka's, and try other clients.
+conformance: compile kafka  ## Compare Floodmark's answers with Apache Kafka's, and try other clients.
 	$(BIN)/pytest tests/conformance $(ARGS)
 	$(MAKE) test-kafka ARGS=
 
-gauntlet: $(READY) kafka  ## Run real producers through seeded faults: ARGS="--client java --seeds 500 --broker kafka".
+gauntlet: compile kafka  ## Run real producers through seeded faults: ARGS="--client java --seeds 500 --broker kafka".
 	$(BIN)/python -m tests.gauntlet $(ARGS)
 
-audit-proofs: $(READY)  ## Make the harm of each audit rule happen, also where it takes a cluster.
+audit-proofs: compile  ## Make the harm of each audit rule happen, also where it takes a cluster.
 	$(BIN)/pytest tests/integration/audit/test_proofs.py tests/integration/audit/cluster_proofs.py $(ARGS)
 
-simulate: $(READY)  ## Run a cluster under faults on virtual time: ARGS="--seeds 10000".
+simulate: compile  ## Run a cluster under faults on virtual time: ARGS="--seeds 10000".
 	$(BIN)/python -m tests.simulation $(ARGS)
 
 fuzz: .venv/.fuzz-ready  ## Fuzz the request decoder, the batch parser and recovery, 10 minutes each.
@@ -46,37 +58,37 @@ fuzz: .venv/.fuzz-ready  ## Fuzz the request decoder, the batch parser and recov
 	$(BIN)/python -m tests.fuzz batches $(ARGS)
 	$(BIN)/python -m tests.fuzz recovery $(ARGS)
 
-pressure: $(READY)  ## Set a crowd of heavy clients on a broker under a memory cap.
+pressure: compile  ## Set a crowd of heavy clients on a broker under a memory cap.
 	$(BIN)/python -m tests.soak.pressure $(ARGS)
 
-soak: $(READY)  ## Run `verify` for 20 minutes under partitions and power cuts. Needs root and etcd.
+soak: compile  ## Run `verify` for 20 minutes under partitions and power cuts. Needs root and etcd.
 	$(BIN)/python -m tests.soak.cluster $(ARGS)
 
-loss-table: $(READY) kafka  ## Count what Floodmark and Apache Kafka lose to the same faults. Needs root.
+loss-table: compile kafka  ## Count what Floodmark and Apache Kafka lose to the same faults. Needs root.
 	$(BIN)/python -m tests.soak.loss_table
 
-payments: $(READY)  ## Apply 100,000 payments under kills, outages and restores. Needs etcd, PostgreSQL and PgBouncer.
+payments: compile  ## Apply 100,000 payments under kills, outages and restores. Needs etcd, PostgreSQL and PgBouncer.
 	$(BIN)/python -m tests.soak.payments $(ARGS)
 
-example: $(READY)  ## Run the order and payment pipeline in examples/orders.
+example: compile  ## Run the order and payment pipeline in examples/orders.
 	$(BIN)/python examples/orders $(ARGS)
 
-bench: $(READY) kafka  ## Measure Floodmark beside Apache Kafka.
+bench: compile kafka  ## Measure Floodmark beside Apache Kafka.
 	$(BIN)/python -m benchmarks $(ARGS)
 
-bench-throttle: $(READY)  ## Measure how closely a throttled move keeps to its limit. Needs etcd.
+bench-throttle: compile  ## Measure how closely a throttled move keeps to its limit. Needs etcd.
 	$(BIN)/python -m benchmarks.throttled_move
 
-bench-outbox: $(READY)  ## Measure the outbox's relay on each database.
+bench-outbox: compile  ## Measure the outbox's relay on each database.
 	$(BIN)/python -m benchmarks.outbox
 
-bench-inbox: $(READY)  ## Measure payments through SqlInbox into PostgreSQL.
+bench-inbox: compile  ## Measure payments through SqlInbox into PostgreSQL.
 	$(BIN)/python -m benchmarks.inbox $(ARGS)
 
-bench-compaction: $(READY)  ## Measure how compaction scales, and the offsets topic under it.
+bench-compaction: compile  ## Measure how compaction scales, and the offsets topic under it.
 	$(BIN)/python -m benchmarks.compaction
 
-bench-worker: $(READY)  ## Measure the Worker beside a plain poll loop, and its memory.
+bench-worker: compile  ## Measure the Worker beside a plain poll loop, and its memory.
 	$(BIN)/python -m benchmarks --load worker-io --load worker-empty $(ARGS)
 	$(BIN)/python -m benchmarks.worker_memory
 
@@ -86,22 +98,22 @@ messages: $(READY)  ## Generate the protocol's message classes.
 reference: $(READY)  ## Generate the reference pages of the manual.
 	$(BIN)/python -m tools.reference
 
-release-data: $(READY)  ## Keep this version's data and public surface, for later ones to meet. Needs every server of the tests.
+release-data: compile  ## Keep this version's data and public surface, for later ones to meet. Needs every server of the tests.
 	$(BIN)/python -m tests.compatibility.writing
 
-install-matrix: $(READY)  ## Install from a wheel, a source archive and git, and use each: PYTHONS="python3.11 python3.15".
+install-matrix: $(READY)  ## Install in every way, with a compiler and without, and use each: PYTHONS="python3.11 python3.15".
 	INSTALL_PYTHONS="$(or $(PYTHONS),$(PYTHON))" $(BIN)/pytest tests/integration/test_install.py --verbose $(ARGS)
 
 clean:
-	rm -rf .venv .kafka .conformance .fuzz dist
+	rm -rf .venv .kafka .conformance .fuzz build dist src/floodmark/compiled/lib*
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(INSTALL) --editable '.[dev]'
 	touch $@
 
 .venv/.fuzz-ready: $(READY)
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[fuzz]'
+	$(INSTALL) --editable '.[fuzz]'
 	touch $@
 
 .kafka/.ready: tools/kafka/pom.xml

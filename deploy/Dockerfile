@@ -17,9 +17,14 @@
 # processes.
 
 FROM python:3.11-slim-bookworm AS build
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends gcc libc6-dev \
+    && rm -rf /var/lib/apt/lists/*
 WORKDIR /source
 COPY pyproject.toml constraints.txt README.md LICENSE ./
+COPY tools/compile.py tools/hatch_build.py tools/
 COPY src src
+ENV FLOODMARK_REQUIRE_COMPILED=1
 RUN python -m venv /opt/floodmark \
     && /opt/floodmark/bin/pip install --no-cache-dir --constraint constraints.txt '.[zookeeper]'
 

@@ -10,6 +10,8 @@ import pytest
 
 from tests.support import FloodmarkProcess, KafkaProcess, require_kafka
 
+pytest_plugins = ["tests.support.builds"]
+
 SHORT_SESSIONS = {"group.min.session.timeout.ms": 500}
 SMALL_JOURNAL = {"journal.bytes": 16 * 1024 * 1024}
 OUTPUT_SHOWN_CHARACTERS = 8000

@@ -69,7 +69,8 @@ def parse_arguments() -> argparse.Namespace:
 
     parser = argparse.ArgumentParser(prog="python -m tools.compile")
     add = parser.add_argument
-    add("-O", dest="level", choices="0123", default="2", help="the level of optimization")
+    level = os.environ.get("MYPYC_OPT_LEVEL", "2")  # For a build that pip starts.
+    add("-O", dest="level", choices="0123", default=level, help="the level of optimization")
     add("-g", dest="debug", action="store_true", help="keep line numbers and frame pointers")
     add("--sanitize", action="store_true", help="build for AddressSanitizer")
     add("--check", action="store_true", help="stop before the C compiler")
@@ -123,7 +124,7 @@ def translate(work: Path, options: argparse.Namespace) -> list:
         paths.append(str(file.relative_to(SOURCES)))
     said = io.StringIO()
     try:
-        # Tracebacks show these paths, and find the lines if they are relative to `sys.path`.
+        # Tracebacks show these paths, which must not name the place of the build.
         with contextlib.chdir(SOURCES), contextlib.redirect_stdout(said):
             extensions = mypycify(
                 [*MYPY_OPTIONS, *paths],

@@ -23,8 +23,8 @@ def test_a_part_of_the_tests_runs_alone(tmp_path):
 
 
 def test_a_seed_replays_to_the_same_trace():
-    # The environment that runs this test is not to be installed again.
-    make = f"{require('make')} --silent --assume-old=.venv/.ready BIN={BIN}"
+    # The environment that runs this test is not to be installed or compiled again.
+    make = f"{require('make')} --silent --assume-old=compile BIN={BIN}"
     replay = example("tests/simulation/README.md", "--replay").replacing({"make": make})
     trace = replay.run(CHECKOUT)
     assert trace.endswith("Seed 4711 passed.\n") and trace.count("\n") > 10

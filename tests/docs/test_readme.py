@@ -16,7 +16,10 @@ pytestmark = pytest.mark.floodmark_only
 def test_the_first_screen_gets_a_message_through(tmp_path, monkeypatch):
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(CHECKOUT / name, tmp_path)
-    shutil.copytree(CHECKOUT / "src", tmp_path / "src", ignore=shutil.ignore_patterns("*.pyc"))
+    for name in ("src", "tools"):
+        shutil.copytree(CHECKOUT / name, tmp_path / name, ignore=shutil.ignore_patterns("*.pyc"))
+    # This newcomer has no C compiler. The one in tests/integration/test_install.py has.
+    monkeypatch.setenv("CC", str(tmp_path / "no-compiler"))
     monkeypatch.delenv("PYTHONPATH", raising=False)
     monkeypatch.setenv("PIP_CONSTRAINT", str(CHECKOUT / "constraints.txt"))
     # The dependencies are lent, as tests/integration/test_install.py installs them afresh.
@@ -39,4 +42,5 @@ def test_the_first_screen_gets_a_message_through(tmp_path, monkeypatch):
         with urlopen(f"http://{http}/", timeout=30) as console:
             assert "Floodmark" in console.read().decode()
         assert broker.stop() == 0
+        assert "interpreted" in broker.output()
     assert any((tmp_path / "floodmark-data").iterdir())

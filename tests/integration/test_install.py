@@ -2,11 +2,12 @@
 
 `make test` installs the wheel on this Python, with the versions of constraints.txt.
 `make install-matrix` installs each kind of source on each of INSTALL_PYTHONS, with the newest
-dependencies, as a newcomer would get them.
+dependencies, as a newcomer would get them. Both compile at -O0, unless MYPYC_OPT_LEVEL is set.
 """
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -16,13 +17,17 @@ from urllib.request import urlopen
 
 import pytest
 
+from floodmark.compiled import SWITCH
+from floodmark.compiled.modules import COMPILED_MODULES
 from tests.support import require, unavailable
 
 pytestmark = [pytest.mark.floodmark_only, pytest.mark.timeout(600)]
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 PYTHONS = os.environ.get("INSTALL_PYTHONS", "").split()
-MATRIX = [(python, source) for python in PYTHONS for source in ("wheel", "sdist", "git")]
+SOURCES = ("wheel", "sdist", "git", "directory", "editable", "no-compiler")
+MATRIX = [(python, source) for python in PYTHONS for source in SOURCES]
+BUILD = "floodmark/compiled/lib/"
 
 A_USERS_TEST = """
 from floodmark.client import Producer
@@ -45,58 +50,105 @@ def require_a_clone():
         unavailable("needs a git clone, not an unpacked archive")
 
 
+@pytest.fixture(autouse=True)
+def newcomers_environment(monkeypatch):
+    for name in ("PYTHONPATH", SWITCH, "FLOODMARK_REQUIRE_COMPILED"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("MYPYC_OPT_LEVEL", os.environ.get("MYPYC_OPT_LEVEL", "0"))
+
+
 @pytest.fixture(scope="module")
-def built(tmp_path_factory):
-    """The source archive, and the wheel that is built from it."""
+def sdist(tmp_path_factory):
     directory = tmp_path_factory.mktemp("dist")
-    run(sys.executable, "-m", "build", "--outdir", directory, CHECKOUT)
-    return {"sdist": next(directory.glob("*.tar.gz")), "wheel": next(directory.glob("*.whl"))}
+    run(sys.executable, "-m", "build", "--sdist", "--outdir", directory, CHECKOUT)
+    (archive,) = directory.iterdir()
+    with tarfile.open(archive) as opened:
+        held = {name.partition("/")[2] for name in opened.getnames()}
+    assert {"LICENSE", "README.md", "Makefile", "constraints.txt", "tests/conftest.py"} <= held
+    unwanted = r"(^|/)(\.(?!git)|__pycache__|results/|compiled/lib)"
+    assert {name for name in held if re.search(unwanted, name)} == set()
+    return archive
 
 
-def check_the_archives(built):
-    with zipfile.ZipFile(built["wheel"]) as wheel:
-        names = set(wheel.namelist())
-    package = {name for name in names if ".dist-info/" not in name}
+def compiled_files_in(wheel):
+    """The names of its compiled files, once it is seen to hold each source and nothing else."""
+    with zipfile.ZipFile(wheel) as opened:
+        names = set(opened.namelist())
+    assert any(name.endswith(".dist-info/licenses/LICENSE") for name in names)
+    built = {name for name in names if name.startswith(BUILD)}
+    package = {name for name in names - built if ".dist-info/" not in name}
     files = (path for path in (CHECKOUT / "src").rglob("*") if path.is_file())
     sources = {str(path.relative_to(CHECKOUT / "src")) for path in files}
-    assert package == {name for name in sources if "__pycache__" not in name}
+    assert package == {name for name in sources if not re.search(f"__pycache__|{BUILD}", name)}
     assert {Path(name).suffix for name in package} == {".py", ".typed", ".j2", ".css", ".svg"}
     assert "floodmark/py.typed" in package
-    assert any(name.endswith(".dist-info/licenses/LICENSE") for name in names)
+    assert wheel.name.endswith("-py3-none-any.whl") == (not built)
+    return {name for name in built if name.endswith(".so")}
 
-    with tarfile.open(built["sdist"]) as sdist:
-        held = {name.partition("/")[2] for name in sdist.getnames()}
-    assert {"LICENSE", "README.md", "Makefile", "constraints.txt", "tests/conftest.py"} <= held
-    assert {
-        name for name in held if re.search(r"(^|/)(\.(?!git)|__pycache__|results/)", name)
-    } == set()
+
+def prepare(source, sdist, pip, directory):
+    """What to give `pip install`."""
+    if source == "git":
+        require_a_clone()
+        return [f"git+{CHECKOUT.as_uri()}"]  # The last commit, not the working tree.
+    if source == "wheel":
+        run(*pip, "wheel", "--no-deps", "--wheel-dir", directory, sdist)
+        (wheel,) = directory.glob("*.whl")
+        assert len(compiled_files_in(wheel)) == len(COMPILED_MODULES) + 1
+        return [wheel]
+    if source == "sdist":
+        return [sdist]
+    run("tar", "-xf", sdist, "-C", directory)
+    (unpacked,) = directory.glob("floodmark-*")
+    return ["--editable", unpacked] if source == "editable" else [unpacked]
+
+
+def test_a_failed_compilation_gives_a_pure_wheel_or_an_error_if_asked(tmp_path, monkeypatch):
+    """The build that lies in the checkout must stay out of the wheel."""
+    checkout = tmp_path / "checkout"
+    for name in ("src", "tools"):
+        shutil.copytree(CHECKOUT / name, checkout / name)
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(CHECKOUT / name, checkout)
+    (checkout / "src" / BUILD).mkdir(exist_ok=True)
+    (checkout / "src" / BUILD / "earlier.so").touch()
+    (checkout / "src/floodmark/compiled/modules.py").write_text('COMPILED_MODULES = ("absent",)')
+    build = [sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, checkout]
+    built = run(*build)
+    assert "the compilation failed" in built.stdout + built.stderr
+    assert compiled_files_in(*tmp_path.glob("*.whl")) == set()
+
+    monkeypatch.setenv("FLOODMARK_REQUIRE_COMPILED", "1")
+    monkeypatch.setenv("CC", "false")
+    with pytest.raises(AssertionError, match="is set, but false cannot compile"):
+        run(*build)
 
 
 @pytest.mark.parametrize(
-    ("python", "source"), MATRIX or [pytest.param(sys.executable, "wheel", id="wheel")]
+    ("python", "source"),
+    MATRIX or [pytest.param(sys.executable, "wheel", id="wheel", marks=pytest.mark.compiled)],
 )
-def test_an_installed_floodmark_works(python, source, built, tmp_path, start_broker, monkeypatch):
-    if source == "git":
-        require_a_clone()
-        wanted = f"git+{CHECKOUT.as_uri()}"  # The last commit, not the working tree.
-    else:
-        check_the_archives(built)
-        wanted = built[source]
-    monkeypatch.delenv("PYTHONPATH", raising=False)
+def test_an_installed_floodmark_works(python, source, sdist, tmp_path, start_broker, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    if source == "no-compiler":
+        monkeypatch.setenv("CC", str(tmp_path / "absent"))
     programs = tmp_path / "venv" / "bin"
     if MATRIX:
         run(python, "-m", "venv", programs.parent)
-        run(programs / "pip", "install", wanted, "pytest")
+        pip, options = [programs / "pip"], []
     else:
         run(python, "-m", "venv", "--without-pip", programs.parent)
-        pip = [sys.executable, "-m", "pip", "--python", programs / "python", "install"]
-        run(*pip, "--no-compile", "--constraint", CHECKOUT / "constraints.txt", wanted, "pytest")
+        pip = [sys.executable, "-m", "pip", "--python", programs / "python"]
+        options = ["--no-compile", "--constraint", CHECKOUT / "constraints.txt"]
+    run(*pip, "install", *options, *prepare(source, sdist, pip, tmp_path), "pytest")
     location = run(programs / "python", "-c", "import floodmark; print(floodmark.__file__)")
     assert Path(location.stdout.strip()).is_relative_to(tmp_path)
 
     floodmark = programs / "floodmark"
+    build = "interpreted" if source == "no-compiler" else "compiled"
+    assert run(floodmark, "--version").stdout.endswith(f"({build})\n")
     broker = start_broker(program=[str(floodmark)], http=True)
+    assert f"is starting, {build}" in broker.output()
     produced = run(floodmark, "produce", "orders", "-b", broker.bootstrap, stdin="order 17 paid\n")
     consumed = run(
         floodmark, "consume", "orders", "-b", broker.bootstrap, "--group", "billing", "--until-end"

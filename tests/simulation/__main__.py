@@ -2,12 +2,16 @@
 
 import argparse
 import collections
+import functools
 import multiprocessing
 import os
 import sys
 import time
 
-from tests.simulation.scenario import EVENTS, run_quietly, run_seed
+from floodmark.compiled import SWITCH, build_name
+from tests.simulation import builds
+from tests.simulation.bugs import known_bugs
+from tests.simulation.scenario import EVENTS
 
 
 def parse_options() -> argparse.Namespace:
@@ -20,25 +24,43 @@ def parse_options() -> argparse.Namespace:
     add("--first", type=int, default=0, help="the first seed (default: 0)")
     add("--jobs", type=int, default=os.cpu_count(), help="processes (default: one for each core)")
     add("--replay", type=int, metavar="SEED", help="run this seed alone, and print its trace")
+    add("--bug", metavar="NAME", help="plant this one of bugs/, which runs the source interpreted")
+    add("--compare-builds", action="store_true", help="run each seed on both, and compare traces")
     options = parser.parse_args()
     if options.seeds < 1 or options.jobs < 1:
         parser.error("--seeds and --jobs must be at least 1")
+    if options.compare_builds and options.replay is not None:
+        parser.error("to compare one seed, use --first SEED --seeds 1")
+    if options.bug and build_name() == "compiled":
+        os.execve(sys.executable, sys.orig_argv, os.environ | {SWITCH: "1"})
+    if options.bug and options.bug not in known_bugs():
+        parser.error(f"no bug is named {options.bug!r}; tests/simulation/bugs/ has the names")
     return options
 
 
-def replay(seed: int) -> int:
-    result = run_seed(seed)
+def replay(seed: int, bug: str | None) -> int:
+    result = builds.run(seed, bug)
     print(*result.trace, sep="\n")
     print(f"Seed {seed} failed: {result.failure}" if result.failure else f"Seed {seed} passed.")
     return 1 if result.failure else 0
 
 
-def run_many(seeds: range, jobs: int) -> int:
+def compare_builds(seeds: range, jobs: int, bug: str | None) -> int:
+    alike = len(seeds)
+    for difference in builds.differences(seeds, jobs, bug):
+        alike -= 1
+        print(difference, flush=True)
+    print(f"{alike} of {len(seeds)} seeds passed with the same trace, compiled and interpreted.")
+    return 0 if alike == len(seeds) else 1
+
+
+def run_many(seeds: range, jobs: int, bug: str | None) -> int:
+    run = functools.partial(builds.run_quietly, bug=bug)
     counts: collections.Counter[str] = collections.Counter()
     failed = []
     started = time.monotonic()
     with multiprocessing.Pool(jobs) as pool:
-        for done, result in enumerate(pool.imap_unordered(run_quietly, seeds), 1):
+        for done, result in enumerate(pool.imap_unordered(run, seeds), 1):
             counts += result.counts
             if result.failure:
                 failed.append(result.seed)
@@ -48,9 +70,11 @@ def run_many(seeds: range, jobs: int) -> int:
     for event in EVENTS:
         print(f"{counts[event]:>10,}  {event}")
     passed = len(seeds) - len(failed)
-    print(f"{passed} of {len(seeds)} seeds passed, in {time.monotonic() - started:.0f} s.")
+    elapsed_s = time.monotonic() - started
+    print(f"{passed} of {len(seeds)} seeds passed, {build_name()}, in {elapsed_s:.0f} s.")
     if failed:
-        print(f'To see why: make simulate ARGS="--replay {min(failed)}"')
+        planted = f" --bug {bug!r}" if bug else ""
+        print(f'To see why: make simulate ARGS="--replay {min(failed)}{planted}"')
     if unseen := [event for event in EVENTS if not counts[event]]:
         print(f"These never happened, so run more seeds: {', '.join(unseen)}.")
     return 1 if failed or unseen else 0
@@ -59,5 +83,6 @@ def run_many(seeds: range, jobs: int) -> int:
 if __name__ == "__main__":
     chosen = parse_options()
     if chosen.replay is not None:
-        sys.exit(replay(chosen.replay))
-    sys.exit(run_many(range(chosen.first, chosen.first + chosen.seeds), chosen.jobs))
+        sys.exit(replay(chosen.replay, chosen.bug))
+    action = compare_builds if chosen.compare_builds else run_many
+    sys.exit(action(range(chosen.first, chosen.first + chosen.seeds), chosen.jobs, chosen.bug))

@@ -14,6 +14,7 @@ import errno
 import functools
 import os
 import posixpath
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from random import Random
 
@@ -156,6 +157,8 @@ class FakeFile:
         growth = position + len(data) - self.size()
         lacking = max(growth - self._disk.free_bytes(), 0) if growth > 0 else 0
         rest = bytes(data[: max(len(data) - lacking, 0)])
+        place = f"{self._path} {position}".encode()
+        self._disk.digest = zlib.crc32(rest, zlib.crc32(place, self._disk.digest))
         if rest and position + len(rest) > self.size():
             inode.sizes.append(position + len(rest))
         for done in range(-(position % PAGE_BYTES), len(rest), PAGE_BYTES):
@@ -226,6 +229,8 @@ class FakeDisk:
         self.capacity: int | None = None
         self.cold_read_chance = 0.0
         self.has_rotted = False
+        #: A checksum of every write and its place, by which two runs can be compared.
+        self.digest = 0
         #: Called with the name of each call that changes something, and its path, before it does.
         self.step: Callable[[str, str], None] = lambda call, path: None
         #: Says whether a sync of this path is to fail.

@@ -180,6 +180,7 @@ class Machine:
         if hasattr(self.broker, "storage"):
             self.synced_before_crash = self.synced_offsets()
         # The code that is running now may go on to its next `await`, but on a disk that is gone.
+        disk.digest = self.disk.digest
         self.disk.step, self.disk = lambda call, path: None, disk
         if self._process:
             self._process.kill()

@@ -5,7 +5,7 @@ import collections
 import gc
 import traceback
 from collections.abc import Coroutine
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from random import Random
 from typing import Any
 
@@ -223,6 +223,8 @@ class _Run:
         self._checker.inspect()
         self._checker.outcomes.check_all_over()
         cluster.trace.counts["fault: unknown_commits"] += cluster.store.unknown_outcomes
+        for machine in cluster.machines.values():
+            cluster.trace.note(machine.name, f"its writes' checksum is {machine.disk.digest:08x}")
         cluster.trace.note(
             "run", f"converged; the traffic's checksum is {cluster.network.digest:08x}"
         )
@@ -359,8 +361,3 @@ async def _read_log(machine: Machine, partition_id: PartitionId) -> list[Buffer]
         return found if offset == log.log_end_offset else None
 
     return await machine.attempt(read())
-
-
-def run_quietly(seed: int) -> Result:
-    """Without its trace. A process pool's workers cannot import this from `__main__`."""
-    return replace(run_seed(seed), trace=[])

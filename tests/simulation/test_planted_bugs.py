@@ -6,6 +6,8 @@ from tests.simulation.bugs import planted
 from tests.simulation.scenario import run_seed
 from tests.simulation.test_seeds import SEEDS_MIN
 
+pytestmark = pytest.mark.interpreted
+
 #: Far more than any needs, since every change to the broker deals the seeds anew.
 SEEDS_MAX = 400
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.simulation import loop, scenario
+from tests.simulation.disk import FakeFile
 from tests.simulation.scenario import EVENTS, run_seed
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -71,3 +72,35 @@ def test_a_seed_gives_the_same_trace_under_any_hash_seed(seed):
     assert trace == replay(seed, "2")
     assert trace[:-1] == "\n".join(run_seed(seed).trace).splitlines()
     assert any("checksum" in line for line in trace)
+
+
+def compare_builds(*arguments):
+    command = [sys.executable, "-m", "tests.simulation", "--compare-builds", "--jobs", "1"]
+    return subprocess.run([*command, *arguments], cwd=ROOT, capture_output=True, text=True)
+
+
+@pytest.mark.compiled
+def test_a_seed_gives_the_same_trace_on_both_builds():
+    compared = compare_builds("--first", "2000", "--seeds", "8")
+    assert compared.returncode == 0, compared.stdout + compared.stderr
+    assert compared.stdout.startswith("8 of 8 seeds passed with the same trace")
+
+
+@pytest.mark.compiled
+def test_builds_that_differ_are_told_apart():
+    compared = compare_builds("--seeds", "1", "--bug", "skipped sync")
+    assert compared.returncode == 1 and "Seed 0 differs from line" in compared.stdout
+
+
+def test_a_trace_shows_a_write_that_nobody_reads(monkeypatch):
+    """Here that is the first write of the run, made twice."""
+    usual, write = run_seed(0).trace, FakeFile.write
+
+    def write_twice(file, *arguments):
+        monkeypatch.undo()
+        write(file, *arguments)
+        write(file, *arguments)
+
+    monkeypatch.setattr(FakeFile, "write", write_twice)
+    (changed,) = set(run_seed(0).trace) - set(usual)
+    assert "its writes' checksum" in changed

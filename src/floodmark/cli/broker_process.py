@@ -11,10 +11,12 @@ import signal
 
 import click
 
+from floodmark import __version__
 from floodmark.cli import broker_logging, data_directory
 from floodmark.cluster.lifecycle import MembershipError
 from floodmark.cluster.stores.interface import StoreUnavailable
 from floodmark.cluster.view import StoreMismatch
+from floodmark.compiled import why_interpreted
 from floodmark.config import Endpoint, ListenerSettings, SettingError, StaticSettings
 from floodmark.runtime import system
 from floodmark.runtime.disk import SyncError, is_out_of_space
@@ -51,6 +53,9 @@ def _run(static: StaticSettings) -> None:
             "Python's -O would turn off the checks of the broker's invariants. Drop the flag, and"
             " unset PYTHONOPTIMIZE."
         )
+    reason = why_interpreted()
+    build = f"interpreted, since {reason}" if reason else "compiled"
+    logger.info("Floodmark %s is starting, %s", __version__, build)
     for notice in static.notices:
         logger.warning("%s", notice)
     system.raise_file_limit()

@@ -16,6 +16,7 @@ import click
 
 from floodmark import __version__
 from floodmark.admin.errors import BadInput, Failure
+from floodmark.compiled import build_name
 
 if TYPE_CHECKING:
     from click.shell_completion import CompletionItem
@@ -134,8 +135,21 @@ def _is_ctrl_c(error: BaseException | None) -> bool:
     return isinstance(error, KeyboardInterrupt)
 
 
+def _show_version(ctx: click.Context, option: click.Parameter, is_given: bool) -> None:
+    if is_given and not ctx.resilient_parsing:
+        click.echo(f"floodmark, version {__version__} ({build_name()})")
+        ctx.exit()
+
+
 @click.group(cls=_Floodmark, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(__version__, prog_name="floodmark")
+@click.option(
+    "--version",
+    is_flag=True,
+    is_eager=True,
+    expose_value=False,
+    callback=_show_version,
+    help="Show the version, and whether it is compiled.",
+)
 def main() -> None:
     """A Kafka-compatible broker that syncs before it acknowledges, and tools for any Kafka.
 

@@ -33,7 +33,7 @@ def build_name() -> str:
 @functools.cache
 def why_interpreted() -> str | None:
     """The reason and its remedy, or None once the compiled library is loaded."""
-    if os.environ.get(SWITCH, "") not in ("", "0"):
+    if os.environ.get(SWITCH, "").lower() not in ("", "0", "false"):
         return f"{SWITCH} is set. Unset it for the faster, compiled build."
     reinstall = (
         "For the faster, compiled build, install a C compiler and Python's headers, then install"

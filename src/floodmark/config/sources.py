@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections.abc import Mapping
 
+from floodmark.compiled import SWITCH
 from floodmark.config import kafka_names
 from floodmark.config.broker import BROKER_NAMES
 from floodmark.config.declaration import Problems, SettingError, closest, shown
@@ -69,7 +70,7 @@ def read_environment(
     entries, unknown, for_kafka = [], [], []
     for variable, text in sorted(environment.items()):
         found = re.fullmatch(rf"({_PREFIX}|KAFKA_(?:CFG_)?)(.*)", variable)
-        if not found or not text.strip():
+        if not found or not text.strip() or variable == SWITCH:
             continue
         name = found[2].lower().replace("_", ".")
         if found[1] != _PREFIX:

@@ -4,15 +4,25 @@ import contextlib
 
 import pytest
 
-from tests.simulation.bugs import cluster, coordinator, partition, server, storage
+from floodmark.compiled import SWITCH, build_name
 from tests.simulation.bugs.edits import Edit, rewritten
 
-BUGS = cluster.BUGS | coordinator.BUGS | partition.BUGS | server.BUGS | storage.BUGS
+
+def known_bugs():
+    if build_name() == "compiled":
+        raise RuntimeError(
+            f"A bug is planted in source: mark the test `interpreted`, or set {SWITCH}"
+        )
+    # Only here, since these name functions that a compiled class does not show.
+    from tests.simulation.bugs import cluster, coordinator, partition, server, storage
+
+    return cluster.BUGS | coordinator.BUGS | partition.BUGS | server.BUGS | storage.BUGS
 
 
 @contextlib.contextmanager
 def planted(name):
-    edits = [BUGS[name]] if isinstance(BUGS[name], Edit) else BUGS[name]
+    bug = known_bugs()[name]
+    edits = [bug] if isinstance(bug, Edit) else bug
     with pytest.MonkeyPatch.context() as patch:
         for function in dict.fromkeys(edit.function for edit in edits):
             own = [edit for edit in edits if edit.function is function]

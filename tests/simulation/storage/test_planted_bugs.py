@@ -157,6 +157,7 @@ BUGS = {
 }
 
 
+@pytest.mark.interpreted
 @pytest.mark.parametrize("bug", BUGS)
 def test_planted_bug_is_caught(bug, monkeypatch):
     plant, check = BUGS[bug]

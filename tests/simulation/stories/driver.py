@@ -47,7 +47,9 @@ def story(*fails_with, settings=None, topic=None, replicas=(A, B, C), brokers=3)
                     await script(play)
                 play.checker.inspect()
 
-        @pytest.mark.parametrize("bug", [None, *fails_with], ids=lambda bug: bug or "holds")
+        bugs = [pytest.param(bug, marks=pytest.mark.interpreted) for bug in fails_with]
+
+        @pytest.mark.parametrize("bug", [None, *bugs], ids=lambda bug: bug or "holds")
         def test(bug):
             trace = Trace()
             gc.disable()  # A story is short, and collections would take much of its time.

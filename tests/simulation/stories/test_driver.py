@@ -4,6 +4,8 @@ import pytest
 
 from tests.simulation.stories.driver import A, story
 
+pytestmark = pytest.mark.interpreted
+
 BUG = "no throttle"
 
 
