@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from floodmark.protocol.identifiers import PartitionId, id_to_text, new_id
 from floodmark.runtime.disk import File, Filesystem
 from floodmark.runtime.environment import Environment
-from floodmark.runtime.tasks import TaskScope
+from floodmark.runtime.tasks import TaskScope, paced
 from floodmark.storage import bookmark, directory, layout, truncation
 from floodmark.storage.bookmark import SavedBookmark
 from floodmark.storage.compaction.cleanable import CompactionPolicy
@@ -218,9 +218,9 @@ class LogManager:
     def surplus(self) -> Surplus:
         return self._flusher.space.surplus()
 
-    def forget_idle_indexes(self) -> None:
+    async def forget_idle_indexes(self) -> None:
         """Free the indexes of the sealed segments that were not read since the last call."""
-        for log in self.logs.values():
+        async for log in paced(list(self.logs.values()), self._environment.clock):
             for segment in log.segments[:-1]:
                 if not segment.index_in_use and segment.final_producers is None:
                     segment.index = None
@@ -259,8 +259,11 @@ class LogManager:
         path = f"{self.data_dir}/{manifest.directory_name}"
         log = Log(manifest, path, loaded or LoadedLog.empty(path, 0), self._flusher)
         self.logs[manifest.partition_id] = self._flusher.logs[manifest.number] = log
-        self._names.add(manifest.directory_name.lower())
+        self._take_name(manifest.directory_name)
         return log
+
+    def _take_name(self, name: str) -> None:
+        self._names.add(name if name.islower() else name.lower())  # Spares a copy of most names.
 
     def _remove_log(self, log: Log) -> None:
         log.freeze()
@@ -269,14 +272,16 @@ class LogManager:
 
     async def _create(self, wanted: Sequence[tuple[PartitionId, str]]) -> None:
         def is_taken(name: str) -> bool:
-            return name.lower() in self._names or self._disk.exists(f"{self.data_dir}/{name}")
+            is_used = name.lower() in self._names or name.lower() in chosen
+            return is_used or self._disk.exists(f"{self.data_dir}/{name}")
 
         catalog = self._flusher.catalog
         numbers = range(catalog.next_number, catalog.next_number + len(wanted))
         catalog.next_number = numbers.stop
+        chosen: set[str] = set()
         for number, (partition_id, topic_name) in zip(numbers, wanted, strict=True):
             name = layout.directory_name(topic_name, partition_id, is_taken)
-            self._names.add(name.lower())
+            chosen.add(name.lower())
             self._flusher.add(creation_entry(number, partition_id, topic_name, name))
         await self.flush()
         for number in numbers:

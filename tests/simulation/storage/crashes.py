@@ -176,7 +176,7 @@ async def _live(disk, promises, random):
             offset = random.randint(0, rig.logs[name].stored_end_offset)
             tasks.append(asyncio.ensure_future(rig.advance_log_start_offset(name, offset)))
         elif dice < 0.23:
-            rig.storage.forget_idle_indexes()
+            await rig.storage.forget_idle_indexes()
             tasks.append(asyncio.ensure_future(rig.storage.checkpoint()))
         else:
             size = random.choice((50, 50, 900, 6000, LARGE))

@@ -87,7 +87,7 @@ class Retention:
                     await asyncio.sleep(0)
                 if partition.is_online:
                     partition.log.producers.expire(seen_before_ms)
-            self._replicas.storage.forget_idle_indexes()
+            await self._replicas.storage.forget_idle_indexes()
 
     def relief_ms(self) -> int:
         """The time up to which this broker's disk needs unread data to go, or 0."""

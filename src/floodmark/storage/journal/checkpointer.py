@@ -6,6 +6,7 @@ checkpoint that is taken by the clock or at a stop, deleted records are erased f
 
 import asyncio
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
@@ -16,6 +17,7 @@ from floodmark.storage.journal import checkpoint
 from floodmark.storage.journal.flusher import LogFlusher
 from floodmark.storage.journal.log_sync import LogSync, locking_files
 from floodmark.storage.log.log import Log
+from floodmark.storage.log.manifest import LogManifest
 
 T = TypeVar("T")
 
@@ -42,6 +44,10 @@ class Checkpointer:
 
     def __post_init__(self) -> None:
         self._threads = _THREADS
+        self._encoder = checkpoint.CatalogEncoder(self._flusher.catalog)
+        self._flusher.catalog.before_change = self._note_change
+        #: Besides the dirty logs, those whose high watermark may differ from their manifest's.
+        self._unsettled = dict.fromkeys(self._flusher.logs.values())
         self._lock = asyncio.Lock()
         self._may_erase = asyncio.Event()
         self.tasks = TaskScope(self._flusher.fail)
@@ -51,19 +57,17 @@ class Checkpointer:
     async def take(self, *, summarize_all: bool = False, clean: bool = False) -> None:
         flusher = self._flusher
         async with self._lock:
-            for log in flusher.logs.values():
-                if not log.is_frozen:
-                    log.manifest.high_watermark = min(log.high_watermark, log.durable_end_offset)
+            await self._note_high_watermarks()
             # The mark comes first: every append journaled before it is in a log that is dirty now.
             mark = flusher.journal.mark
-            captured = checkpoint.capture(flusher.catalog, mark, clean=clean)
+            captured = self._encoder.capture(mark, clean=clean)
+            self._unsettled |= flusher.dirty
             logs, flusher.dirty = list(flusher.dirty), {}
             for log in logs:
                 log.is_dirty = False
             summarize_from_bytes = 0 if summarize_all else SUMMARY_INTERVAL_BYTES
             unsummarized = []
-            unsynced = sum(log.segments[-1].synced_size < log.segments[-1].size for log in logs)
-            if self._filesystem and unsynced >= self._many_logs:
+            if self._filesystem and self._are_many_unsynced(logs):
                 unsummarized = await self._sync_all(self._filesystem, logs, summarize_from_bytes)
             else:
                 await self._sync_each(logs, summarize_from_bytes)
@@ -72,7 +76,7 @@ class Checkpointer:
             await flusher.run(lambda: checkpoint.write(flusher.disk, self._data_dir, pieces))
             flusher.journal.release(mark)
             await self._summarize(unsummarized)
-            for log in logs:
+            async for log in paced(logs, flusher.clock):
                 if not log.is_dirty and not log.manifest.deleted and log.lacks_summary:
                     flusher.note_dirty(log)
 
@@ -86,6 +90,21 @@ class Checkpointer:
         await self.take(summarize_all=True, clean=True)
         while await self._flusher.journal.erase(_ERASE_STEP_BYTES_AT_A_STOP):
             pass
+
+    def _note_change(self, manifest: LogManifest) -> None:
+        self._encoder.note_change(manifest)
+        if log := self._flusher.logs.get(manifest.number):
+            self._unsettled[log] = None
+
+    async def _note_high_watermarks(self) -> None:
+        logs, self._unsettled = self._unsettled | self._flusher.dirty, {}
+        async for log in paced(logs, self._flusher.clock):
+            manifest, offset = log.manifest, min(log.high_watermark, log.durable_end_offset)
+            if offset != manifest.high_watermark and not log.is_frozen:
+                self._encoder.note_change(manifest)
+                manifest.high_watermark = offset
+            if (log.is_frozen or offset < log.log_end_offset) and not log.is_deleted:
+                self._unsettled[log] = None
 
     async def _run(self) -> None:
         flusher, clock = self._flusher, self._flusher.clock
@@ -107,6 +126,10 @@ class Checkpointer:
         while await wait_for_event(self._may_erase, None):
             while await self._flusher.journal.erase(_ERASE_STEP_BYTES):
                 await asyncio.sleep(_ERASE_PAUSE_S)
+
+    def _are_many_unsynced(self, logs: Sequence[Log]) -> bool:
+        unsynced = (log for log in logs if log.segments[-1].synced_size < log.segments[-1].size)
+        return len(list(itertools.islice(unsynced, self._many_logs))) == self._many_logs
 
     async def _sync_each(self, logs: Sequence[Log], summarize_from_bytes: int) -> None:
         flusher, jobs = self._flusher, _chunks(logs, _SYNCS_PER_JOB)

@@ -3,17 +3,27 @@
 A `LogManifest` holds what Kafka spreads over its checkpoint files, and the `Catalog` holds every
 log's. While the broker runs, an entry is applied only once it is synced, by the same `apply` that
 replays it in recovery. The manifest's field names are the keys of the checkpoint file.
+
+No field's value is changed in place, so manifests can share them, and a shallow copy stays true.
 """
 
 import bisect
+import functools
 import json
-from dataclasses import dataclass, field
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from floodmark.protocol.identifiers import PartitionId, id_from_text, id_to_text
 from floodmark.storage.errors import Damage
-from floodmark.storage.log.epochs import LeaderEpochCache
+from floodmark.storage.log.epochs import NO_EPOCH, LeaderEpochCache
 from floodmark.storage.log.journal_entry import APPEND, EntryKind, JournalEntry
+
+_NO_EPOCHS = LeaderEpochCache()
+#: The partitions of a topic come one after the other, and get the same objects from these.
+_shared_topic_id = functools.lru_cache(maxsize=256)(id_from_text)
+_shared_settings = functools.lru_cache(maxsize=256)(json.loads)
 
 
 @dataclass(slots=True)
@@ -29,7 +39,7 @@ class LogManifest:
     durable_offset: int = 0
     #: A floor for reads after a restart. Never a place to truncate.
     high_watermark: int = 0
-    epochs: LeaderEpochCache = field(default_factory=LeaderEpochCache)
+    epochs: LeaderEpochCache = _NO_EPOCHS
     truncating_to: int | None = None
     deleted: bool = False
     relaxed: bool = False
@@ -48,29 +58,46 @@ class LogManifest:
     #: Below this, tombstones and markers may be gone.
     purged_offset: int = 0
     #: Pairs of an offset and a time. The tombstones below the offset had been compacted by then.
-    horizons: list[list[int]] = field(default_factory=list)
+    horizons: Sequence[list[int]] = ()
     #: The `rewritten_offset` of the log that this one was copied from.
     thinned_offset: int = 0
     #: The leader epoch of the record before that offset, which this log may have yet to copy.
     thinned_epoch: int = 0
     #: Pairs of a segment's base offset and a time after which nothing was appended to it. They
     #: outlast its summary, so that no scan makes it younger.
-    append_times: list[list[int]] = field(default_factory=list)
+    append_times: Sequence[list[int]] = ()
 
     def to_json(self) -> dict[str, Any]:
-        content = {name: getattr(self, name) for name in self.__dataclass_fields__}
+        """Fields that have their default are left out."""
+        content = {
+            name: value for name, default in _DEFAULTS if (value := getattr(self, name)) != default
+        }
         topic_id, partition = self.partition_id
         content["partition_id"] = id_to_text(topic_id), partition
-        content["epochs"] = self.epochs.entries()
+        if "epochs" in content:
+            content["epochs"] = self.epochs.entries()
         return content
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "LogManifest":
         topic_id, partition = content["partition_id"]
-        content["partition_id"] = PartitionId(id_from_text(topic_id), partition)
-        content["epochs"] = LeaderEpochCache(content["epochs"])
-        content["damage"] = content["damage"] and Damage(*content["damage"])
+        content["partition_id"] = PartitionId(_shared_topic_id(topic_id), partition)
+        content["topic_name"] = sys.intern(content["topic_name"])
+        if epochs := content.pop("epochs", None):
+            content["epochs"] = LeaderEpochCache(epochs)
+        if damage := content.get("damage"):
+            content["damage"] = Damage(*damage)
+        if (settings := content.get("topic_settings")) is not None:
+            content["topic_settings"] = _shared_settings(json.dumps(settings) if settings else "{}")
         return cls(**content)
+
+    def set_epochs(self, epochs: LeaderEpochCache) -> None:
+        self.epochs = epochs.copy() if epochs.latest_epoch != NO_EPOCH else _NO_EPOCHS
+
+    def own_epochs(self) -> LeaderEpochCache:
+        """Its epochs, as a copy that may be changed."""
+        self.epochs = self.epochs.copy()
+        return self.epochs
 
     def appended_by(self, base_offset: int, end_offset: int) -> int | None:
         """The latest time for the segments that begin in this range, if any is known."""
@@ -79,7 +106,7 @@ class LogManifest:
 
     def note_appended_by(self, base_offset: int, end_offset: int, time_ms: int) -> None:
         time_ms = max(time_ms, self.appended_by(base_offset, end_offset) or 0)
-        times = self.append_times.copy()  # A checkpoint may be holding the list.
+        times = list(self.append_times)
         times[self._times_within(base_offset, end_offset)] = [[base_offset, time_ms]]
         self.append_times = times
 
@@ -89,18 +116,22 @@ class LogManifest:
         return slice(start, bisect.bisect_left(times, [end_offset], start))
 
     def truncate(self, offset: int) -> None:
-        self.append_times = [pair for pair in self.append_times if pair[0] < offset]
+        self.append_times = [pair for pair in self.append_times if pair[0] < offset] or ()
         self.durable_offset = min(self.durable_offset, offset)
         self.high_watermark = min(self.high_watermark, offset)
         self.start_offset = min(self.start_offset, offset)
         self.first_segment = min(self.first_segment, offset)
-        self.epochs.truncate_from_end(offset)
+        if self.epochs.latest_epoch != NO_EPOCH:
+            self.own_epochs().truncate_from_end(offset)
         self.rewritten_offset = min(self.rewritten_offset, offset)
         self.compacted_offset = min(self.compacted_offset, offset)
         self.purged_offset = min(self.purged_offset, offset)
-        self.horizons = [[min(below, offset), since_ms] for below, since_ms in self.horizons]
+        self.horizons = [[min(below, offset), since] for below, since in self.horizons] or ()
         if self.first_gap is not None and self.first_gap >= offset:
             self.first_gap = None
+
+
+_DEFAULTS = [(each.name, each.default) for each in fields(LogManifest)]
 
 
 def creation_entry(number: int, log: PartitionId, topic_name: str, directory: str) -> JournalEntry:
@@ -112,6 +143,8 @@ def creation_entry(number: int, log: PartitionId, topic_name: str, directory: st
 class Catalog:
     manifests: dict[int, LogManifest] = field(default_factory=dict)
     next_number: int = 1
+    #: Called before a manifest changes in anything but its `durable_offset`.
+    before_change: Callable[[LogManifest], None] | None = field(default=None, compare=False)
 
     def apply(self, entry: JournalEntry) -> None:
         kind, number, offset = entry.kind, entry.log_number, entry.offset
@@ -122,15 +155,18 @@ class Catalog:
             return
         segment, position, payload = entry.segment, entry.position, entry.payload
         if kind == EntryKind.CREATE:
-            topic_id, partition, *names = json.loads(bytes(payload))
-            partition_id = PartitionId(id_from_text(topic_id), partition)
-            self.manifests[number] = LogManifest(number, partition_id, *names)
+            topic_id, partition, topic_name, directory = json.loads(bytes(payload))
+            partition_id = PartitionId(_shared_topic_id(topic_id), partition)
+            topic_name = sys.intern(topic_name)
+            self.manifests[number] = LogManifest(number, partition_id, topic_name, directory)
             self.next_number = max(self.next_number, number + 1)
             return
         manifest = self.manifests[number]
+        if self.before_change:
+            self.before_change(manifest)
         match kind:
             case EntryKind.EPOCH:
-                manifest.epochs.assign(position, offset)
+                manifest.own_epochs().assign(position, offset)
             case EntryKind.TRUNCATE:
                 manifest.truncate(offset)
                 manifest.truncating_to = offset
@@ -146,7 +182,7 @@ class Catalog:
                 manifest.start_offset = max(manifest.start_offset, offset)
                 manifest.first_segment = max(manifest.first_segment, segment)
                 manifest.durable_offset = max(manifest.durable_offset, offset)
-                manifest.epochs.truncate_from_start(segment)
+                manifest.own_epochs().truncate_from_start(segment)
                 manifest.append_times = [t for t in manifest.append_times if t[0] >= segment]
             case EntryKind.DELETE:
                 manifest.deleted = True
@@ -160,7 +196,7 @@ class Catalog:
             case EntryKind.IN_SYNC:
                 manifest.in_sync_at = offset
             case EntryKind.TOPIC_SETTINGS:
-                manifest.topic_settings = json.loads(bytes(payload))
+                manifest.topic_settings = _shared_settings(str(payload, "utf-8"))
             case EntryKind.REPORTED:
                 manifest.suspect = False
             case EntryKind.HIGH_WATERMARK:

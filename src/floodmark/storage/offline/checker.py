@@ -84,7 +84,7 @@ def infer_manifest(disk: Disk, directory: str, manifest: LogManifest, bases: lis
                     runs[-1][2] += 1
                 else:
                     runs.append([header.leader_epoch, header.base_offset, 1])
-    epochs = manifest.epochs
+    epochs = manifest.own_epochs()
     epochs.truncate_from_end(known_to)
     for index, (epoch, offset, count) in enumerate(runs):
         after = runs[index + 1][0] if index + 1 < len(runs) else sys.maxsize

@@ -98,7 +98,7 @@ class LogLoader:
                 times.append([segment.base_offset, max(segment.appended_ms, known_ms)])
         # Beyond damage lie segments that were not loaded, and that a repair will keep.
         beyond = [pair for pair in manifest.append_times if pair[0] >= loaded[-1].end_offset]
-        manifest.append_times = times + beyond
+        manifest.append_times = times + beyond or ()
 
     def _load_earlier_producers(self, first_segment: int) -> None:
         for path, summary in read_summaries(self._disk, self._directory, first_segment).items():

@@ -13,6 +13,7 @@ from floodmark.storage.directory import CHECKPOINT_FILE, JOURNAL_FILE, read_iden
 from floodmark.storage.errors import needs_repair
 from floodmark.storage.journal import checkpoint, rounds
 from floodmark.storage.journal.rounds import JournalMark
+from floodmark.storage.log.epochs import NO_EPOCH
 from floodmark.storage.log.journal_entry import EntryKind, JournalEntry
 from floodmark.storage.log.log import LoadedLog
 from floodmark.storage.log.manifest import Catalog, LogManifest
@@ -50,6 +51,7 @@ def recover(
     if len(catalog.manifests) < many_logs:
         filesystem = None
     logs = {}
+    present = {name.lower() for name in disk.list_directory(data_dir)}
     for number, manifest in list(catalog.manifests.items()):
         if manifest.deleted:
             layout.remove_log(disk, f"{data_dir}/{manifest.directory_name}")
@@ -57,7 +59,10 @@ def recover(
             continue
         manifest.suspect |= manifest.relaxed and not clean
         manifest.relaxed = False
-        redo = redos.get(number, Redo())
+        redo = redos.pop(number, None) or Redo()
+        if manifest.directory_name.lower() not in present and _is_unused(manifest, redo):
+            logs[number] = LoadedLog.empty(f"{data_dir}/{manifest.directory_name}", 0)
+            continue
         logs[number] = restore_log(
             disk, data_dir, manifest, redo, now_ms, clean=clean, sync=filesystem is None
         )
@@ -151,7 +156,7 @@ def restore_log(
         )
     manifest.truncate(end_offset)
     manifest.durable_offset = end_offset
-    manifest.epochs = loaded.epochs.copy()
+    manifest.set_epochs(loaded.epochs)
     manifest.truncating_to = None
     return loaded
 
@@ -174,6 +179,22 @@ def write_appends(
                 file.sync()
     if by_segment and sync:
         disk.sync_directory(directory)
+
+
+def _is_unused(manifest: LogManifest, redo: Redo) -> bool:
+    """Whether nothing says that the log ever held data, or that anything is left to do for it."""
+    return not (
+        manifest.durable_offset
+        or manifest.high_watermark
+        or manifest.append_times
+        or manifest.damage
+        or manifest.epochs.latest_epoch != NO_EPOCH
+        or manifest.truncating_to is not None
+        or manifest.first_gap is not None
+        or manifest.purged_offset
+        or redo.appends
+        or redo.has_unreadable
+    )
 
 
 def _apply(

@@ -2,8 +2,10 @@
 
 import asyncio
 import collections
+import copy
 import os
 import sys
+from unittest import mock
 
 import pytest
 
@@ -70,14 +72,52 @@ def hold_up_the_sync(monkeypatch, work):
 async def test_checkpoint_holds_the_catalog_as_it_was_when_captured():
     rig = await written_to(70)
     catalog = rig.storage._flusher.catalog
-    before = [manifest.to_json() for manifest in catalog.manifests.values()]
-    captured = checkpoint.capture(catalog, JournalMark(1, 2, 3), clean=False)
+    encoder = checkpoint.CatalogEncoder(catalog)
+    catalog.before_change = encoder.note_change
+    before = copy.deepcopy(catalog)
+    captured = encoder.capture(JournalMark(1, 2, 3), clean=False)
+    await rig.write("t68")
     await rig.write("t69", new_epoch=True)
     await rig.delete("t3")
     checkpoint.write(rig.disk, DATA_DIR, captured)
     stored, mark, is_clean = checkpoint.read(rig.disk, DATA_DIR)
-    assert [manifest.to_json() for manifest in stored.manifests.values()] == before
+    assert contents(stored) == contents(before) != contents(catalog)
     assert (stored.next_number, mark, is_clean) == (71, JournalMark(1, 2, 3), False)
+    checkpoint.write(rig.disk, DATA_DIR, encoder.capture(mark, clean=False))
+    assert contents(checkpoint.read(rig.disk, DATA_DIR).catalog) == contents(catalog)
+
+
+def contents(catalog):
+    return [manifest.to_json() for manifest in catalog.manifests.values()]
+
+
+@simulated
+async def test_checkpoint_encodes_only_the_neighbours_of_what_has_changed(monkeypatch):
+    rig = await written_to(100)
+    await rig.storage.checkpoint()
+    await rig.storage.checkpoint()
+    compress = mock.Mock(side_effect=checkpoint._compressed)
+    monkeypatch.setattr(checkpoint, "_compressed", compress)
+    await rig.write("t40")
+    rig.storage.note_in_sync([list(rig.storage.logs.values())[99]], 7)
+    await rig.storage.flush()
+    await rig.storage.checkpoint()
+    assert sum(call.args[0].count("partition_id") for call in compress.call_args_list) == 32 + 4
+    stored = checkpoint.read(rig.disk, DATA_DIR).catalog
+    assert contents(stored) == contents(rig.storage._flusher.catalog)
+
+
+@simulated
+async def test_checkpoint_stores_a_high_watermark_that_moves_long_after_the_last_append():
+    rig = await written_to(1)
+    (log,) = rig.storage.logs.values()
+    log.high_watermark = 0
+    await rig.storage.checkpoint()
+    await rig.storage.checkpoint()
+    log.high_watermark = log.log_end_offset
+    await rig.storage.checkpoint()
+    (stored,) = checkpoint.read(rig.disk, DATA_DIR).catalog.manifests.values()
+    assert stored.high_watermark == log.log_end_offset > 0
 
 
 @simulated
