@@ -4,6 +4,7 @@ Unlike Kafka's, it is updated in place, so anything read from it may be stale af
 """
 
 import zlib
+from collections import Counter
 from collections.abc import Iterator
 from typing import TypeVar
 
@@ -47,6 +48,10 @@ class MetadataImage:
         self.partitions: dict[PartitionId, PartitionState] = {}
         #: Includes the partitions to which the controller has yet to give a state.
         self.partition_count = 0
+        #: By topic id, how many partitions have a state. A deleted topic's go one by one.
+        self.state_counts: dict[bytes, int] = {}
+        #: The topics in which the number of states is not yet that of the partitions.
+        self.unfinished_topics: dict[bytes, Topic] = {}
         #: How many partitions have each list of replicas.
         self.layouts: dict[tuple[int, ...], int] = {}
         #: How many topics have each name, if "." is read as "_".
@@ -79,11 +84,28 @@ class MetadataImage:
             return [broker, controller]
         return [broker]
 
-    def states(self, topic: Topic) -> Iterator[PartitionState]:
+    def states(self, topic: Topic, start: int = 0) -> Iterator[PartitionState]:
         """Each partition's state. One that is not stored yet gets a state with no leader."""
-        for partition, replicas in enumerate(topic.assignment):
-            state = self.partitions.get(PartitionId(topic.topic_id, partition))
-            yield state or PartitionState(topic.topic_id, partition, replicas, min_isr=1)
+        topic_id, assignment = topic.topic_id, topic.assignment
+        for index in range(start, len(assignment)):
+            # A plain tuple finds the same entry as a `PartitionId`, and is far quicker to make.
+            state = self.partitions.get((topic_id, index))  # type: ignore[call-overload]
+            yield state or PartitionState(topic_id, index, assignment[index], min_isr=1)
+
+    def replica_counts(self) -> Counter[int]:
+        """How many partitions each broker holds, or will once they have their states."""
+        counts: Counter[int] = Counter()
+        for replicas, times in self.layouts.items():
+            counts.update(dict.fromkeys(replicas, times))
+        for topic in self.unfinished_topics.values():
+            for index, replicas in enumerate(topic.assignment):
+                if (topic.topic_id, index) not in self.partitions:
+                    counts.update(replicas)
+        if any(topic_id in self.state_counts for topic_id in self.deletions):
+            for state in self.partitions.values():
+                if state.topic_id in self.deletions:
+                    counts.subtract(state.replicas)
+        return counts
 
     def apply(self, update: Update) -> list[MetadataRecord]:
         """Apply `update`, and return the records that were put or deleted."""
@@ -123,17 +145,27 @@ class MetadataImage:
                 return True
         return False
 
+    def _note_if_unfinished(self, topic_id: bytes) -> None:
+        topic = self.topics_by_id.get(topic_id)
+        if topic and self.state_counts.get(topic_id) != len(topic.assignment):
+            self.unfinished_topics[topic_id] = topic
+        else:
+            self.unfinished_topics.pop(topic_id, None)
+
     def _index(self, record: MetadataRecord, *, present: bool) -> None:
         place, sign = (_put, 1) if present else (_remove, -1)
         match record:
             case PartitionState():
                 place(self.partitions, record.partition_id, record)
                 _count(self.layouts, record.replicas, sign)
+                _count(self.state_counts, record.topic_id, sign)
+                self._note_if_unfinished(record.topic_id)
             case Topic():
                 place(self.topics, record.name, record)
                 place(self.topics_by_id, record.topic_id, record)
                 _count(self.flattened_names, record.name.replace(".", "_"), sign)
                 self.partition_count += sign * len(record.assignment)
+                self._note_if_unfinished(record.topic_id)
             case Deletion():
                 place(self.deletions, record.topic_id, record)
             case Registration():

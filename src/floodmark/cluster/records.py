@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import hashlib
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -24,7 +24,13 @@ OFFSETS_TOPIC = "__consumer_offsets"
 TRANSACTIONS_TOPIC = "__transaction_state"
 INTERNAL_TOPICS = (OFFSETS_TOPIC, TRANSACTIONS_TOPIC)
 
-_to_json = json.JSONEncoder(default=id_to_text, separators=(",", ":"), check_circular=False).encode
+#: A topic's partitions come one after the other, so these save time, and they share the results.
+_id_text = functools.lru_cache(maxsize=1024)(id_to_text)
+_id_of = functools.lru_cache(maxsize=1024)(id_from_text)
+_shared = functools.lru_cache(maxsize=4096)(lambda nodes: nodes)
+
+_to_json = json.JSONEncoder(default=_id_text, separators=(",", ":"), check_circular=False).encode
+_from_json = json.JSONDecoder().decode
 
 
 @functools.cache
@@ -135,6 +141,9 @@ class Topic(MetadataRecord):
     @property
     def is_internal(self) -> bool:
         return self.name in INTERNAL_TOPICS
+
+    def partition_ids(self) -> Iterator[PartitionId]:
+        return (PartitionId(self.topic_id, index) for index in range(len(self.assignment)))
 
 
 @dataclass(frozen=True, slots=True)
@@ -304,7 +313,7 @@ _KEYS: dict[type[MetadataRecord], tuple[str, Callable[[Any], object] | None]] = 
     ControllerLease: ("controller", None),
     Topic: ("topics", lambda r: r.name),
     Deletion: ("deletions", lambda r: id_to_text(r.topic_id)),
-    PartitionState: ("partitions", lambda r: f"{id_to_text(r.topic_id)}/{r.partition}"),
+    PartitionState: ("partitions", lambda r: f"{_id_text(r.topic_id)}/{r.partition}"),
     Overrides: ("settings", lambda r: "cluster" if r.node_id is None else r.node_id),
     ProducerIds: ("producer-ids", None),
     Restore: ("restore", None),
@@ -325,25 +334,42 @@ def parse(key: str, value: bytes, revision: int) -> MetadataRecord | None:
     if kind is None:
         return None
     known = kind.__dataclass_fields__
-    stored = json.loads(value.decode())
+    stored = _from_json(value.decode())
+    if kind is PartitionState:
+        return _partition_state(stored, revision)
     content: dict[str, Any] = {
         name: _frozen(item) if type(item) is list else item
         for name, item in stored.items()
-        if name in known
+        if name in known and name != "assignment"
     }
-    # A partition's unknown fields are dropped, since a change made here may make them untrue.
-    # So a release that adds one must take its absence as the cautious answer.
-    if len(content) < len(stored) and kind is not PartitionState:
+    if kind is Topic:
+        content["assignment"] = tuple(map(_shared, map(tuple, stored["assignment"])))
+    if len(content) < len(stored):
         content["unknown"] = {name: item for name, item in stored.items() if name not in known}
     if "topic_id" in content:
-        content["topic_id"] = id_from_text(content["topic_id"])
-    if content.get("reports"):
-        content["reports"] = tuple(LogReport(*report) for report in content["reports"])
+        content["topic_id"] = _id_of(content["topic_id"])
     if kind is TopicReport:
         content["logs"] = tuple(HeldLog(*log) for log in content["logs"])
     if "credentials" in content:
         content["credentials"] = tuple(Credential(*each) for each in content["credentials"])
     return kind(**content, revision=revision)
+
+
+def _partition_state(stored: dict[str, Any], revision: int) -> PartitionState:
+    """Its unknown fields are dropped, since a change made here may make them untrue.
+
+    So a release that adds one must take its absence as the cautious answer.
+    """
+    known = PartitionState.__dataclass_fields__
+    reports = tuple(LogReport(*report) for report in stored.pop("reports", ()))
+    content: dict[str, Any] = {
+        name: _shared(tuple(item)) if type(item) is list else item
+        for name, item in stored.items()
+        if name in known and item != []
+    }
+    content["topic_id"] = _id_of(stored["topic_id"])
+    content.setdefault("replicas", ())
+    return PartitionState(**content, reports=reports, revision=revision)
 
 
 def _frozen(items: list[Any]) -> tuple[Any, ...]:

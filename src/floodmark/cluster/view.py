@@ -6,8 +6,10 @@ turns out to have been replaced or rolled back stops the broker, and never gets 
 
 import asyncio
 import contextlib
+import functools
 import logging
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TypeVar
 
 from floodmark.cluster.image import MetadataImage
 from floodmark.cluster.records import (
@@ -17,6 +19,7 @@ from floodmark.cluster.records import (
     MetadataRecord,
     Overrides,
     Topic,
+    User,
 )
 from floodmark.cluster.stores.interface import (
     OPERATIONS_MAX,
@@ -24,6 +27,7 @@ from floodmark.cluster.stores.interface import (
     Change,
     Conflict,
     Guard,
+    KeyValue,
     Outcome,
     Store,
     StoreUnavailable,
@@ -34,7 +38,16 @@ from floodmark.runtime.tasks import wait_for_event
 
 logger = logging.getLogger(__name__)
 
+K = TypeVar("K")
+V = TypeVar("V")
+
 RETRY_INTERVAL_S = 0.2
+#: About so many bytes of records are applied in one turn of the loop: a full commit of states.
+_PART_BYTES = 48 << 10
+_ENTRY_OVERHEAD_BYTES = 256
+_COMPARED_AT_ONCE = 2000
+_SHARED_SETTINGS_MAX = 1024
+_USERS_PREFIX = User("", ()).key.partition("/")[0]
 #: No record has this key, so a commit of it only tries its guards.
 NO_CHANGE = Change("nothing", None)
 
@@ -65,6 +78,8 @@ class ClusterView:
         self.is_following = True
         self._waiters: dict[asyncio.Event, None] = {}
         self._topic_settings: dict[str, TopicSettings] = {}
+        #: Topics that were given the same settings share the result.
+        self._resolved = functools.lru_cache(_SHARED_SETTINGS_MAX)(self._resolve)
 
     def overrides(self) -> tuple[Mapping[str, str], Mapping[str, str]]:
         """The settings changed at run time for the whole cluster, and for this broker."""
@@ -74,7 +89,7 @@ class ClusterView:
         """The effective settings of a topic that is in the image."""
         settings = self._topic_settings.get(topic.name)
         if settings is None:
-            settings = self.static.topic(topic.settings, *self.overrides())
+            settings = self._resolved(tuple(topic.settings.items()))
             self._topic_settings[topic.name] = settings
         return settings
 
@@ -83,7 +98,7 @@ class ClusterView:
         revision, bookmark_count = self.image.revision, self.bookmark_count
         snapshot = await self.store.snapshot()
         self._check_cluster(snapshot)
-        if snapshot.revision < revision or self._is_rolled_back(snapshot, bookmark_count):
+        if snapshot.revision < revision or await self._is_rolled_back(snapshot, bookmark_count):
             raise StoreMismatch(f"the metadata store {ROLLED_BACK}")
         if snapshot.revision > self.image.revision:
             self._advance(self.image.load, snapshot)
@@ -93,11 +108,7 @@ class ClusterView:
         while True:
             try:
                 async for update in self.store.watch(self.image.revision):
-                    # A reload may have overtaken the watch.
-                    fresh = [e for e in update.entries if e.revision > self.image.revision]
-                    if fresh:
-                        _check_format(_only(update, Cluster("")).cluster)
-                        self._advance(self.image.apply, Update(update.revision, fresh))
+                    await self._apply(update)
             except StoreUnavailable as error:
                 logger.warning("Lost the watch on the metadata store: %s", error)
             self.interruptions += 1
@@ -157,19 +168,51 @@ class ClusterView:
             del self._waiters[changed]
         return True
 
+    async def until_all(
+        self, items: Mapping[K, V], holds: Callable[[V], bool], timeout_s: float | None = None
+    ) -> bool:
+        """Wait until `holds` is true of all the values, without trying all at every change."""
+        pending: list[K] = []
+
+        def condition() -> bool:
+            while pending and (pending[-1] not in items or holds(items[pending[-1]])):
+                pending.pop()
+            if not pending:
+                pending.extend(key for key, item in items.items() if not holds(item))
+            return not pending
+
+        return await self.until(condition, timeout_s)
+
     def recheck(self) -> None:
         """Try the waiting conditions again, because something else that they look at changed."""
         for changed in self._waiters:
             changed.set()
 
+    async def _apply(self, update: Update) -> None:
+        _check_format(_only(update, Cluster("")).cluster)
+        for part in _parts(update):
+            # A reload may have overtaken the watch.
+            if fresh := [entry for entry in part.entries if entry.revision > self.image.revision]:
+                self._advance(self.image.apply, Update(part.revision, fresh))
+            await asyncio.sleep(0)
+
+    def _resolve(self, own: tuple[tuple[str, str], ...]) -> TopicSettings:
+        return self.static.topic(dict(own), *self.overrides())
+
     async def _until_past(self, revision: int, timeout_s: float | None) -> None:
         await self.until(lambda: self.image.revision > revision, timeout_s)
 
-    def _is_rolled_back(self, snapshot: Update, bookmark_count: int) -> bool:
+    async def _is_rolled_back(self, snapshot: Update, bookmark_count: int) -> bool:
         """The revision alone cannot show it, since new commits may have passed the old one."""
         if _only(snapshot, Bookmark(self.node_id)).bookmark(self.node_id).count < bookmark_count:
             return True
-        return snapshot.revision >= self.image.revision and self.image.contradicts(snapshot)
+        for start in range(0, len(snapshot.entries), _COMPARED_AT_ONCE):
+            if start:
+                await asyncio.sleep(0)
+            some = Update(snapshot.revision, snapshot.entries[start : start + _COMPARED_AT_ONCE])
+            if snapshot.revision >= self.image.revision and self.image.contradicts(some):
+                return True
+        return False
 
     def _check_cluster(self, snapshot: Update) -> None:
         known = self.image.cluster
@@ -181,16 +224,34 @@ class ClusterView:
 
     def _advance(self, apply: Callable[[Update], list[MetadataRecord]], update: Update) -> None:
         assert update.revision > self.image.revision, "the metadata's revision did not rise"
+        defaults = self._resolved(())
         changed = apply(update)
         for record in changed:
             if isinstance(record, Topic):
                 self._topic_settings.pop(record.name, None)
             elif isinstance(record, Overrides):
                 self.settings = self.static.broker(*self.overrides())
-                self._topic_settings.clear()
+                if self._resolve(()) != defaults:
+                    self._resolved.cache_clear()
+                    self._topic_settings.clear()
         for listener in self.listeners:
             listener(changed)
         self.recheck()
+
+
+def _parts(update: Update) -> Iterator[Update]:
+    """Cut a long update between commits, as if the watch had brought them a few at a time."""
+    entries: list[KeyValue] = []
+    size, may_cut = 0, True
+    for entry in update.entries:
+        if may_cut and size >= _PART_BYTES and entry.revision > entries[-1].revision:
+            yield Update(entries[-1].revision, entries)
+            entries, size = [], 0
+        entries.append(entry)
+        size += len(entry.value or b"") + _ENTRY_OVERHEAD_BYTES
+        # The embedded store shows a former password as the user's removal, until the next one.
+        may_cut = may_cut and not (entry.value is None and entry.key.startswith(_USERS_PREFIX))
+    yield Update(update.revision, entries)
 
 
 def _only(update: Update, record: MetadataRecord) -> MetadataImage:

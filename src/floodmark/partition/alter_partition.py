@@ -39,9 +39,8 @@ class AlterPartitionManager:
         self._crashed: dict[Partition, None] = {}
         self._woken = asyncio.Event()
 
-    @property
-    def has_unreported_crash(self) -> bool:
-        return bool(self._crashed)
+    def has_unreported_crash(self, partition: Partition) -> bool:
+        return partition in self._crashed
 
     def report_crash(self, partitions: Iterable[Partition]) -> None:
         for partition in partitions:
@@ -112,7 +111,8 @@ class AlterPartitionManager:
 
     def _crash_report(self, state: PartitionState) -> Proposal | None:
         node_id, brokers = self._view.node_id, self._view.image.brokers
-        if transitions.after_crash(state, node_id) == state:
+        is_alone = state.replicas == (node_id,) and not (state.reports or state.last_known)
+        if is_alone or transitions.after_crash(state, node_id) == state:
             return None
         # There may be no controller yet, to see that the others have gone too.
         present = transitions.with_isr(state, [node for node in state.isr if node in brokers])

@@ -19,9 +19,11 @@ from floodmark.cluster.records import (
 from floodmark.cluster.view import ClusterView
 from floodmark.protocol.identifiers import PartitionId
 from floodmark.runtime.environment import Clock
-from floodmark.runtime.tasks import wait_for_event
+from floodmark.runtime.tasks import paced, wait_for_event
 from floodmark.storage.log.log import Log
 from floodmark.storage.log_manager import LogManager
+
+_REVIEWS_AT_ONCE = 128
 
 
 @dataclass(eq=False, repr=False)
@@ -108,7 +110,9 @@ class Bookmarker:
         self._revision, self.is_stuck = revision, False
         self._cleared = {state.partition_id: state.revision for state in led}
         waiting, self._waiting = self._waiting, {}
-        self._review(waiting)
+        keys = list(waiting)
+        async for start in paced(range(0, len(keys), _REVIEWS_AT_ONCE), self._clock):
+            self._review(keys[start : start + _REVIEWS_AT_ONCE])
         self._cleared = {}
         self._view.recheck()
 

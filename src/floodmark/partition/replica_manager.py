@@ -6,7 +6,8 @@ reassignment has retired this broker. A log that the metadata does not mention i
 
 import asyncio
 import collections
-from collections.abc import Callable, Iterable, Sequence
+import itertools
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from dataclasses import replace
 
 from floodmark.cluster.committer import TransitionCommitter
@@ -26,15 +27,19 @@ from floodmark.partition.append import Traffic
 from floodmark.partition.bookmarker import Bookmarker
 from floodmark.partition.leadership import TICKS_PER_LAG_MAX
 from floodmark.partition.partition import Partition
+from floodmark.partition.sweeps import Sweeps
 from floodmark.partition.throttling import Throttle, WritePriority
 from floodmark.protocol.errors import ErrorCode, KafkaError
 from floodmark.protocol.identifiers import PartitionId
 from floodmark.runtime.environment import Environment
-from floodmark.runtime.tasks import TaskScope, paced, wait_for_event
+from floodmark.runtime.tasks import Pacer, TaskScope, paced, wait_for_event
 from floodmark.storage.log_manager import LogManager
 
 #: A topic's name or, in later versions of a request, its id.
 TopicKey = str | bytes
+
+#: How many logs are created, or deleted, in one turn of the loop.
+_LOGS_AT_ONCE = 500
 
 
 class ReplicaManager:
@@ -65,6 +70,7 @@ class ReplicaManager:
         self._alter_partition = AlterPartitionManager(
             view, storage, self.committer, self.bookmarker
         )
+        self._sweeps = Sweeps(self.clock)
         self._ticking: dict[Partition, None] = {}
         self._missing: dict[PartitionId, None] = {}
         self._has_missing = asyncio.Event()
@@ -79,7 +85,8 @@ class ReplicaManager:
         await self.bookmarker.start()
         if has_crashed and is_trusted:
             timeout_s = self._view.settings.broker_session_timeout_ms / 1000 + 1
-            await self._view.until(self._knows_who_survived, timeout_s)
+            states = self._view.image.partitions
+            await self._view.until_all(states, self._shows_who_survived, timeout_s)
         self._view.listeners.append(self._on_change)
         self._reconcile(list(self._view.image.partitions))
         await self._create_missing()
@@ -93,9 +100,10 @@ class ReplicaManager:
         tasks.spawn(self.bookmarker.run())
         tasks.spawn(self.committer.keep_writing())
         tasks.spawn(self._alter_partition.run())
+        tasks.spawn(self._sweeps.run())
         tasks.spawn(self._keep_creating())
         tasks.spawn(self._keep_deleting())
-        await self._view.until(self._has_reported)
+        await self._view.until_all(self.local, self._has_reported)
 
     def close(self) -> None:
         if self._on_change in self._view.listeners:
@@ -130,6 +138,24 @@ class ReplicaManager:
                 return False
         return True
 
+    async def each_used(self) -> AsyncIterator[Partition]:
+        """The replicas that have ever held a record, in slices, for a job in the background."""
+        replicas = list(self.local.values())
+        pacer = Pacer(self.clock)
+        for start in range(0, len(replicas), _LOGS_AT_ONCE):
+            for partition in replicas[start : start + _LOGS_AT_ONCE]:
+                if partition.log.log_end_offset:
+                    yield partition
+                    if pacer.is_due():
+                        await pacer.rest()
+            if pacer.is_due():
+                await pacer.rest()
+
+    def has_current_settings(self, partition: Partition) -> bool:
+        """A change of settings takes a moment to reach all of many partitions."""
+        topic = self._view.image.topics_by_id.get(partition.partition_id.topic_id)
+        return topic is not None and partition.settings is self._view.topic_settings(topic)
+
     async def keep_watching_lag(self) -> None:
         """Only an append, a change of state or a full disk can end a partition's rest."""
         while True:
@@ -159,47 +185,58 @@ class ReplicaManager:
         for listener in self.listeners:
             listener(partition)
 
-    def _knows_who_survived(self) -> bool:
+    def _shows_who_survived(self, state: PartitionState) -> bool:
         """True once a controller has taken this broker out of the ISRs, or the others' leases end.
 
         If it left an ISR whose other members are dead too, it would no longer count as eligible.
         """
-        image = self._view.image
-        return not any(
-            self.node_id in state.isr
-            and sum(node in image.brokers for node in state.isr) >= state.min_isr
-            for state in image.partitions.values()
-        )
+        brokers = self._view.image.brokers
+        return self.node_id not in state.isr or sum(n in brokers for n in state.isr) < state.min_isr
 
-    def _has_reported(self) -> bool:
-        has_losses = any(partition.unreported_losses for partition in self.local.values())
-        return not has_losses and not self._alter_partition.has_unreported_crash
+    def _has_reported(self, partition: Partition) -> bool:
+        has_crash = self._alter_partition.has_unreported_crash(partition)
+        return not (partition.unreported_losses or has_crash)
 
     def _on_change(self, changed: Sequence[MetadataRecord]) -> None:
+        """New states take effect at once. What concerns whole topics, or all of them, is swept."""
         affected: dict[PartitionId, None] = {}
-        deleted: set[bytes] = set()
-        have_brokers_changed = False
+        topics: dict[bytes, Topic] = {}
+        deleted: dict[bytes, None] = {}
         for record in changed:
             if isinstance(record, PartitionState):
                 affected[record.partition_id] = None
             elif isinstance(record, Topic):
-                if record.topic_id not in self._view.image.topics_by_id:
-                    self.traffic.pop(record.topic_id, None)
-                for index in range(len(record.assignment)):
-                    affected[PartitionId(record.topic_id, index)] = None
+                topics[record.topic_id] = record
             elif isinstance(record, Deletion):
-                deleted.add(record.topic_id)
+                deleted[record.topic_id] = None
+                self._has_deletions.set()
             elif isinstance(record, Registration):
-                have_brokers_changed = True
+                self._sweeps.add(Registration, list(self.local), self._review_each)
             elif isinstance(record, Overrides):
-                affected.update(dict.fromkeys(self.local))
-        if deleted:
-            # First, since a new topic may have taken the name.
-            self._reconcile([key for key in self.local if key.topic_id in deleted])
-            self._has_deletions.set()
+                self._sweeps.add(Overrides, list(self.local), self._reconcile)
+        for topic_id, topic in topics.items():
+            if topic_id not in self._view.image.topics_by_id:
+                self._take_name_from(topic)
+                self.traffic.pop(topic_id, None)
+            self._sweeps.add(topic_id, topic.partition_ids(), self._reconcile)
+        # A reload does not show a topic that another of the same name has replaced.
+        if replaced := {topic_id for topic_id in deleted if topic_id in self.traffic}:
+            self._reconcile([key for key in self.local if key.topic_id in replaced])
+            for topic_id in deleted:
+                self.traffic.pop(topic_id, None)
+        self._sweeps.advance()
         self._reconcile(affected)
-        if have_brokers_changed:
-            for partition in self.local.values():
+
+    def _take_name_from(self, deleted: Topic) -> None:
+        """At once, or a write that is meant for a new topic of this name could reach the old."""
+        for index in range(len(deleted.assignment)):
+            partition = self.by_topic.get(name := (deleted.name, index))
+            if partition and partition.partition_id.topic_id == deleted.topic_id:
+                del self.by_topic[name]
+
+    def _review_each(self, partition_ids: Iterable[PartitionId]) -> None:
+        for partition_id in partition_ids:
+            if partition := self.local.get(partition_id):
                 self.review(partition)
 
     def _reconcile(self, partition_ids: Iterable[PartitionId]) -> None:
@@ -223,8 +260,10 @@ class ReplicaManager:
                     continue
                 if self.bookmarker.holds_back(state):
                     continue
-                partition = self.local[partition_id] = Partition(self, log, state, settings)
-                self.by_topic[partition_id] = self.by_topic[topic.name, partition.index] = partition
+                partition = Partition(self, log, state, settings)
+                key = partition.partition_id  # An equal one, which takes no further memory.
+                self.local[key] = self.by_topic[key] = partition
+                self.by_topic[topic.name, partition.index] = partition
                 if log.manifest.topic_settings != (lasting := _lasting_settings(topic)):
                     self.storage.note_topic_settings(log, lasting)
             elif partition.settings is not settings:
@@ -242,6 +281,7 @@ class ReplicaManager:
         if self.by_topic.get(name) is partition:
             del self.by_topic[name]
         partition.close()
+        self._ticking.pop(partition, None)
 
     async def _keep_creating(self) -> None:
         while True:
@@ -250,7 +290,9 @@ class ReplicaManager:
 
     async def _create_missing(self) -> None:
         while self._missing:
-            missing, self._missing = self._missing, {}
+            missing = list(itertools.islice(self._missing, _LOGS_AT_ONCE))
+            for partition_id in missing:
+                del self._missing[partition_id]
             topics = self._view.image.topics_by_id
             wanted = [
                 (partition_id, topics[partition_id.topic_id].name)
@@ -268,27 +310,31 @@ class ReplicaManager:
         return is_retired or partition_id.topic_id in image.deletions
 
     async def _keep_deleting(self) -> None:
-        image = self._view.image
-        while True:
-            await wait_for_event(self._has_deletions, None)
-            while True:
-                await self.storage.wait_for_creations()  # A log that is being created must go too.
-                logs = self.storage.logs
-                if unwanted := [log for key, log in logs.items() if self._is_given_up(key)]:
-                    await self.bookmarker.catch_up()
-                    unwanted = [
-                        log for log in unwanted if self._is_given_up(log.manifest.partition_id)
-                    ]
-                    await self.storage.delete(unwanted)
-                    continue
-                owed = [d for d in image.deletions.values() if self.node_id in d.nodes]
-                if not owed:
-                    break
-                done = [
-                    replace(deletion, nodes=tuple(n for n in deletion.nodes if n != self.node_id))
-                    for deletion in owed[:OPERATIONS_MAX]
-                ]
-                await self._view.commit([d.guard() for d in done], [d.put() for d in done])
+        while await wait_for_event(self._has_deletions, None):
+            # One that comes later may concern a log that the search below has passed.
+            topic_ids = list(self._view.image.deletions)
+            await self.storage.wait_for_creations()  # A log that is being created must go too.
+            keys = paced(list(self.storage.logs), self.clock)
+            unwanted = [key async for key in keys if self._is_given_up(key)]
+            for start in range(0, len(unwanted), _LOGS_AT_ONCE):
+                await self._delete(unwanted[start : start + _LOGS_AT_ONCE])
+            for start in range(0, len(topic_ids), OPERATIONS_MAX):
+                await self._confirm_deletions(topic_ids[start : start + OPERATIONS_MAX])
+
+    async def _delete(self, partition_ids: Sequence[PartitionId]) -> None:
+        await self.bookmarker.catch_up()
+        unwanted = list(filter(self._is_given_up, partition_ids))
+        self._reconcile([key for key in unwanted if key in self.local])  # Ahead of their sweep.
+        await self.storage.delete([self.storage.logs[key] for key in unwanted])
+
+    async def _confirm_deletions(self, topic_ids: Sequence[bytes]) -> None:
+        deletions = self._view.image.deletions
+        while done := [
+            replace(deletion, nodes=tuple(n for n in deletion.nodes if n != self.node_id))
+            for topic_id in topic_ids
+            if (deletion := deletions.get(topic_id)) and self.node_id in deletion.nodes
+        ]:
+            await self._view.commit([d.guard() for d in done], [d.put() for d in done])
 
 
 def _lasting_settings(topic: Topic) -> dict[str, str]:

@@ -34,6 +34,7 @@ from floodmark.partition.follower.manager import ReplicaFetcherManager
 from floodmark.partition.maintenance.cleaner import keep_compacting
 from floodmark.partition.maintenance.retention import Retention
 from floodmark.partition.maintenance.scrubber import keep_scrubbing
+from floodmark.partition.partition import Partition
 from floodmark.partition.replica_manager import ReplicaManager
 from floodmark.protocol.schema import Request
 from floodmark.runtime.environment import Environment
@@ -179,12 +180,15 @@ class Broker:
         server = self._assemble_network(resources)
         await self._join_cluster(server)
         await self._accept(server)
-        await self.view.until(self._leads_unreplicated_partitions, _ELECTION_WAIT_S)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_ELECTION_WAIT_S):
+                await self.view.until(lambda: self.view.image.controller)
+                await self.view.until_all(self.replicas.local, _leads_if_alone)
         self.ready.set()
         await self._stopping.wait()
 
         self.lifecycle.announce_stop()
-        await self.view.until(self._has_handed_over, _HAND_OVER_WAIT_S)
+        await self.view.until_all(self.replicas.local, self._has_handed_over, _HAND_OVER_WAIT_S)
         await server.drain()
         await self._halt()
         with contextlib.suppress(TimeoutError):
@@ -230,7 +234,9 @@ class Broker:
         replication_factor = view.settings.default_replication_factor or options.replication_factor
         self.administration = Administration(environment, view, replication_factor)
         _warn_of_few_replicas(view.settings, replication_factor)
-        self.partition_requests = PartitionRequests(view, self.replicas.committer)
+        self.partition_requests = PartitionRequests(
+            environment.clock, view, self.replicas.committer
+        )
         producer_ids = ProducerIdSource(environment, view)
         # What an API may declare. Each is found by its type, so no two may have the same one.
         parts = (
@@ -272,19 +278,12 @@ class Broker:
             )
         await server.accept(self._routes, self.authorizer, self.passwords)
 
-    def _leads_unreplicated_partitions(self) -> bool:
-        return self.view.image.controller is not None and all(
-            replica.is_leader or replica.log.damage or len(replica.state.replicas) > 1
-            for replica in self.replicas.local.values()
-        )
-
-    def _has_handed_over(self) -> bool:
-        """Whether it shares no ISR with a broker that stays."""
-        staying = [node for node, broker in self.view.image.brokers.items() if not broker.stopping]
-        return not any(
-            self.node_id in isr and any(node != self.node_id and node in staying for node in isr)
-            for isr in (replica.state.isr for replica in self.replicas.local.values())
-        )
+    def _has_handed_over(self, replica: Partition) -> bool:
+        """Whether it shares its ISR with no broker that stays."""
+        isr, brokers = replica.state.isr, self.view.image.brokers
+        if len(isr) == 1 or self.node_id not in isr:
+            return True
+        return all(n == self.node_id or n not in brokers or brokers[n].stopping for n in isr)
 
     async def _halt(self) -> None:
         """Stop everything that could touch a log."""
@@ -318,6 +317,10 @@ def why_not_ready(broker: Broker) -> str | None:
     if not any(replica.is_leader for replica in broker.replicas.local.values()):
         return "cut off from the metadata store, and leads no partition"
     return None
+
+
+def _leads_if_alone(replica: Partition) -> bool:
+    return bool(replica.is_leader or replica.log.damage or len(replica.state.replicas) > 1)
 
 
 def _warn_of_few_replicas(settings: BrokerSettings, usual_factor: int) -> None:

@@ -1,7 +1,6 @@
 """Makes this broker's report for retention and the console, and gathers those of the others."""
 
 import asyncio
-import itertools
 from dataclasses import dataclass
 
 from floodmark.cluster.records import Registration
@@ -42,18 +41,19 @@ class Reporting:
 
     async def own(self, inquiry: Inquiry) -> Report:
         shards, positions = await lowest_positions(self._groups, inquiry.topics)
-        rot = (
+        rot = [
             Rot(replica.topic_name, replica.index, damage.offset)
-            for replica in self._replicas.local.values()
+            async for replica in self._replicas.each_used()
             if (damage := replica.log.latent_damage)
-        )
+        ]
+        relief_ms = await self._retention.relief_ms() if inquiry.topics else 0
         return Report(
             self._replicas.clock.wall_ms(),
-            self._retention.relief_ms() if inquiry.topics else 0,
+            relief_ms,
             shards,
             positions,
             self._retention.holds[:_LISTED_MAX],
-            list(itertools.islice(rot, _LISTED_MAX)),
+            rot[:_LISTED_MAX],
         )
 
     async def gather(self, inquiry: Inquiry) -> dict[int, Report]:

@@ -34,7 +34,7 @@ BUGS = {
         BrokerLifecycle._check_history, ".count < count", ".count < 0"
     ),
     "rolled-back store followed": Edit(
-        ClusterView.reload, "self._is_rolled_back(snapshot, bookmark_count)", "False"
+        ClusterView.reload, "await self._is_rolled_back(snapshot, bookmark_count)", "False"
     ),
     "diverged log kept": Edit(Histories.diverged, "if has_moved_on and", "if False and"),
     "any broker that is ahead wins": Edit(

@@ -104,12 +104,15 @@ BUGS = {
     "missing topics deleted": Edit(
         ReplicaManager._is_given_up, "in image.deletions", "not in image.topics_by_id"
     ),
-    "replicas belong to a name": Edit(
-        ReplicaManager._reconcile,
-        "self.storage.logs.get(partition_id)",
-        "next((g for g in self.storage.logs.values()"
-        " if g.manifest.topic_name == topic.name), None)",
-    ),
+    "replicas belong to a name": [
+        Edit(
+            ReplicaManager._reconcile,
+            "self.storage.logs.get(partition_id)",
+            "next((g for g in self.storage.logs.values()"
+            " if g.manifest.topic_name == topic.name), None)",
+        ),
+        Edit(ReplicaManager._reconcile, "key = partition.partition_id", "key = partition_id"),
+    ],
     "no producer state on followers": Edit(
         PartitionFetchState._append,
         "log.append(records, headers, ",

@@ -219,10 +219,10 @@ class Play:
         answer = (await self.ask(node, request, 11)).responses[0].partition_responses[0]
         return ErrorCode(answer.error_code).name if answer.error_code else answer.base_offset
 
-    async def write(self, *values):
+    async def write(self, *values, timeout_ms=500):
         """Produce to the leader, which must acknowledge."""
         for value in values:
-            offset = await self.send(self.state.leader, value)
+            offset = await self.send(self.state.leader, value, timeout_ms)
             assert isinstance(offset, int), offset
             self.checker.note_acknowledged(self.partition_id, offset, [value.encode()])
 

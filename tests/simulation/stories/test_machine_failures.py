@@ -10,7 +10,7 @@ from tests.simulation.tables import Place, produce_request
 async def test_power_cut_of_every_machine_loses_nothing(play):
     for machine in play.machines.values():
         machine.latency.typical_s = 0.05
-    await play.write("m1", "m2")
+    await play.write("m1", "m2", timeout_ms=10_000)
     for machine in play.machines.values():
         machine.cut_power()
     await play.ends_with("m1", "m2")

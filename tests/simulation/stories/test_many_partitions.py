@@ -3,9 +3,14 @@
 from collections import Counter
 from unittest import mock
 
+import pytest
+
 from floodmark.cluster.controller import plan
 from floodmark.cluster.records import PartitionState
+from floodmark.partition import sweeps
+from floodmark.partition.maintenance import retention
 from floodmark.partition.partition import Partition
+from floodmark.protocol.errors import KafkaError
 from tests.simulation.stories.driver import A, B, C, story
 
 WIDE = [(A, B, C), (B, C, A), (C, A, B)] * 120
@@ -67,4 +72,73 @@ async def test_tallies_of_the_image_follow_growth_moves_and_deletion(play):
     image = play.cluster.image
     assert image.layouts == Counter(state.replicas for state in image.partitions.values())
     assert image.partition_count == 6
+    assert image.state_counts == Counter(key.topic_id for key in image.partitions)
+    assert not image.unfinished_topics
+    held = Counter(node for state in image.partitions.values() for node in state.replicas)
+    assert image.replica_counts() == held
     assert image.flattened_names == {"orders": 1, "a_b": 1}
+
+
+@story()
+async def test_only_partitions_with_work_left_are_ticked(play):
+    await play.create_topic("wide", WIDE[:30])
+    await play.settle()
+    await play.write("m1")
+    await play.elapse(3)
+    with spying(Partition, "tick") as ticking:
+        await play.elapse(3)
+        assert not ticking.called
+        play.block(C, A)
+        await play.write_uncommitted(A, "m2")
+        await play.until_isr(A, B)
+    assert {call.args[0].topic_name for call in ticking.call_args_list} == {"orders"}
+
+
+@story(settings={"log.retention.check.interval.ms": "1000"})
+async def test_retention_passes_over_partitions_that_never_held_a_record(play):
+    await play.create_topic("wide", WIDE[:30])
+    await play.settle()
+    await play.write("m1")
+    with spying(retention, "new_start_offset") as judging:
+        await play.elapse(3)
+    assert {str(call.args[0]) for call in judging.call_args_list} == {"orders-0"}
+
+
+def seen_at_change(play, look):
+    """What `look` gives when broker A has just applied a change, before any task has run."""
+    found = []
+    play.machines[A].broker.view.listeners.append(lambda changed: found.append(look()))
+    return found
+
+
+@story(replicas=(A,))
+async def test_settings_of_a_wide_topic_spread_in_slices_and_retention_waits_for_them(play):
+    count = sweeps.AT_ONCE_MAX + 20
+    await play.create_topic("wide", [(A,)] * count)
+    await play.settle()
+    replicas = play.machines[A].broker.replicas
+    wide = [each for each in replicas.local.values() if each.topic_name == "wide"]
+    stale = seen_at_change(play, lambda: sum(not replicas.has_current_settings(p) for p in wide))
+    await play.configure({"retention.ms": "-1"}, "wide")
+    await play.elapse(1)
+    assert stale[0] == 20
+    assert all(partition.settings.retention_ms == -1 for partition in wide)
+
+
+@story(replicas=(A,))
+async def test_wide_topic_gives_up_its_name_at_once_and_its_partitions_in_slices(play):
+    count = sweeps.AT_ONCE_MAX + 20
+    await play.create_topic("wide", [(A,)] * count)
+    await play.settle()
+    replicas, image = play.machines[A].broker.replicas, play.cluster.image
+
+    def look():
+        with pytest.raises(KafkaError):
+            replicas.named("wide", count - 1)
+        return len(replicas.local)
+
+    held = seen_at_change(play, look)
+    await play.administer(lambda admin: admin.delete_topic(admin.topic("wide").topic_id))
+    await play.until(lambda: len(image.partitions) == 1 and not image.deletions)
+    assert held[0] == 1 + 20
+    assert len(replicas.local) == len(replicas.storage.logs) == len(replicas.by_topic) / 2 == 1

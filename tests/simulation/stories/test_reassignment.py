@@ -81,6 +81,8 @@ async def test_move_survives_a_change_of_controller(play):
 async def test_cancelling_restores_the_replicas_and_their_order(play):
     await play.write("m1")
     play.kill(D)
+    image = play.cluster.image
+    await play.until(lambda: image.controller and image.controller.node_id != D)
     await move(play, C, D)
     assert play.state.target == (C, D)
     assert await move(play) is None

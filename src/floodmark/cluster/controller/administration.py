@@ -30,6 +30,7 @@ from floodmark.config.validation import validate_broker_overrides, validate_topi
 from floodmark.protocol.errors import ErrorCode, KafkaError
 from floodmark.protocol.identifiers import new_id
 from floodmark.runtime.environment import Environment
+from floodmark.runtime.tasks import paced
 
 Assignment = Sequence[Sequence[int]]
 
@@ -68,6 +69,7 @@ class Administration:
     def __init__(
         self, environment: Environment, view: ClusterView, default_replication_factor: int
     ) -> None:
+        self._clock = environment.clock
         self._random = environment.random
         self._refusals = environment.meters.refusals
         self._view = view
@@ -102,7 +104,7 @@ class Administration:
                 if assignment is not None:
                     replicas = self._checked(assignment, None)
                 else:
-                    replicas = self._place(partitions, replication_factor)
+                    replicas = await self._place(partitions, replication_factor)
                 topic = _within_limits(Topic(name, topic_id, replicas, settings, is_chosen))
                 if name not in INTERNAL_TOPICS:
                     self._check_room(replicas)
@@ -141,7 +143,7 @@ class Administration:
                 first = next(self._view.image.states(topic))
                 replication_factor = len(first.target or first.replicas)
                 if assignment is None:
-                    added = self._place(partitions - present, replication_factor)
+                    added = await self._place(partitions - present, replication_factor)
                 elif len(assignment) != partitions - present:
                     reason = f"Give replicas for exactly {partitions - present} new partitions."
                     raise KafkaError(ErrorCode.INVALID_REPLICA_ASSIGNMENT, reason)
@@ -237,8 +239,7 @@ class Administration:
         image, limit = self._view.image, self._view.settings.max_broker_partitions
         if image.partition_count + len(added) <= limit:
             return
-        states = (state for topic in image.topics.values() for state in image.states(topic))
-        held = Counter(node for state in states for node in state.replicas)
+        held = image.replica_counts()
         for node, count in Counter(node for replicas in added for node in replicas).items():
             if held[node] + count > limit:
                 self._refusals["partitions"] += 1
@@ -248,7 +249,7 @@ class Administration:
                 )
                 raise KafkaError(ErrorCode.POLICY_VIOLATION, reason)
 
-    def _place(
+    async def _place(
         self, partitions: int | None, replication_factor: int | None
     ) -> tuple[tuple[int, ...], ...]:
         settings, image = self._view.settings, self._view.image
@@ -265,7 +266,8 @@ class Administration:
                 f" most the number of brokers that are up, which is {len(brokers)}."
             )
             raise KafkaError(ErrorCode.INVALID_REPLICATION_FACTOR, reason)
-        return place(image, brokers, partitions, replication_factor)
+        placed = place(image, brokers, partitions, replication_factor)
+        return tuple([replicas async for replicas in paced(placed, self._clock)])
 
     def _checked(
         self, assignment: Assignment, replication_factor: int | None

@@ -13,7 +13,7 @@ from floodmark.cluster.controller.placement import extend
 from floodmark.cluster.records import OFFSETS_TOPIC, TRANSACTIONS_TOPIC, PartitionState, Topic
 from floodmark.cluster.view import ClusterView
 from floodmark.runtime.environment import Clock
-from floodmark.runtime.tasks import Pacer
+from floodmark.runtime.tasks import Pacer, paced
 
 logger = logging.getLogger(__name__)
 
@@ -57,10 +57,10 @@ class DefaultReplicationFactor:
         image, pacer = self._view.image, Pacer(self._clock)
         short = []
         self._count_replicas()
-        for topic in list(image.topics.values()):
-            if pacer.is_due():
-                await pacer.rest()
+        async for topic in paced(list(image.topics.values()), self._clock):
             for state in image.states(topic) if took_the_default(topic) else ():
+                if pacer.is_due():
+                    await pacer.rest()
                 if self._target_of(state):
                     short.append(TopicPartition(topic.name, state.partition))
         if not short:

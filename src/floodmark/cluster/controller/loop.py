@@ -5,8 +5,9 @@ commit is guarded on that key, so a controller that was paused past its lease ch
 """
 
 import asyncio
+import itertools
 import logging
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator, Sequence
 
 from floodmark.cluster.committer import TransitionCommitter
@@ -29,6 +30,7 @@ from floodmark.runtime.tasks import wait_for_event
 logger = logging.getLogger(__name__)
 
 _PARTITIONS_PER_PASS = 2 * OPERATIONS_MAX
+_SWEPT_PER_PASS = 8 * _PARTITIONS_PER_PASS
 
 
 class Controller:
@@ -41,6 +43,10 @@ class Controller:
         self._woken = asyncio.Event()
         self._review_all = True
         self._deleted_topics: set[bytes] = set()
+        #: Partitions are looked at in this order: the next, the sweeps', and those that changed.
+        self._next: deque[PartitionId] = deque()
+        #: By topic id, or None for all. They give their partitions only as those are wanted.
+        self._sweeps: dict[bytes | None, Iterator[PartitionId]] = {}
         self._to_review: OrderedDict[PartitionId, None] = OrderedDict()
         view.listeners.append(self._on_change)
 
@@ -70,52 +76,69 @@ class Controller:
             if isinstance(record, PartitionState):
                 self._to_review[record.partition_id] = None
             elif isinstance(record, Topic):
-                self._review_topic(record)
+                self._sweeps[record.topic_id] = record.partition_ids()
             elif isinstance(record, Deletion):
                 self._deleted_topics.add(record.topic_id)
             elif isinstance(record, Registration | ControllerLease | Overrides):
                 self._review_all = True
 
-    def _review_topic(self, topic: Topic) -> None:
-        for partition in range(len(topic.assignment)):
-            self._to_review[PartitionId(topic.topic_id, partition)] = None
-
-    def _review_first(self, partition_ids: Sequence[PartitionId]) -> None:
-        for partition_id in reversed(partition_ids):
-            self._to_review[partition_id] = None
-            self._to_review.move_to_end(partition_id, last=False)
+    def _sweep_all(self) -> None:
+        image = self._view.image
+        new = (topic.partition_ids() for topic in list(image.unfinished_topics.values()))
+        everything = itertools.chain(list(image.partitions), itertools.chain.from_iterable(new))
+        self._sweeps = {None: everything}
+        # A partition that has lost its leader cannot even be read, so elections go first.
+        brokers = image.brokers
+        leaderless = [key for key, state in image.partitions.items() if state.leader not in brokers]
+        self._next = deque(leaderless)
 
     def _fill_queue(self) -> None:
         image = self._view.image
         if self._review_all:
             self._review_all = False
-            self._to_review.update(dict.fromkeys(image.partitions))
-            for topic in image.topics.values():
-                self._review_topic(topic)
-            # A partition that has lost its leader cannot even be read, so elections go first.
-            states = image.partitions.items()
-            self._review_first([key for key, state in states if state.leader not in image.brokers])
-        if deleted := self._deleted_topics:
-            self._to_review.update((k, None) for k in image.partitions if k.topic_id in deleted)
-            deleted.clear()
+            self._sweep_all()
+        # Not before those ahead have been committed, so that a sweep can pass over them.
+        for _ in range(0 if self._next else _SWEPT_PER_PASS):
+            if not self._sweeps:
+                break
+            cause, sweep = next(iter(self._sweeps.items()))
+            if (partition_id := next(sweep, None)) is None:
+                del self._sweeps[cause]
+            elif partition_id not in self._to_review:
+                self._next.append(partition_id)
+        if self._deleted_topics and not self._has_queued():
+            # Their sweeps have removed their states, unless a reload hid the topics' records.
+            if left := self._deleted_topics & image.state_counts.keys():
+                self._next.extend(key for key in image.partitions if key.topic_id in left)
+            self._deleted_topics.clear()
+
+    def _has_queued(self) -> bool:
+        return bool(self._next or self._sweeps or self._to_review)
 
     async def _commit_next(self, holder: ControllerLease) -> bool:
         """Make at most one commit. Return whether there may be more to do."""
         image = self._view.image
-        chosen: list[PartitionId] = []
+        chosen: dict[PartitionId, None] = {}
 
         def choose() -> Iterator[PartitionId]:
-            while self._to_review and len(chosen) < _PARTITIONS_PER_PASS:
-                chosen.append(self._to_review.popitem(last=False)[0])
-                yield chosen[-1]
+            for _ in range(_PARTITIONS_PER_PASS):
+                if self._next:
+                    partition_id = self._next.popleft()
+                elif self._to_review and not self._sweeps:
+                    partition_id, _ = self._to_review.popitem(last=False)
+                else:
+                    return
+                if partition_id not in chosen:
+                    chosen[partition_id] = None
+                    yield partition_id
 
         self._fill_queue()
         steps = plan_partitions(image, choose(), self._view.topic_settings)
         if outcome := await self._commit(holder, steps):
             if not isinstance(outcome, Applied):  # If it was, `_on_change` has queued them again.
-                self._review_first(chosen)
+                self._next.extendleft(reversed(chosen))
             return True
-        if self._to_review:
+        if self._has_queued() or self._deleted_topics:
             await asyncio.sleep(0)
             return True
         return await self._commit(holder, plan_deletions(image)) is not None

@@ -26,6 +26,8 @@ from floodmark.cluster.view import ClusterView
 from floodmark.config import TopicSettings
 from floodmark.protocol.errors import ErrorCode, KafkaError
 from floodmark.protocol.identifiers import PartitionId
+from floodmark.runtime.environment import Clock
+from floodmark.runtime.tasks import paced
 
 logger = logging.getLogger(__name__)
 
@@ -45,13 +47,20 @@ _Decide = Callable[[TopicPartition, PartitionState], Transition]
 
 
 class PartitionRequests:
-    def __init__(self, view: ClusterView, committer: TransitionCommitter) -> None:
+    def __init__(self, clock: Clock, view: ClusterView, committer: TransitionCommitter) -> None:
+        self._clock = clock
         self._committer = committer
         self._view = view
 
-    def everything(self) -> list[TopicPartition]:
-        topics = self._view.image.topics.values()
-        return [TopicPartition(t.name, p) for t in topics for p in range(len(t.assignment))]
+    async def without_preferred_leader(self) -> list[TopicPartition]:
+        """All for which an election, preferred or unclean, could be of use."""
+        image = self._view.image
+        states = ((t, state) for t in list(image.topics.values()) for state in image.states(t))
+        return [
+            TopicPartition(topic.name, state.partition)
+            async for topic, state in paced(states, self._clock)
+            if state.leader != state.replicas[0]
+        ]
 
     async def elect_preferred(
         self, partitions: Sequence[TopicPartition], guards: Sequence[Guard] = ()
@@ -115,8 +124,8 @@ class PartitionRequests:
             return dict.fromkeys(targets, error)
         outcomes = await self._change(list(targets), decide)
         # Tools expect a move that copies nothing, such as a cancellation, to be over by the reply.
-        begun = [name for name, error in outcomes.items() if error is None]
-        await self._view.until(lambda: not any(map(self._is_about_to_finish, begun)), _SETTLING_S)
+        begun = {name: name for name, error in outcomes.items() if error is None}
+        await self._view.until_all(begun, lambda n: not self._is_about_to_finish(n), _SETTLING_S)
         return outcomes
 
     async def add_replicas(
@@ -163,7 +172,7 @@ class PartitionRequests:
         """Mark the topics whose factor changes, first, or they would get the default again."""
         image = self._view.image
         chosen: dict[bytes, None] = {}
-        for name, target in targets.items():
+        async for name, target in paced(targets.items(), self._clock):
             with contextlib.suppress(KafkaError):
                 state = self.state_of(name)
                 if target is not None and len(target) != len(state.target or state.replicas):
@@ -218,7 +227,7 @@ class PartitionRequests:
                         changed[name] = transition
                 except KafkaError as error:
                     is_done = name in attempted and error.code in _ALREADY_DONE
-                    outcomes[name] = None if is_done else error
+                    outcomes[name] = None if is_done else error.with_traceback(None)
             if not changed:
                 return outcomes
             states = [transition.new for transition in changed.values()]
@@ -239,6 +248,7 @@ async def keep_leaders_balanced(view: ClusterView, requests: PartitionRequests) 
         await asyncio.sleep(view.settings.leader_imbalance_check_interval_seconds)
         controller = view.image.controller
         if controller and controller.node_id == view.node_id:
-            outcomes = await requests.elect_preferred(requests.everything(), [controller.guard()])
+            partitions = await requests.without_preferred_leader()
+            outcomes = await requests.elect_preferred(partitions, [controller.guard()])
             if count := sum(error is None for error in outcomes.values()):
                 logger.info("Gave %d partitions back to their preferred leaders", count)

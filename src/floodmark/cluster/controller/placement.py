@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from floodmark.cluster.image import MetadataImage
 from floodmark.cluster.records import Registration
@@ -10,7 +10,7 @@ from floodmark.cluster.records import Registration
 
 def place(
     image: MetadataImage, brokers: Iterable[Registration], partitions: int, replication_factor: int
-) -> tuple[tuple[int, ...], ...]:
+) -> Iterator[tuple[int, ...]]:
     """Spread each partition over racks, then hosts, and even out leaders and replicas."""
     candidates = sorted(brokers, key=lambda broker: broker.node_id)
     leading: Counter[int] = Counter()
@@ -48,11 +48,9 @@ def place(
         candidates.sort(key=lambda b: (leading[b.node_id], holding[b.node_id]))
         leading.clear()
         holding.clear()
-    assignment = []
     for _ in range(partitions):
-        assignment.append(replicas := choose())
-        count(replicas)
-    return tuple(assignment)
+        count(replicas := choose())
+        yield replicas
 
 
 def extend(

@@ -47,9 +47,6 @@ def plan_partitions(
 def plan_deletions(image: MetadataImage) -> Iterator[Step]:
     """Drop each deletion record once nothing of its topic is left."""
     members = set(image.members)
-    finished = [d for d in image.deletions.values() if members.isdisjoint(d.nodes)]
-    if finished:
-        remaining = {partition_id.topic_id for partition_id in image.partitions}
-        for deletion in finished:
-            if deletion.topic_id not in remaining:
-                yield Step((deletion.guard(),), deletion.delete())
+    for deletion in image.deletions.values():
+        if members.isdisjoint(deletion.nodes) and deletion.topic_id not in image.state_counts:
+            yield Step((deletion.guard(),), deletion.delete())

@@ -10,6 +10,7 @@ from floodmark.partition.maintenance.steady_time import SteadyTime
 from floodmark.partition.partition import Partition
 from floodmark.partition.replica_manager import ReplicaManager
 from floodmark.protocol.identifiers import PartitionId
+from floodmark.runtime.tasks import paced
 from floodmark.storage.compaction import cleanable
 from floodmark.storage.compaction.cleanable import CompactionPolicy
 from floodmark.storage.compaction.offset_map import BYTES_PER_KEY
@@ -32,11 +33,15 @@ async def keep_compacting(view: ClusterView, replicas: ReplicaManager, time: Ste
         backoff_s = view.settings.log_cleaner_backoff_ms / 1000
         await asyncio.sleep(0 if due else backoff_s)
         keys_max = view.settings.log_cleaner_dedupe_buffer_size // BYTES_PER_KEY
-        due = [each for each in replicas.local.values() if each.settings.compacts]
+        due = [each async for each in replicas.each_used() if each.settings.compacts]
         copies = _give_up_stalled(due, copies, replicas.clock.elapsed_ms())
         # One that is written as fast as it is compacted would keep the others waiting for ever.
         next_look = replicas.clock.monotonic() + backoff_s
-        while due := [each for each in due if await _compact(replicas, each, keys_max, time)]:
+        while due := [
+            each
+            async for each in paced(due, replicas.clock)
+            if await _compact(replicas, each, keys_max, time)
+        ]:
             if replicas.clock.monotonic() >= next_look:
                 break
 
@@ -85,7 +90,7 @@ def _give_up_stalled(
     """Stop keeping tombstones for a copy that stands still. Returns since when each one has."""
     copies = {}
     for partition in partitions:
-        for node_id, follower in _followers(partition):
+        for node_id, follower in _followers(partition) if partition.log.purged_offset else ():
             if follower.is_copying:
                 copy = partition.partition_id, partition.leader_epoch, node_id, follower.end_offset
                 copies[copy] = since_ms.get(copy, now_ms)

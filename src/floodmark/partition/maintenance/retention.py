@@ -20,6 +20,7 @@ from floodmark.partition.replica_manager import ReplicaManager
 from floodmark.protocol.errors import KafkaError
 from floodmark.protocol.identifiers import PartitionId
 from floodmark.protocol.records import batches
+from floodmark.runtime.tasks import paced
 from floodmark.storage.errors import DamageFound
 from floodmark.storage.log.log import NEVER
 from floodmark.storage.log.reader import ReadRange
@@ -82,34 +83,43 @@ class Retention:
             await asyncio.sleep(self._view.settings.log_retention_check_interval_ms / 1000)
             expiration_ms = self._view.settings.producer_id_expiration_ms
             seen_before_ms = self.time.now_ms(expiration_ms) - expiration_ms
-            for count, partition in enumerate(list(self._replicas.local.values())):
-                if count % _PARTITIONS_AT_ONCE == 0:
-                    await asyncio.sleep(0)
+            async for partition in self._replicas.each_used():
                 if partition.is_online:
                     partition.log.producers.expire(seen_before_ms)
             await self._replicas.storage.forget_idle_indexes()
 
-    def relief_ms(self) -> int:
+    async def relief_ms(self) -> int:
         """The time up to which this broker's disk needs unread data to go, or 0."""
         surplus = self._replicas.storage.surplus()
         if max(surplus) <= 0:
             return 0
-        unlimited = self._with_no_time_set(filter(_expires, self._replicas.local.values()))
-        return deletion_cutoff_ms(((r.log, self._expired_offset(r)) for r in unlimited), surplus)
+        unlimited = self._with_no_time_set(
+            [each async for each in self._replicas.each_used() if _expires(each)]
+        )
+        each = paced(unlimited, self._replicas.clock)
+        expired = [(r.log, self._expired_offset(r)) async for r in each if self._has_expired(r)]
+        return deletion_cutoff_ms(expired, surplus)
 
     async def _check(self, gather: Gather) -> None:
-        led = list(filter(_may_delete, self._replicas.local.values()))
-        self._note_misdated(led)
         due: list[Partition] = []
+        too_large: list[Partition] = []
+        misdated: dict[Segment, tuple[int, int]] = {}
+        async for partition in self._replicas.each_used():
+            if _may_delete(partition):
+                self._note_misdated(partition, misdated)
+                if _offset_by_size(partition) > partition.log.log_start_offset:
+                    too_large.append(partition)
+                elif self._has_expired(partition):
+                    due.append(partition)
+        self._misdated = misdated
 
-        async def look_at(partition: Partition) -> None:
-            limit = partition.settings.retention_bytes
-            offset = new_start_offset(partition.log, -1, limit, 0)
-            await self._delete(partition, offset, f"the partition exceeds retention.bytes={limit}")
-            if self._expired_offset(partition) > partition.log.log_start_offset:
+        async def trim(partition: Partition) -> None:
+            reason = f"the partition exceeds retention.bytes={partition.settings.retention_bytes}"
+            await self._delete(partition, _offset_by_size(partition), reason)
+            if self._has_expired(partition):
                 due.append(partition)
 
-        await _each(look_at, led)
+        await _each(trim, too_large)
         self._held.clear()
         if due:
             asked = self._with_no_time_set(due)
@@ -170,7 +180,8 @@ class Retention:
         await self._delete(partition, offset, reason)
 
     async def _delete(self, partition: Partition, offset: int, reason: str) -> None:
-        if _may_delete(partition) and offset > partition.log.log_start_offset:
+        is_due = _may_delete(partition) and offset > partition.log.log_start_offset
+        if is_due and self._replicas.has_current_settings(partition):
             await self._replicas.storage.advance_log_start_offset(partition.log, offset, reason)
             partition.wake_watchers()
 
@@ -210,15 +221,18 @@ class Retention:
         }
         return new_start_offset(partition.log, retention_ms, -1, now_ms, misdated)
 
-    def _note_misdated(self, led: Iterable[Partition]) -> None:
+    def _has_expired(self, partition: Partition) -> bool:
+        return self._expired_offset(partition) > partition.log.log_start_offset
+
+    def _note_misdated(self, partition: Partition, found: dict[Segment, tuple[int, int]]) -> None:
         """A segment dated in the future would stay until then, and so would all after it."""
-        clock, earlier = self._replicas.clock, self._misdated
-        now_ms, self._misdated = clock.wall_ms(), {}
-        for segment in (s for partition in led for s in partition.log.segments):
+        clock = self._replicas.clock
+        now_ms = clock.wall_ms()
+        for segment in partition.log.segments:
             if segment.appended_ms > now_ms:
-                size, since_ms = earlier.get(segment, (-1, 0))
+                size, since_ms = self._misdated.get(segment, (-1, 0))
                 since_ms = since_ms if size == segment.size else clock.elapsed_ms()
-                self._misdated[segment] = segment.size, since_ms
+                found[segment] = segment.size, since_ms
 
     def _with_no_time_set(self, partitions: Iterable[Partition]) -> list[Partition]:
         view = self._view
@@ -281,6 +295,10 @@ def _expires(partition: Partition) -> bool:
 
 def _may_delete(partition: Partition) -> bool:
     return partition.is_leader and partition.is_online and _expires(partition)
+
+
+def _offset_by_size(partition: Partition) -> int:
+    return new_start_offset(partition.log, -1, partition.settings.retention_bytes, 0)
 
 
 def _inquiry(partitions: Iterable[Partition]) -> Inquiry:

@@ -12,6 +12,7 @@ from floodmark.partition.partition import Partition
 from floodmark.partition.replica_manager import ReplicaManager
 from floodmark.protocol.errors import KafkaError
 from floodmark.runtime.environment import Environment
+from floodmark.runtime.tasks import paced
 from floodmark.storage.errors import Damage, DamageFound
 from floodmark.storage.log.reader import ReadRange
 
@@ -29,11 +30,14 @@ async def keep_scrubbing(
 ) -> None:
     await asyncio.sleep(_FIRST_PASS_S)
     while rate := view.settings.log_scrub_bytes_per_second:
-        # In a new order each time, so that frequent restarts do not always miss the same logs.
-        order = list(replicas.local.values())
-        environment.random.shuffle(order)
-        for partition in order:
-            await _scrub(replicas, partition, rate)
+        # From a new place each time, so that frequent restarts do not always miss the same logs.
+        used = [partition async for partition in replicas.each_used()]
+        first = environment.random.randrange(len(used) or 1)
+        order = [partition.partition_id for partition in used[first:] + used[:first]]
+        del used  # A pass can take days, and must not keep deleted partitions in memory.
+        async for partition_id in paced(order, replicas.clock):
+            if partition := replicas.local.get(partition_id):
+                await _scrub(replicas, partition, rate)
         await asyncio.sleep(_BETWEEN_PASSES_S)
 
 

@@ -52,6 +52,7 @@ class ElectLeadersApi(Api):
     versions = range(0, 3)
     needs = OnCluster(Operation.ALTER)
 
+    view: ClusterView
     partition_requests: PartitionRequests
 
     async def handle(self, call: Call, request: ElectLeadersRequest) -> Response:
@@ -61,10 +62,12 @@ class ElectLeadersApi(Api):
             reason = f"There is no election of type {request.election_type}."
             return Refuser(call.version, ErrorCode.INVALID_REQUEST, reason).refuse(request)
         if named is None:
-            partitions = requests.everything()
+            partitions = await requests.without_preferred_leader()
         else:
             partitions = [TopicPartition(t.topic, index) for t in named for index in t.partitions]
         results: dict[str, list[PartitionResult]] = {t.topic: [] for t in named or ()}
+        if named is None:
+            results = {name: [] for name in self.view.image.topics}
         for (topic, partition), outcome in (await elect(partitions)).items():
             code, message = error_of(outcome)
             found = results.setdefault(topic, [])

@@ -21,7 +21,7 @@ def test_replicas_span_as_many_racks_and_hosts_as_they_can(seed):
     hosts = [random.randrange(5) for _ in range(random.randint(1, 9))]
     brokers = [broker(node, host, racks[host]) for node, host in enumerate(hosts)]
     factor = random.randint(1, min(len(brokers), 5))
-    assignment = place(MetadataImage(), brokers, 30, factor)
+    assignment = list(place(MetadataImage(), brokers, 30, factor))
     for replicas in assignment:
         assert len(set(replicas)) == factor
         for domain in ("rack", "host"):
