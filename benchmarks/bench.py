@@ -22,6 +22,7 @@ from benchmarks.librdkafka_client import Producers
 from benchmarks.loads import (
     CPU,
     DISK,
+    FLOODMARK_TLS,
     JAVA,
     KAFKA,
     LIBRDKAFKA,
@@ -57,6 +58,8 @@ class Bench:
         self._seconds = seconds
         self._servers = Servers(directory, floodmark_settings)
         self._java: JavaProducers | None = None
+        #: Each is a load, and whether it was under TLS.
+        self._java_warmed_for: set[tuple[str, bool]] = set()
         #: By system, a topic and its number of records. They last until the load ends.
         self._backlogs: dict[str, tuple[str, int]] = {}
         self._topics = ExitStack()
@@ -69,6 +72,7 @@ class Bench:
         if self._java:
             self._java.close()
             self._java = None
+            self._java_warmed_for.clear()
 
     def end_load(self) -> None:
         self._backlogs.clear()
@@ -78,7 +82,10 @@ class Bench:
         if system == DISK or load.method in ("launch", "failover"):
             return None
         server = self._servers.get(load, system)
-        jvm_pids = [self._java_producers().pid] if client == JAVA else []
+        jvm_pids, work = [], (load.name, system == FLOODMARK_TLS)
+        if client == JAVA and (server.kind == KAFKA or work not in self._java_warmed_for):
+            jvm_pids.append(self._java_producers().pid)
+            self._java_warmed_for.add(work)
         limit = _CLIENT_WARM_UP_MAX
         if server.kind == KAFKA:
             jvm_pids += pids_of(server)

@@ -4,6 +4,7 @@ A rate that has stopped rising does not prove that. On few cores it can stay lev
 while the compiler works through its queue. So the compilers must have come to rest too.
 """
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -34,8 +35,11 @@ def has_stopped_rising(speeds: Sequence[float]) -> bool:
 
 
 def warm_up(run_round: Callable[[], float], jvm_pids: Sequence[int], seconds_max: float) -> WarmUp:
-    """`run_round` returns a speed. Without a JVM, one round is enough."""
-    start = time.perf_counter()
+    """`run_round` returns a speed. Without a JVM, one round is enough.
+
+    The limit counts from the end of the first round, which a new cluster can spend on starting up.
+    """
+    start, deadline = time.perf_counter(), math.inf
     speeds: list[float] = []
     cores: list[float] = []
     while True:
@@ -44,7 +48,8 @@ def warm_up(run_round: Callable[[], float], jvm_pids: Sequence[int], seconds_max
         now = time.perf_counter()
         cores.append((_compiling_s(jvm_pids) - compiling_s) / (now - round_start))
         is_steady = not jvm_pids or (has_stopped_rising(speeds) and cores[-1] < _RESTING_CORES_MAX)
-        if is_steady or now - start >= seconds_max:
+        deadline = min(deadline, now + seconds_max)
+        if is_steady or now >= deadline:
             return WarmUp(now - start, is_steady, speeds, cores)
 
 
