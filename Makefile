@@ -53,7 +53,7 @@ audit-proofs: compile  ## Make the harm of each audit rule happen, also where it
 simulate: compile  ## Run a cluster under faults on virtual time: ARGS="--seeds 10000".
 	$(BIN)/python -m tests.simulation $(ARGS)
 
-fuzz: .venv/.fuzz-ready  ## Fuzz the request decoder, the batch parser and recovery, 10 minutes each.
+fuzz: compile .venv/.fuzz-ready  ## Fuzz the parsers and recovery, on both builds and under AddressSanitizer.
 	$(BIN)/python -m tests.fuzz requests $(ARGS)
 	$(BIN)/python -m tests.fuzz batches $(ARGS)
 	$(BIN)/python -m tests.fuzz recovery $(ARGS)

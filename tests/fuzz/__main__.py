@@ -1,82 +1,68 @@
-"""Runs one target under atheris: `python -m tests.fuzz requests --seconds 600`."""
+"""Fuzzes one target: `python -m tests.fuzz requests --seconds 600`.
+
+atheris sees no branches in compiled code. So for half of the time it grows a corpus on the source.
+Then that corpus, and random changes of it, go to the interpreted, the compiled and the sanitized
+build, which must all pass and agree.
+"""
 
 import argparse
-import functools
 import hashlib
-import importlib
-import logging
+import os
+import subprocess
 import sys
-from collections.abc import Callable
+import time
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from random import Random
 
-import atheris
+from floodmark.compiled import SWITCH
+from tests.fuzz import TARGETS
+from tests.fuzz.builds import Fault, every_build
+from tests.fuzz.mutations import mutated
 
-#: For each target, the packages whose branches guide it, and the longest input.
-TARGETS = {
-    "requests": (["floodmark.protocol"], 40_000),
-    "batches": (["floodmark.protocol"], 4096),
-    "recovery": (["floodmark.storage", "floodmark.protocol.records.markers"], 37),
-}
-INPUT_TIMEOUT_S = 20
-RSS_MAX_MB = 1024
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m tests.fuzz", description=__doc__)
+    add = parser.add_argument
+    add("target", choices=TARGETS)
+    add("--seconds", type=int, default=600)
+    add("--directory", type=Path, default=Path(".fuzz"), help="for the corpus and failing inputs")
+    add("--replay", type=Path, help="run this one input on each build instead")
+    options = parser.parse_args()
+    if options.seconds < 2:
+        parser.error("--seconds must be at least 2")
+    return options
+
+
+def inputs(target: str, corpus: Path, seconds: int) -> Iterator[bytes]:
+    command = [sys.executable, "-m", "tests.fuzz.growing", target, corpus, str(seconds)]
+    if subprocess.run(command, env=os.environ | {SWITCH: "1"}).returncode:
+        sys.exit("The run under atheris failed.")
+    grown = [path.read_bytes() for path in sorted(corpus.iterdir())]
+    yield from grown
+    random, deadline = Random(), time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        yield mutated(grown, random)[: TARGETS[target][1]]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m tests.fuzz", description=__doc__)
-    parser.add_argument("target", choices=TARGETS)
-    parser.add_argument("--seconds", type=int, default=600)
-    parser.add_argument(
-        "--directory", type=Path, default=Path(".fuzz"), help="for the corpus and failing inputs"
-    )
-    parser.add_argument("--replay", type=Path, help="run this one input instead")
-    options = parser.parse_args()
-    packages, length_max = TARGETS[options.target]
-    if options.replay:
-        importlib.import_module(f"tests.fuzz.{options.target}").check(options.replay.read_bytes())
-        return
-
-    logging.disable()
-    _import_instrumented(packages)
-    target = importlib.import_module(f"tests.fuzz.{options.target}")
+    options = parse_options()
     corpus = options.directory / options.target
-    corpus.mkdir(parents=True, exist_ok=True)
-    for seed in target.seeds():
-        (corpus / hashlib.sha1(seed).hexdigest()).write_bytes(seed)
-        target.check(seed)  # Compiles what the run needs, so that no input is timed for that.
-    flags = {
-        "max_total_time": options.seconds,
-        "max_len": length_max,
-        # libFuzzer lengthens inputs slowly, which suits all but a target that runs slowly itself.
-        "len_control": 0 if options.target == "recovery" else 100,
-        "timeout": INPUT_TIMEOUT_S,
-        "rss_limit_mb": RSS_MAX_MB,
-        "artifact_prefix": f"{corpus}-",
-        "print_final_stats": 1,
-    }
-    arguments = [sys.argv[0], *(f"-{name}={value}" for name, value in flags.items()), str(corpus)]
-    atheris.Setup(arguments, target.check)
-    atheris.Fuzz()
-
-
-def _import_instrumented(packages: list[str]) -> None:
-    """atheris can only pick whole top-level packages, so the functions are patched one by one."""
-    from floodmark.protocol import codec, compiler
-
-    def compile_reader(*arguments: Any) -> Callable[..., Any]:
-        reader: Callable[..., Any] = atheris.instrument_func(compiler.compile_reader(*arguments))
-        return reader
-
-    # The readers are compiled at run time, where no import hook sees them.
-    codec._reader = functools.cache(compile_reader)
-    for name in ("storage.log_manager", "protocol.records.validation", "protocol.framing"):
-        importlib.import_module(f"floodmark.{name}")
-    for name, module in list(sys.modules.items()):
-        if name.startswith(tuple(packages)) and module is not compiler and ".messages" not in name:
-            owners = [module, *(v for v in vars(module).values() if isinstance(v, type))]
-            for member in (member for owner in owners for member in list(vars(owner).values())):
-                if getattr(getattr(member, "__code__", None), "co_filename", "") == module.__file__:
-                    atheris.instrument_func(member)
+    if options.replay:
+        chosen = iter([options.replay.read_bytes()])
+    else:
+        chosen = inputs(options.target, corpus, options.seconds // 2)
+    count = 0
+    with every_build(f"tests.fuzz.{options.target}", options.directory) as check:
+        for data in chosen:
+            count += 1
+            try:
+                check(data)
+            except Fault as fault:
+                saved = Path(f"{corpus}-builds-{hashlib.sha1(data).hexdigest()}")
+                saved.write_bytes(data)
+                sys.exit(f"{fault}\nThe input is saved as {saved}")
+    print(f"{count:,} inputs gave the same outcome interpreted, compiled and sanitized.")
 
 
 main()

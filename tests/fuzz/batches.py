@@ -33,9 +33,9 @@ def seeds() -> Iterator[bytes]:
     yield b"\0" + plain[:22] + bytes([Compression.SNAPPY]) + plain[23:HEADER_BYTES] + xerial
 
 
-def check(data: bytes) -> None:
+def check(data: bytes) -> object:
     if not data:
-        return
+        return None
     flags, batch = data[0], _prepared(data[0], data[1:])
     span_ms = 2**63 - 1 if flags & _ANY_TIME else 3_600_000
     rules = validation.BatchRules(
@@ -43,8 +43,8 @@ def check(data: bytes) -> None:
     )
     try:
         header = validation.validate_batch(batch, rules, _NOW_MS)
-    except KafkaError:
-        return
+    except KafkaError as error:
+        return error.code, str(error)
     assert header == batches.read_header(batch) and header.size == len(batch)
     assert header.crc == batches.crc32c(batch[batches.CRC_START :])
 
@@ -62,6 +62,7 @@ def check(data: bytes) -> None:
         (record.offset, record.key, record.value is None) for record in records
     ]
     assert outlines[-1][-1] == len(payload)
+    return bytes(batch), outlines
 
 
 def _prepared(flags: int, data: bytes) -> memoryview:

@@ -37,9 +37,9 @@ def seeds() -> Iterator[bytes]:
             yield bytes([moment, harm]) + random.randbytes(_HARM.size - 1)
 
 
-def check(data: bytes) -> None:
+def check(data: bytes) -> object:
     if not data:
-        return
+        return None
     moments = history().moments
     moment = moments[data[0] % len(moments)]
     disk = moment.disk.after_process_death()
@@ -51,7 +51,7 @@ def check(data: bytes) -> None:
         _do_harm(disk, path, harm, *numbers)
         if path.endswith(JOURNAL_FILE) or (harm == _AGE and path.endswith(CHECKPOINT_FILE)):
             promised = {}  # Nothing tells rounds that are gone from rounds that never were.
-    loop.run(_start(disk, promised))
+    return loop.run(_start(disk, promised)), disk.digest
 
 
 def _do_harm(disk: FakeDisk, path: str, harm: int, place: int, first: int, second: int) -> None:
@@ -79,13 +79,13 @@ def _do_harm(disk: FakeDisk, path: str, harm: int, place: int, first: int, secon
         write_file(disk, path, bytes(content))
 
 
-async def _start(disk: FakeDisk, promised: dict[str, int]) -> None:
+async def _start(disk: FakeDisk, promised: dict[str, int]) -> object:
     failures: list[BaseException] = []
     async with asyncio.timeout(3600):
         try:
             storage = await open_on(disk, failures)
-        except DirectoryError:
-            return
+        except DirectoryError as error:
+            return str(error)
         sound = {}
         for partition, log in storage.logs.items():
             if (held := await _held(storage, log)) is not None:
@@ -103,6 +103,7 @@ async def _start(disk: FakeDisk, promised: dict[str, int]) -> None:
         await storage.abandon()
     if failures:
         raise failures[0]
+    return list(sound.values())
 
 
 async def _held(storage: LogManager, log: Log) -> list[bytes] | None:

@@ -33,26 +33,28 @@ def seeds() -> Iterator[bytes]:
         yield b"\0\5" + frame + frame
 
 
-def check(data: bytes) -> None:
+def check(data: bytes) -> object:
     if len(data) < 2:
-        return
+        return None
     stream = data[2:]
     if data[0]:  # Or nearly every change of length would end at the length field.
         stream = len(stream).to_bytes(4) + stream
     cut = data[1]
     splitter = framing.FrameSplitter(_FRAME_BYTES_MAX)
+    read: list[object] = []
     try:
         for frame in [*splitter.feed(stream[:cut]), *splitter.feed(stream[cut:])]:
-            _check_frame(frame)
-    except MalformedMessage:
-        pass
+            read.append(_check_frame(frame))
+    except MalformedMessage as error:
+        read.append(str(error))
+    return read
 
 
-def _check_frame(frame: memoryview) -> None:
+def _check_frame(frame: memoryview) -> bytes | None:
     header = framing.read_request_header(frame)
     kind = REQUESTS.get(header.api_key)
     if kind is None or header.version not in kind.VERSIONS:
-        return
+        return None
     request = framing.read_request(kind, header, frame)
     written = framing.write_request(request, header.version, 0, header.client_id)
     body = codec.encode(request, header.version)
@@ -62,6 +64,7 @@ def _check_frame(frame: memoryview) -> None:
     except MalformedMessage as error:
         raise AssertionError("what was read cannot be read again") from error
     assert codec.encode(again, header.version) == body
+    return bytes(written)
 
 
 def _sample(kind: Kind, random: Random) -> Any:

@@ -40,6 +40,7 @@ def test_input_that_once_failed_passes(path):
     importlib.import_module(f"tests.fuzz.{path.parent.name}").check(path.read_bytes())
 
 
+@pytest.mark.interpreted
 def test_kept_input_fails_without_its_fix(monkeypatch):
     monkeypatch.setattr(framing, "CLIENT_ID_BYTES_MAX", 2**15)
     with pytest.raises(struct.error):
@@ -50,12 +51,14 @@ def test_request_target_covers_every_api():
     assert registry.APIS.keys() <= requests.REQUESTS.keys()
 
 
+@pytest.mark.interpreted
 def test_request_target_notices_an_error_that_escapes_the_decoder(monkeypatch):
     monkeypatch.setattr(codec, "MalformedMessage", RuntimeError)
     with pytest.raises(RuntimeError):
         run(requests, 10)
 
 
+@pytest.mark.interpreted
 def test_batch_target_gets_past_the_crc_into_each_codec(monkeypatch):
     refused, decompress = set(), compression.decompress
 
@@ -71,6 +74,7 @@ def test_batch_target_gets_past_the_crc_into_each_codec(monkeypatch):
     assert refused >= {1, 2, 3, 4}
 
 
+@pytest.mark.interpreted
 def test_recovery_target_notices_a_start_that_trusts_a_damaged_batch(monkeypatch):
     class AnyCrc:
         def __ne__(self, other):

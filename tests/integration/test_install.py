@@ -159,7 +159,7 @@ def test_an_installed_floodmark_works(python, source, sdist, tmp_path, start_bro
     assert not re.search("Warning|Traceback", broker.output() + produced.stderr + consumed.stderr)
 
     (tmp_path / "test_orders.py").write_text(A_USERS_TEST)
-    tested = run(programs / "pytest", "-W", "error", f"--basetemp={tmp_path / 'base'}")
+    tested = run(programs / "pytest", "-W", "error", "--basetemp=base", "test_orders.py")
     assert "1 passed" in tested.stdout
 
 
