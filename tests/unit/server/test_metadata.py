@@ -12,6 +12,7 @@ from floodmark.protocol.messages.describe_topic_partitions import DescribeTopicP
 from floodmark.protocol.messages.metadata import MetadataRequest
 from floodmark.runtime.system import system_environment
 from floodmark.server.auth.authorizer import Authorizer
+from floodmark.server.network.long_work import LongWork
 from floodmark.server.registry import APIS
 from floodmark.server.requests.call import Call, Session
 
@@ -31,6 +32,7 @@ def ask(request, version, *more_records):
     view.image.apply(Update(1, [KeyValue(record.key, record.put().value, 1) for record in records]))
     api = object.__new__(APIS[request.API_KEY])
     api.view, api.listeners = view, None
+    api.long_work = LongWork(system_environment().clock, None)
     call = Call(Authorizer(system_environment(), view), version, "", Session("PLAINTEXT", ""))
     return api.handle(call, request)
 

@@ -22,6 +22,7 @@ from floodmark.protocol.messages.heartbeat import HeartbeatRequest
 from floodmark.protocol.messages.join_group import JoinGroupResponse
 from floodmark.protocol.messages.list_groups import ListedGroup
 from floodmark.protocol.messages.sync_group import SyncGroupRequest, SyncGroupResponse
+from floodmark.runtime.tasks import paced
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +41,9 @@ class GroupCoordinator(CoordinatorRuntime[GroupCoordinatorShard]):
         #: When each was last active, and its id. The longest idle comes last.
         self._evictable: list[tuple[int, str]] = []
         self._next_search_ms = 0
-        self._view.listeners.append(self._delete_offsets_of_deleted_topics)
+        self._deleted_topics: set[bytes] = set()
+        self._is_deleting = False
+        self._view.listeners.append(self._note_deleted_topics)
 
     async def join(self, join: Join) -> JoinGroupResponse:
         answer: asyncio.Future[JoinGroupResponse] = asyncio.get_running_loop().create_future()
@@ -112,13 +115,22 @@ class GroupCoordinator(CoordinatorRuntime[GroupCoordinatorShard]):
     def _expiry_interval_ms(self) -> int:
         return self._view.settings.offsets_retention_check_interval_ms
 
-    def _delete_offsets_of_deleted_topics(self, changed: Sequence[MetadataRecord]) -> None:
+    def _note_deleted_topics(self, changed: Sequence[MetadataRecord]) -> None:
+        self._deleted_topics.update(r.topic_id for r in changed if isinstance(r, Deletion))
+        if self._deleted_topics and not self._is_deleting:
+            self._is_deleting = True
+            self._tasks.spawn(self._delete_offsets_of_deleted_topics())
+
+    async def _delete_offsets_of_deleted_topics(self) -> None:
         """A shard that misses or fails this hides those offsets, and expires them later."""
-        for record in changed:
-            if isinstance(record, Deletion):
-                for shard in self.loaded_shards():
-                    with contextlib.suppress(KafkaError):
-                        shard.offsets.delete_topic(record.topic_id)
+        while topic_ids := self._deleted_topics:
+            self._deleted_topics = set()
+            shards = self.loaded_shards()
+            groups = ((s, group_id) for s in shards for group_id in list(s.offsets.store.committed))
+            async for shard, group_id in paced(groups, self._clock):
+                with contextlib.suppress(KafkaError):
+                    shard.offsets.delete_in_topics(group_id, topic_ids)
+        self._is_deleting = False
 
     def _make_room(self) -> bool:
         """Evict the group that has been idle longest, but none sooner than Kafka would."""

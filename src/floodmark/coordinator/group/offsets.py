@@ -4,7 +4,7 @@ An offset belongs to a topic id, so it is never served for another topic of the 
 """
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -95,6 +95,15 @@ class OffsetMetadataManager:
         value = self.store.committed.get(group_id, {}).get(partition)
         return value if value and self._is_current(partition, value) else NO_OFFSET, ErrorCode.NONE
 
+    def snapshot(self, group_id: str) -> "OffsetMetadataManager":
+        """One from which a group's offsets can be fetched as they are now, however late."""
+        committed, pending = self.store.committed, self.store.pending
+        store = OffsetStore(
+            {group_id: committed.get(group_id, {}).copy()},
+            {group_id: pending.get(group_id, {}).copy()},
+        )
+        return OffsetMetadataManager(self._context, self._groups, self._new_group, store)
+
     def committed(self, group_id: str) -> dict[TopicPartition, OffsetCommitValue]:
         offsets = self.store.committed.get(group_id, {})
         return {key: value for key, value in offsets.items() if self._is_current(key, value)}
@@ -115,9 +124,9 @@ class OffsetMetadataManager:
     def delete_all(self, group_id: str) -> None:
         self._write_tombstones(group_id, self.store.partitions(group_id))
 
-    def delete_topic(self, topic_id: bytes) -> None:
-        for group_id, offsets in list(self.store.committed.items()):
-            keys = [key for key, value in offsets.items() if value.topic_id == topic_id]
+    def delete_in_topics(self, group_id: str, topic_ids: Container[bytes]) -> None:
+        offsets = self.store.committed.get(group_id, {})
+        if keys := [key for key, value in offsets.items() if value.topic_id in topic_ids]:
             self._delete_unless_pending(group_id, keys)
 
     def expire(self, group: Group) -> None:

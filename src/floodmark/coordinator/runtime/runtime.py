@@ -25,7 +25,7 @@ from floodmark.protocol.errors import ErrorCode, KafkaError
 from floodmark.protocol.identifiers import PartitionId
 from floodmark.runtime.environment import Environment
 from floodmark.runtime.log_limiter import LogLimiter
-from floodmark.runtime.tasks import TaskScope
+from floodmark.runtime.tasks import TaskScope, paced
 
 logger = logging.getLogger(__name__)
 
@@ -156,8 +156,9 @@ class CoordinatorRuntime(ABC, Generic[S]):
 
     async def collect(self, read: Callable[[S], list[R]]) -> list[R]:
         """What `read` finds in all the shards. Raises if one of them cannot answer."""
+        indexes = paced(list(self.runners), self._clock)
         parts: list[asyncio.Future[list[R] | KafkaError]]
-        parts = [self.submit_to(index, read, KafkaError) for index in self.runners]
+        parts = [self.submit_to(index, read, KafkaError) async for index in indexes]
         found: list[R] = []
         for part in await asyncio.gather(*parts):
             if not isinstance(part, KafkaError):

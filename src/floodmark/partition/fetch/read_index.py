@@ -29,6 +29,7 @@ TIMEOUT_S = 3.0
 #: Followers are nearly always quicker than this, which spares the store.
 _STORE_DELAY_S = 0.05
 _CHECK_INTERVAL_S = 0.5
+_BEGUN_AT_ONCE = 256
 
 
 @dataclass(slots=True, eq=False)
@@ -75,11 +76,24 @@ class ReadIndex:
 
     async def unproven(self, partitions: Iterable[Partition]) -> dict[Partition, None]:
         """Those of `partitions` that may have been replaced."""
-        proofs = {partition: asyncio.Future[bool]() for partition in partitions}
-        for partition, proof in proofs.items():
-            self.when_proven(partition, proof.set_result)
-        # Shielded, since a proof still comes after its caller was cancelled.
-        return {each: None for each, proof in proofs.items() if not await asyncio.shield(proof)}
+        asked = list(partitions)
+        unproven: dict[Partition, None] = {}
+        awaited, is_done = len(asked), asyncio.Event()
+
+        def note(partition: Partition, is_proven: bool) -> None:
+            nonlocal awaited
+            if not is_proven:
+                unproven[partition] = None
+            if not (awaited := awaited - 1):
+                is_done.set()
+
+        for count, partition in enumerate(asked, 1):
+            self.when_proven(partition, partial(note, partition))
+            if not count % _BEGUN_AT_ONCE:
+                await asyncio.sleep(0)
+        if awaited:
+            await is_done.wait()
+        return unproven
 
     async def keep_checking(self, partitions: Iterable[Partition]) -> None:
         """Keep `doubted` current, for answers that need no proof but should not mislead for long.

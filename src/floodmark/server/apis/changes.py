@@ -1,6 +1,5 @@
 """What the requests that change topics and settings share: each item succeeds or fails alone."""
 
-from collections import Counter
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
 from typing import TypeVar
 
@@ -8,23 +7,30 @@ from floodmark.cluster.records import Topic
 from floodmark.cluster.view import ClusterView
 from floodmark.partition.replica_manager import ReplicaManager
 from floodmark.protocol.errors import ErrorCode, KafkaError
+from floodmark.server.network.long_work import LongWork
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
 async def apply_each(
+    long_work: LongWork,
     items: Sequence[Item],
     key: Callable[[Item], Hashable],
     change: Callable[[Item], Awaitable[Result]],
 ) -> list[tuple[Item, Result | KafkaError]]:
     """Make the changes in order. Items that share a key are refused, and reported once."""
-    mentions = Counter(map(key, items))
+    last: dict[Hashable, Item] = {}
+    repeated = set()
+    async for item in long_work.each(items):
+        if (identity := key(item)) in last:
+            repeated.add(identity)
+        last[identity] = item
     outcomes: list[tuple[Item, Result | KafkaError]] = []
     store_failure = None
-    for identity, item in {key(item): item for item in items}.items():
+    async for identity, item in long_work.each(last.items()):
         outcome: Result | KafkaError
-        if mentions[identity] > 1:
+        if identity in repeated:
             outcome = KafkaError(ErrorCode.INVALID_REQUEST, "The request names this twice.")
         elif store_failure is not None:
             outcome = store_failure

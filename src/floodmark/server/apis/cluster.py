@@ -1,5 +1,7 @@
 """The APIs by which an operator sees where replicas are, and moves them or their leadership."""
 
+from collections.abc import Iterable, Sequence
+
 from floodmark.cluster.controller.partition_requests import PartitionRequests, TopicPartition
 from floodmark.cluster.view import ClusterView
 from floodmark.partition.replica_manager import ReplicaManager
@@ -37,7 +39,8 @@ from floodmark.protocol.schema import Response
 from floodmark.runtime.environment import Environment
 from floodmark.server.apis.changes import error_of
 from floodmark.server.auth.acls import Operation
-from floodmark.server.requests.api import Api
+from floodmark.server.network.long_work import LongWork, Steps
+from floodmark.server.requests.api import Api, Reply
 from floodmark.server.requests.call import Call
 from floodmark.server.requests.refusals import Refuser
 from floodmark.server.requests.rules import OnCluster, refuse_outright
@@ -54,9 +57,11 @@ class ElectLeadersApi(Api):
 
     view: ClusterView
     partition_requests: PartitionRequests
+    long_work: LongWork
 
     async def handle(self, call: Call, request: ElectLeadersRequest) -> Response:
         requests, named = self.partition_requests, request.topic_partitions
+        each = self.long_work.each
         elections = {_PREFERRED: requests.elect_preferred, _UNCLEAN: requests.elect_unclean}
         if (elect := elections.get(request.election_type)) is None:
             reason = f"There is no election of type {request.election_type}."
@@ -64,11 +69,15 @@ class ElectLeadersApi(Api):
         if named is None:
             partitions = await requests.without_preferred_leader()
         else:
-            partitions = [TopicPartition(t.topic, index) for t in named for index in t.partitions]
+            partitions = [
+                TopicPartition(t.topic, index)
+                async for t in each(named)
+                async for index in each(t.partitions)
+            ]
         results: dict[str, list[PartitionResult]] = {t.topic: [] for t in named or ()}
         if named is None:
             results = {name: [] for name in self.view.image.topics}
-        for (topic, partition), outcome in (await elect(partitions)).items():
+        async for (topic, partition), outcome in each((await elect(partitions)).items()):
             code, message = error_of(outcome)
             found = results.setdefault(topic, [])
             if named is not None or code != ErrorCode.ELECTION_NOT_NEEDED:
@@ -84,14 +93,15 @@ class AlterPartitionReassignmentsApi(Api):
     needs = OnCluster(Operation.ALTER)
 
     partition_requests: PartitionRequests
+    long_work: LongWork
 
     async def handle(
         self, call: Call, request: AlterPartitionReassignmentsRequest
     ) -> AlterPartitionReassignmentsResponse:
         targets = {
             TopicPartition(topic.name, partition.partition_index): partition.replicas
-            for topic in request.topics
-            for partition in topic.partitions
+            async for topic in self.long_work.each(request.topics)
+            async for partition in self.long_work.each(topic.partitions)
         }
         may_change = request.allow_replication_factor_change
         outcomes = await self.partition_requests.reassign(
@@ -100,7 +110,7 @@ class AlterPartitionReassignmentsApi(Api):
         results: dict[str, list[ReassignablePartitionResponse]] = {
             t.name: [] for t in request.topics
         }
-        for (topic, partition), outcome in outcomes.items():
+        async for (topic, partition), outcome in self.long_work.each(outcomes.items()):
             results[topic].append(ReassignablePartitionResponse(partition, *error_of(outcome)))
         return AlterPartitionReassignmentsResponse(
             allow_replication_factor_change=may_change,
@@ -116,19 +126,24 @@ class ListPartitionReassignmentsApi(Api):
     needs = OnCluster(Operation.DESCRIBE, refuse=refuse_outright)
 
     view: ClusterView
+    long_work: LongWork
 
-    def handle(
-        self, call: Call, request: ListPartitionReassignmentsRequest
-    ) -> ListPartitionReassignmentsResponse:
+    def handle(self, call: Call, request: ListPartitionReassignmentsRequest) -> Reply:
+        return self.long_work.reply(self._serve(request))
+
+    def _serve(self, request: ListPartitionReassignmentsRequest) -> Steps[Reply]:
         image = self.view.image
-        wanted = {(t.name, index) for t in request.topics or () for index in t.partition_indexes}
+        wanted = yield from _by_topic((t.name, t.partition_indexes) for t in request.topics or ())
         topics = []
-        for topic in image.topics.values():
-            moves = [
-                OngoingPartitionReassignment(s.partition, s.replicas, s.adding, s.removing)
-                for s in image.states(topic)
-                if s.target and (request.topics is None or (topic.name, s.partition) in wanted)
-            ]
+        for topic in list(image.topics.values()):
+            indexes, moves = wanted.get(topic.name, ()), []
+            for s in image.states(topic) if request.topics is None or indexes else ():
+                if s.target and (request.topics is None or s.partition in indexes):
+                    moves.append(
+                        OngoingPartitionReassignment(s.partition, s.replicas, s.adding, s.removing)
+                    )
+                yield
+            yield
             if moves:
                 topics.append(OngoingTopicReassignment(topic.name, moves))
         return ListPartitionReassignmentsResponse(error_message=None, topics=topics)
@@ -161,8 +176,13 @@ class DescribeLogDirsApi(Api):
     storage: LogManager
     replicas: ReplicaManager
     environment: Environment
+    view: ClusterView
+    long_work: LongWork
 
-    def handle(self, call: Call, request: DescribeLogDirsRequest) -> DescribeLogDirsResponse:
+    def handle(self, call: Call, request: DescribeLogDirsRequest) -> Reply:
+        return self.long_work.reply(self._serve(request))
+
+    def _serve(self, request: DescribeLogDirsRequest) -> Steps[Reply]:
         path = self.storage.data_dir
         directory = DescribeLogDirsResult(log_dir=path)
         try:
@@ -171,12 +191,27 @@ class DescribeLogDirsApi(Api):
             directory.error_code = ErrorCode.KAFKA_STORAGE_ERROR
             return DescribeLogDirsResponse(results=[directory])
 
-        asked = {(t.topic, partition) for t in request.topics or () for partition in t.partitions}
-        topics: dict[str, list[DescribeLogDirsPartition]] = {}
-        for replica in sorted(self.replicas.local.values(), key=lambda r: (r.topic_name, r.index)):
-            if request.topics is None or (replica.topic_name, replica.index) in asked:
-                lag = max(replica.high_watermark - replica.log.log_end_offset, 0)
-                described = DescribeLogDirsPartition(replica.index, replica.log.size_bytes, lag)
-                topics.setdefault(replica.topic_name, []).append(described)
-        directory.topics = [DescribeLogDirsTopic(*topic) for topic in topics.items()]
+        asked = yield from _by_topic((t.topic, t.partitions) for t in request.topics or ())
+        known, topics = self.view.image.topics, []
+        for name in sorted(known if request.topics is None else asked):
+            partitions = []
+            for key in known[name].partition_ids() if name in known else ():
+                replica = self.replicas.local.get(key)
+                if replica and (request.topics is None or key.partition in asked[name]):
+                    lag = max(replica.high_watermark - replica.log.log_end_offset, 0)
+                    size = replica.log.size_bytes
+                    partitions.append(DescribeLogDirsPartition(key.partition, size, lag))
+                yield
+            if partitions:
+                topics.append(DescribeLogDirsTopic(name, partitions))
+            yield
+        directory.topics = topics
         return DescribeLogDirsResponse(results=[directory])
+
+
+def _by_topic(asked: Iterable[tuple[str, Sequence[int]]]) -> Steps[dict[str, set[int]]]:
+    indexes: dict[str, set[int]] = {}
+    for name, some in asked:
+        indexes.setdefault(name, set()).update(some)
+        yield
+    return indexes

@@ -1,5 +1,6 @@
 """The APIs that describe and change the settings of topics and brokers."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -39,9 +40,13 @@ from floodmark.protocol.messages.list_config_resources import (
 from floodmark.server.apis.changes import apply_each, error_of
 from floodmark.server.auth import acls
 from floodmark.server.auth.acls import Operation
-from floodmark.server.requests.api import Api
+from floodmark.server.network.long_work import LongWork, Steps
+from floodmark.server.requests.api import Api, Reply
 from floodmark.server.requests.call import Call
 from floodmark.server.requests.rules import Each, Judge, OnCluster, verdict
+
+#: Describing one is as much work as so many steps of other requests.
+_STEPS_PER_RESOURCE = 16
 
 
 def _on_resource(operation: Operation) -> Judge:
@@ -67,20 +72,36 @@ class DescribeConfigsApi(Api):
 
     view: ClusterView
     administration: Administration
+    long_work: LongWork
 
-    def handle(self, call: Call, request: DescribeConfigsRequest) -> DescribeConfigsResponse:
+    def handle(self, call: Call, request: DescribeConfigsRequest) -> Reply:
+        return self.long_work.reply(self._serve(request))
+
+    def _serve(self, request: DescribeConfigsRequest) -> Steps[Reply]:
         # A repeat costs a client five bytes and the broker thousands, so each is answered once.
-        resources = {(r.resource_type, r.resource_name): r for r in request.resources}
+        resources = {}
+        for resource in request.resources:
+            resources[_key(resource)] = resource
+            yield
         results = []
+        #: Most topics have the same settings, and so can share their part of the response.
+        shared: dict[object, list[DescribeConfigsResourceResult]] = {}
         for identity, resource in resources.items():
+            keys = frozenset(resource.configuration_keys or ())
+            is_topic = resource.resource_type == ResourceType.TOPIC
+            topic = self.view.image.topics.get(resource.resource_name) if is_topic else None
+            kind = keys, (tuple(topic.settings.items()) if topic else identity)
             try:
-                settings = self._settings(resource)
+                if (entries := shared.get(kind)) is None:
+                    settings = self._settings(resource)
+                    entries = [_entry(request, s) for s in settings if not keys or s.name in keys]
+                    shared[kind] = entries
             except KafkaError as error:
                 results.append(DescribeConfigsResult(error.code, error.message, *identity))
-                continue
-            keys = frozenset(resource.configuration_keys or ())
-            entries = [_entry(request, s) for s in settings if not keys or s.name in keys]
-            results.append(DescribeConfigsResult(ErrorCode.NONE, "", *identity, entries))
+                yield
+            else:
+                results.append(DescribeConfigsResult(ErrorCode.NONE, "", *identity, entries))
+                yield from itertools.repeat(None, _STEPS_PER_RESOURCE)
         return DescribeConfigsResponse(results=results)
 
     def _settings(self, resource: DescribeConfigsResource) -> list[Description]:
@@ -123,13 +144,16 @@ class AlterConfigsApi(Api):
     needs = Each("resources", _on_resource(Operation.ALTER_CONFIGS), "responses")
 
     administration: Administration
+    long_work: LongWork
 
     async def handle(self, call: Call, request: AlterConfigsRequest) -> AlterConfigsResponse:
         def edit_of(resource: AlterConfigsResource) -> SettingsEdit:
             return replacing([Alteration(c.name, c.value) for c in resource.configs])
 
-        results = await _configure_each(self.administration, request, edit_of)
-        return AlterConfigsResponse(responses=[AlterConfigsResourceResponse(*r) for r in results])
+        results = await _configure_each(self.long_work, self.administration, request, edit_of)
+        return AlterConfigsResponse(
+            responses=[AlterConfigsResourceResponse(*r) async for r in self.long_work.each(results)]
+        )
 
 
 class IncrementalAlterConfigsApi(Api):
@@ -139,6 +163,7 @@ class IncrementalAlterConfigsApi(Api):
     needs = Each("resources", _on_resource(Operation.ALTER_CONFIGS), "responses")
 
     administration: Administration
+    long_work: LongWork
 
     async def handle(
         self, call: Call, request: incremental.IncrementalAlterConfigsRequest
@@ -146,8 +171,11 @@ class IncrementalAlterConfigsApi(Api):
         def edit_of(item: incremental.AlterConfigsResource) -> SettingsEdit:
             return amending([Alteration(c.name, c.value, c.config_operation) for c in item.configs])
 
-        results = await _configure_each(self.administration, request, edit_of)
-        responses = [incremental.AlterConfigsResourceResponse(*result) for result in results]
+        results = await _configure_each(self.long_work, self.administration, request, edit_of)
+        responses = [
+            incremental.AlterConfigsResourceResponse(*result)
+            async for result in self.long_work.each(results)
+        ]
         return incremental.IncrementalAlterConfigsResponse(responses=responses)
 
 
@@ -158,8 +186,9 @@ class ListConfigResourcesApi(Api):
     needs = OnCluster(Operation.DESCRIBE_CONFIGS)
 
     view: ClusterView
+    long_work: LongWork
 
-    def handle(
+    async def handle(
         self, call: Call, request: ListConfigResourcesRequest
     ) -> ListConfigResourcesResponse:
         if call.version == 0:  # It lists only subscriptions to client metrics.
@@ -174,11 +203,15 @@ class ListConfigResourcesApi(Api):
                 ConfigResource(str(n), ResourceType.BROKER) for n in sorted(image.brokers)
             ]
         if ResourceType.TOPIC in types:
-            resources += [ConfigResource(name, ResourceType.TOPIC) for name in sorted(image.topics)]
+            resources += [
+                ConfigResource(name, ResourceType.TOPIC)
+                async for name in self.long_work.each(sorted(image.topics))
+            ]
         return ListConfigResourcesResponse(config_resources=resources)
 
 
 async def _configure_each(
+    long_work: LongWork,
     administration: Administration,
     request: AlterConfigsRequest | incremental.IncrementalAlterConfigsRequest,
     edit_of: Callable[[Any], SettingsEdit],
@@ -192,8 +225,11 @@ async def _configure_each(
             raise KafkaError(ErrorCode.INVALID_REQUEST, reason)
         await administration.configure(*_key(resource), edit, validate_only=request.validate_only)
 
-    outcomes = await apply_each(request.resources, _key, configure)
-    return [(*error_of(outcome), *_key(resource)) for resource, outcome in outcomes]
+    outcomes = await apply_each(long_work, request.resources, _key, configure)
+    return [
+        (*error_of(outcome), *_key(resource))
+        async for resource, outcome in long_work.each(outcomes)
+    ]
 
 
 def _key(resource: Any) -> tuple[int, str]:

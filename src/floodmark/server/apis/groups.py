@@ -1,6 +1,5 @@
 """The APIs by which clients find a coordinator, take part in a group, and manage groups."""
 
-import asyncio
 from collections.abc import Sequence
 from functools import partial
 
@@ -40,6 +39,7 @@ from floodmark.protocol.messages.list_groups import ListGroupsRequest, ListGroup
 from floodmark.protocol.messages.sync_group import SyncGroupRequest, SyncGroupResponse
 from floodmark.server.apis.endpoints import endpoint
 from floodmark.server.auth.acls import Operation, ResourceType
+from floodmark.server.network.long_work import LongWork
 from floodmark.server.reporting import Reporting
 from floodmark.server.requests.api import Api, Reply, check_repeats
 from floodmark.server.requests.call import Call
@@ -86,13 +86,17 @@ class FindCoordinatorApi(Api):
     administration: Administration
     groups: GroupCoordinator
     transactions: TransactionCoordinator
+    long_work: LongWork
 
     async def handle(self, call: Call, request: FindCoordinatorRequest) -> FindCoordinatorResponse:
         keys = request.coordinator_keys if call.version >= 4 else [request.key]
         try:
             found = await self._find(call, request.key_type, keys)
         except KafkaError as error:
-            found = [Coordinator(key, -1, "", -1, error.code, error.message) for key in keys]
+            found = [
+                Coordinator(key, -1, "", -1, error.code, error.message)
+                async for key in self.long_work.each(keys)
+            ]
         if call.version >= 4:
             return FindCoordinatorResponse(coordinators=found)
         (only,) = found
@@ -125,8 +129,10 @@ class FindCoordinatorApi(Api):
             return not found.error_code
 
         await self.administration.internal_topic(runtime.topic_name)
-        await self.view.until(lambda: all(is_ready(find(key)) for key in keys), _LEADER_WAIT_S)
-        return [find(key) for key in keys]
+        each = self.long_work.each
+        samples = {runtime.partition_for(key): key async for key in each(keys)}.values()
+        await self.view.until(lambda: all(is_ready(find(key)) for key in samples), _LEADER_WAIT_S)
+        return [find(key) async for key in each(keys)]
 
 
 def _refuse_join(call: Call, request: JoinGroupRequest, error: ErrorCode) -> JoinGroupResponse:
@@ -213,15 +219,15 @@ class DescribeGroupsApi(Api):
     needs = Each("groups", on_name(Operation.DESCRIBE, ResourceType.GROUP), "groups")
 
     groups: GroupCoordinator
+    long_work: LongWork
 
     async def handle(self, call: Call, request: DescribeGroupsRequest) -> DescribeGroupsResponse:
         check_repeats(request.groups)
-        answers = [
+        groups = await self.long_work.gather(
             self.groups.submit(name, partial(_describe, name), partial(self._refuse, call, name))
             for name in request.groups
-        ]
-        groups = await asyncio.gather(*answers)
-        for group in groups:
+        )
+        async for group in self.long_work.each(groups):
             if request.include_authorized_operations and not group.error_code:
                 group.authorized_operations = call.operations(ResourceType.GROUP, group.group_id)
         return DescribeGroupsResponse(groups=groups)
@@ -281,13 +287,14 @@ class DeleteGroupsApi(Api):
     needs = Each("groups_names", on_name(Operation.DELETE, ResourceType.GROUP), "results")
 
     groups: GroupCoordinator
+    long_work: LongWork
 
     async def handle(self, call: Call, request: DeleteGroupsRequest) -> DeleteGroupsResponse:
-        answers = [
+        answers = (
             self.groups.submit(name, partial(_delete, name), partial(DeletableGroupResult, name))
             for name in dict.fromkeys(request.groups_names)
-        ]
-        return DeleteGroupsResponse(results=await asyncio.gather(*answers))
+        )
+        return DeleteGroupsResponse(results=await self.long_work.gather(answers))
 
 
 def _delete(group_id: str, shard: GroupCoordinatorShard) -> DeletableGroupResult:

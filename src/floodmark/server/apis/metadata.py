@@ -1,6 +1,7 @@
 """The APIs that describe the cluster: its brokers, and who leads each partition."""
 
 import asyncio
+import bisect
 import contextlib
 import itertools
 import logging
@@ -40,6 +41,7 @@ from floodmark.server.apis.changes import wait_until_served
 from floodmark.server.apis.endpoints import BrokerEndpoint, live_brokers
 from floodmark.server.auth.acls import Operation, ResourceType
 from floodmark.server.network.listeners import Listeners
+from floodmark.server.network.long_work import LongWork, Steps
 from floodmark.server.requests.api import Api, Needs, Reply
 from floodmark.server.requests.call import Call
 from floodmark.server.requests.rules import ANYONE, Each, Listed, on_topic, verdict
@@ -65,49 +67,75 @@ class MetadataApi(Api):
     replicas: ReplicaManager
     administration: Administration
     listeners: Listeners
+    long_work: LongWork
 
     @property
     def needs(self) -> Needs:
-        each = Each("topics", self._check_rights, "topics", _refuse, otherwise=self._respond)
+        each = Each(
+            "topics", self._check_rights, "topics", _refuse, otherwise=self._respond_to_none
+        )
         return each, Listed("topics", ResourceType.TOPIC, "name")
 
     def handle(self, call: Call, request: MetadataRequest) -> Reply:
-        asked = request.topics or ()
-        if call.version < _TOPIC_IDS_SINCE and any(
-            topic.name is None or topic.topic_id != NO_UUID for topic in asked
-        ):
-            refused = [
-                MetadataResponseTopic(ErrorCode.INVALID_REQUEST, topic.name or "", topic.topic_id)
-                for topic in asked
-            ]
-            return MetadataResponse(topics=refused)
-        image = self.view.image
+        return self.long_work.reply(self._serve(call, request))
+
+    def _serve(self, call: Call, request: MetadataRequest) -> Steps[Reply]:
+        asked, image = request.topics or (), self.view.image
         if request.topics is None or (call.version == 0 and not asked):
-            return self._respond(call, request, sorted(image.topics))
-        if ids := dict.fromkeys(topic.topic_id for topic in asked if topic.topic_id != NO_UUID):
-            return self._respond(call, request, ids)
-        names = list(dict.fromkeys(topic.name or "" for topic in asked))
-        if self._may_create(request):
-            missing = [n for n in names if n not in image.topics and not topic_name_problem(n)]
-            if missing:
-                return self._create_and_respond(call, request, names, missing)
-        response = self._respond(call, request, names)
-        if unled := [t.name for t in response.topics if t.name and _awaits_first_leader(t)]:
+            return (yield from self._respond(call, request, sorted(image.topics), only_known=True))
+        names: dict[str, None] = {}
+        ids: dict[bytes, None] = {}
+        for topic in asked:
+            if call.version < _TOPIC_IDS_SINCE and (
+                topic.name is None or topic.topic_id != NO_UUID
+            ):
+                return (yield from _refuse_ids(asked))
+            if topic.topic_id != NO_UUID:
+                ids[topic.topic_id] = None
+            names[topic.name or ""] = None
+            yield
+        if ids:
+            return (yield from self._respond(call, request, ids))
+        if missing := (yield from self._missing(call, request, names)):
+            return self._create_and_respond(call, request, names, missing)
+        response = yield from self._respond(call, request, names)
+        unled = []
+        for described in response.topics:
+            if described.name and _awaits_first_leader(described):
+                unled.append(described.name)
+            yield
+        if unled:
             # Kafka never shows a new partition without a leader. librdkafka's admin client would
             # keep that answer, and fail for minutes without asking again.
             return self._respond_once_served(call, request, names, unled, FIRST_ELECTION_WAIT_MS)
         return response
 
+    def _respond_to_none(self, call: Call, request: MetadataRequest) -> Reply:
+        return self.long_work.reply(self._respond(call, request, ()))
+
+    def _missing(
+        self, call: Call, request: MetadataRequest, names: Iterable[str]
+    ) -> Steps[list[str]]:
+        """The topics to create. One may have been deleted since the rules let its name pass."""
+        missing = []
+        for name in names if self._may_create(request) else ():
+            if name not in self.view.image.topics and not topic_name_problem(name):
+                may_create = call.may(Operation.CREATE, ResourceType.TOPIC, name)
+                if may_create or call.may(Operation.CREATE):
+                    missing.append(name)
+            yield
+        return missing
+
     def _may_create(self, request: MetadataRequest) -> bool:
         return request.allow_auto_topic_creation and self.view.settings.auto_create_topics_enable
 
     async def _create_and_respond(
-        self, call: Call, request: MetadataRequest, names: list[str], missing: list[str]
+        self, call: Call, request: MetadataRequest, names: Iterable[str], missing: list[str]
     ) -> MetadataResponse:
         missing = missing[: max(1, REQUEST_PARTITIONS_MAX // self.view.settings.num_partitions)]
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(AUTO_CREATE_WAIT_MS / 1000):
-                for name in missing:
+                async for name in self.long_work.each(missing):
                     try:
                         await self.administration.create_topic(name)
                     except KafkaError as error:
@@ -116,16 +144,26 @@ class MetadataApi(Api):
         return await self._respond_once_served(call, request, names, missing, AUTO_CREATE_WAIT_MS)
 
     async def _respond_once_served(
-        self, call: Call, request: MetadataRequest, names: list[str], new: list[str], wait_ms: int
+        self,
+        call: Call,
+        request: MetadataRequest,
+        names: Iterable[str],
+        new: list[str],
+        wait_ms: int,
     ) -> MetadataResponse:
         topics = map(self.view.image.topics.get, new)
         await wait_until_served(self.view, self.replicas, topics, wait_ms)
-        return self._respond(call, request, names)
+        return await self.long_work.run(self._respond(call, request, names))
 
     def _respond(
-        self, call: Call, request: MetadataRequest, asked: Iterable[str | bytes] = ()
-    ) -> MetadataResponse:
-        """`asked` has the names or the ids of topics."""
+        self,
+        call: Call,
+        request: MetadataRequest,
+        asked: Iterable[str | bytes],
+        *,
+        only_known: bool = False,
+    ) -> Steps[MetadataResponse]:
+        """`asked` has the names or the ids of topics. Each is described as it is at its turn."""
         view, listener = self.view, call.session.listener
         live = live_brokers(view.image, listener)
         brokers, reachable = list(live.values()), set(live)
@@ -134,22 +172,27 @@ class MetadataApi(Api):
             # answer leaves out, and with none left it can hang for good.
             address = self.listeners.advertised()[listener]
             brokers.append(BrokerEndpoint(view.node_id, *address, view.settings.broker_rack))
+        topics = []
+        for key in asked:
+            topic = yield from self._describe(key, reachable, call.version)
+            if request.include_topic_authorized_operations and topic.name is not None:
+                topic.topic_authorized_operations = call.operations(ResourceType.TOPIC, topic.name)
+            if not (only_known and topic.error_code):
+                topics.append(topic)
+            yield
         response = MetadataResponse(
             brokers=[MetadataResponseBroker(*broker) for broker in brokers],
             cluster_id=view.image.cluster.cluster_id if view.image.cluster else None,
             controller_id=_controller_id(view, live),
-            topics=[self._describe(key, reachable, call.version) for key in asked],
+            topics=topics,
         )
         if request.include_cluster_authorized_operations:
             response.cluster_authorized_operations = call.operations()
-        if request.include_topic_authorized_operations:
-            kind = ResourceType.TOPIC
-            for topic in response.topics:
-                if topic.name is not None:
-                    topic.topic_authorized_operations = call.operations(kind, topic.name)
         return response
 
-    def _describe(self, key: str | bytes, live: set[int], version: int) -> MetadataResponseTopic:
+    def _describe(
+        self, key: str | bytes, live: set[int], version: int
+    ) -> Steps[MetadataResponseTopic]:
         image = self.view.image
         topic = image.topics.get(key) if isinstance(key, str) else image.topics_by_id.get(key)
         if topic is None:
@@ -158,14 +201,16 @@ class MetadataApi(Api):
             return MetadataResponseTopic(
                 _missing_topic_error(key), key, is_internal=key in INTERNAL_TOPICS
             )
-        partitions = [
-            MetadataResponsePartition(
-                _NO_ERROR, s.partition, s.leader, s.leader_epoch, s.replicas, s.isr
+        partitions = []
+        for s in image.states(topic):
+            partitions.append(
+                MetadataResponsePartition(
+                    _NO_ERROR, s.partition, s.leader, s.leader_epoch, s.replicas, s.isr
+                )
+                if s.leader in live and live.issuperset(s.replicas)
+                else self._describe_degraded(s, live, version)
             )
-            if s.leader in live and live.issuperset(s.replicas)
-            else self._describe_degraded(s, live, version)
-            for s in image.states(topic)
-        ]
+            yield
         return MetadataResponseTopic(
             ErrorCode.NONE, topic.name, topic.topic_id, topic.is_internal, partitions
         )
@@ -208,6 +253,15 @@ def _awaits_first_leader(topic: MetadataResponseTopic) -> bool:
         and len(partition.offline_replicas) < len(partition.replica_nodes)
         for partition in topic.partitions
     )
+
+
+def _refuse_ids(asked: Iterable[MetadataRequestTopic]) -> Steps[MetadataResponse]:
+    refused = []
+    for topic in asked:
+        error = ErrorCode.INVALID_REQUEST
+        refused.append(MetadataResponseTopic(error, topic.name or "", topic.topic_id))
+        yield
+    return MetadataResponse(topics=refused)
 
 
 def _refuse(call: Call, request: MetadataRequest, error: ErrorCode) -> MetadataResponse:
@@ -264,10 +318,12 @@ class DescribeTopicPartitionsApi(Api):
     needs = Each("topics", on_topic(Operation.DESCRIBE), "topics")
 
     view: ClusterView
+    long_work: LongWork
 
-    def handle(
-        self, call: Call, request: DescribeTopicPartitionsRequest
-    ) -> DescribeTopicPartitionsResponse:
+    def handle(self, call: Call, request: DescribeTopicPartitionsRequest) -> Reply:
+        return self.long_work.reply(self._serve(call, request))
+
+    def _serve(self, call: Call, request: DescribeTopicPartitionsRequest) -> Steps[Reply]:
         view = self.view
         asked = [topic.name for topic in request.topics]
         cursor = request.cursor or Cursor()
@@ -282,11 +338,13 @@ class DescribeTopicPartitionsApi(Api):
         limit = view.settings.max_request_partition_size_limit
         room = max(1, min(request.response_partition_limit, limit))
         topics: list[DescribeTopicPartitionsResponseTopic] = []
-        # Chosen before the paging, since the next cursor names a topic.
-        listed = asked or [
-            n for n in view.image.topics if call.may(Operation.DESCRIBE, ResourceType.TOPIC, n)
-        ]
-        for name in sorted({name for name in listed if name >= cursor.topic_name}):
+        names = sorted(dict.fromkeys(asked) or view.image.topics)
+        for name in itertools.islice(names, bisect.bisect_left(names, cursor.topic_name), None):
+            yield
+            # Before the paging, since the next cursor names a topic.
+            is_listed = asked or call.may(Operation.DESCRIBE, ResourceType.TOPIC, name)
+            if not is_listed or not (asked or name in view.image.topics):
+                continue
             if not room:
                 return DescribeTopicPartitionsResponse(topics=topics, next_cursor=Cursor(name, 0))
             described = DescribeTopicPartitionsResponseTopic(
@@ -301,7 +359,7 @@ class DescribeTopicPartitionsApi(Api):
                 continue
             start = cursor.partition_index if name == cursor.topic_name else 0
             end = start + room
-            states = itertools.islice(view.image.states(topic), start, end)
+            states = itertools.islice(view.image.states(topic, start), room)
             described.topic_id = topic.topic_id
             described.partitions = [_describe_partition(state, live) for state in states]
             if end < len(topic.assignment):

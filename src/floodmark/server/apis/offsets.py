@@ -49,6 +49,7 @@ from floodmark.protocol.messages.txn_offset_commit import (
 )
 from floodmark.runtime.environment import Environment
 from floodmark.server.auth.acls import Operation, ResourceType
+from floodmark.server.network.long_work import LongWork, Steps
 from floodmark.server.requests.api import Api, Needs, Reply, check_repeats
 from floodmark.server.requests.call import Call
 from floodmark.server.requests.rules import (
@@ -62,6 +63,8 @@ from floodmark.server.requests.rules import (
 )
 
 _UNKNOWN = ErrorCode.UNKNOWN_TOPIC_OR_PARTITION
+#: No offset's record is shorter.
+_COMMIT_BYTES_MIN = 56
 
 
 class OffsetCommitApi(Api):
@@ -75,8 +78,12 @@ class OffsetCommitApi(Api):
 
     view: ClusterView
     groups: GroupCoordinator
+    long_work: LongWork
 
     def handle(self, call: Call, request: OffsetCommitRequest) -> Reply:
+        return self.long_work.reply(self._serve(call, request))
+
+    def _serve(self, call: Call, request: OffsetCommitRequest) -> Steps[Reply]:
         image, by_id = self.view.image, call.version >= 10
         topics, commits, undecided = [], [], []
         for each in request.topics:
@@ -88,13 +95,16 @@ class OffsetCommitApi(Api):
                 if commit := _to_commit(topic, item):
                     commits.append(commit)
                     undecided.append(results[-1])
+                yield
             if results:
                 topics.append(OffsetCommitResponseTopic(each.name, each.topic_id, results))
+            yield
         response = OffsetCommitResponse(topics=topics)
         group_id, generation = request.group_id, request.generation_id_or_member_epoch
         committer = Committer(request.member_id, request.group_instance_id, generation)
 
         def store(shard: GroupCoordinatorShard) -> OffsetCommitResponse:
+            _check_size(self.groups.runner(group_id).partition, commits)
             errors = shard.offsets.commit(group_id, committer, commits, request.retention_time_ms)
             _set_errors(undecided, errors)
             return response
@@ -118,6 +128,12 @@ def _to_commit(
     return Commit(topic, asked.partition_index, offset, epoch, asked.committed_metadata or "")
 
 
+def _check_size(partition: Partition, commits: Sequence[Commit]) -> None:
+    """A commit is one batch. Refuse one that cannot fit as its append would, but unencoded."""
+    if len(commits) * _COMMIT_BYTES_MIN > partition.settings.max_message_bytes:
+        raise KafkaError(ErrorCode.UNKNOWN_SERVER_ERROR)
+
+
 def _set_errors(results: Iterable[Any], errors: Iterable[ErrorCode]) -> None:
     for result, error in zip(results, errors, strict=True):
         result.error_code = error
@@ -137,13 +153,14 @@ class TxnOffsetCommitApi(Api):
     groups: GroupCoordinator
     verifier: TransactionVerifier
     environment: Environment
+    long_work: LongWork
 
     async def handle(self, call: Call, request: TxnOffsetCommitRequest) -> TxnOffsetCommitResponse:
         topics, commits, undecided = [], [], []
-        for asked in request.topics:
+        async for asked in self.long_work.each(request.topics):
             topic = self.view.image.topics.get(asked.name)
             results = []
-            for item in asked.partitions:
+            async for item in self.long_work.each(asked.partitions):
                 results.append(TxnOffsetCommitResponsePartition(item.partition_index, _UNKNOWN))
                 if commit := _to_commit(topic, item):
                     commits.append(commit)
@@ -166,6 +183,7 @@ class TxnOffsetCommitApi(Api):
             return [error] * len(commits)
 
         def store(shard: GroupCoordinatorShard) -> list[ErrorCode]:
+            _check_size(partition, commits)
             return shard.offsets.commit(request.group_id, committer, commits, writer=writer)
 
         name, is_old = request.transactional_id, call.version < 4
@@ -200,6 +218,7 @@ class OffsetFetchApi(Api):
 
     view: ClusterView
     groups: GroupCoordinator
+    long_work: LongWork
 
     @property
     def needs(self) -> Needs:
@@ -214,45 +233,56 @@ class OffsetFetchApi(Api):
         )
 
     async def handle(self, call: Call, request: OffsetFetchRequest) -> OffsetFetchResponse:
-        _check_repeats(request.groups or [_only_group(request)])
-        if call.version >= 8:
-            groups = await asyncio.gather(*(self._submit(call, request, g) for g in request.groups))
-            return OffsetFetchResponse(groups=groups)
-        return _as_only_group(await self._submit(call, request, _only_group(request)))
+        asked = request.groups if call.version >= 8 else [_only_group(request)]
+        await self.long_work.run(_check_repeats(asked))
+        found = await self.long_work.gather(self._read(group.group_id) for group in asked)
+        groups = []
+        async for group, offsets in self.long_work.each(zip(asked, found, strict=True)):
+            if isinstance(offsets, KafkaError):
+                groups.append(_refuse_group(call, group, offsets.code))
+            else:
+                groups.append(await self.long_work.run(self._fetch(call, request, group, offsets)))
+        return OffsetFetchResponse(groups=groups) if call.version >= 8 else _as_only_group(*groups)
 
-    def _submit(
-        self, call: Call, request: OffsetFetchRequest, asked: OffsetFetchRequestGroup
-    ) -> asyncio.Future[OffsetFetchResponseGroup]:
+    def _read(self, group_id: str) -> asyncio.Future[OffsetMetadataManager | KafkaError]:
+        return self.groups.submit(group_id, lambda s: s.offsets.snapshot(group_id), KafkaError)
+
+    def _fetch(
+        self,
+        call: Call,
+        request: OffsetFetchRequest,
+        asked: OffsetFetchRequestGroup,
+        offsets: OffsetMetadataManager,
+    ) -> Steps[OffsetFetchResponseGroup]:
         group_id, image, stable = asked.group_id, self.view.image, request.require_stable
-
-        def fetch(shard: GroupCoordinatorShard) -> OffsetFetchResponseGroup:
-            wanted = asked.topics
-            if wanted is None:
-                indexes: dict[str, list[int]] = {}
-                for name, index in shard.offsets.committed(group_id):
-                    indexes.setdefault(name, []).append(index)
-                wanted = [
-                    OffsetFetchRequestTopics(name, image.topics[name].topic_id, indexes[name])
-                    for name in indexes
-                ]
-            topics = [fetch_topic(shard.offsets, topic) for topic in wanted]
-            return OffsetFetchResponseGroup(group_id, topics)
-
-        def fetch_topic(
-            offsets: OffsetMetadataManager, wanted: OffsetFetchRequestTopics
-        ) -> OffsetFetchResponseTopics:
-            name = wanted.name
+        topics = []
+        for wanted in (
+            (yield from self._all(group_id, offsets)) if asked.topics is None else asked.topics
+        ):
+            name, partitions = wanted.name, []
             if call.version >= 10:
                 if (topic := image.topics_by_id.get(wanted.topic_id)) is None:
-                    return _failed(wanted, ErrorCode.UNKNOWN_TOPIC_ID)
+                    topics.append(_failed(wanted, ErrorCode.UNKNOWN_TOPIC_ID))
+                    yield
+                    continue
                 name = topic.name
-            partitions = [
-                _partition(index, *offsets.fetch(group_id, (name, index), require_stable=stable))
-                for index in wanted.partition_indexes
-            ]
-            return OffsetFetchResponseTopics(name, wanted.topic_id, partitions)
+            for index in wanted.partition_indexes:
+                found = offsets.fetch(group_id, (name, index), require_stable=stable)
+                partitions.append(_partition(index, *found))
+                yield
+            topics.append(OffsetFetchResponseTopics(name, wanted.topic_id, partitions))
+            yield
+        return OffsetFetchResponseGroup(group_id, topics)
 
-        return self.groups.submit(group_id, fetch, partial(_refuse_group, call, asked))
+    def _all(
+        self, group_id: str, offsets: OffsetMetadataManager
+    ) -> Steps[Sequence[OffsetFetchRequestTopics]]:
+        indexes: dict[tuple[str, bytes], list[int]] = {}
+        for name, index in offsets.store.committed.get(group_id, ()):
+            if offsets.fetch(group_id, (name, index))[0] is not NO_OFFSET:
+                indexes.setdefault((name, self.view.image.topics[name].topic_id), []).append(index)
+            yield
+        return [OffsetFetchRequestTopics(*topic, found) for topic, found in indexes.items()]
 
 
 def _refuse_group(
@@ -271,11 +301,18 @@ def _refuse_groups(
     return _as_only_group(_refuse_group(call, _only_group(request), error))
 
 
-def _check_repeats(groups: Sequence[OffsetFetchRequestGroup]) -> None:
+def _check_repeats(groups: Sequence[OffsetFetchRequestGroup]) -> Steps[None]:
     check_repeats([group.group_id for group in groups])
     for group in groups:
-        topics = group.topics or ()
-        check_repeats([(t.name, t.topic_id, i) for t in topics for i in t.partition_indexes])
+        numbers: dict[tuple[str, bytes], int] = {}
+        asked: list[int] = []
+        for topic in group.topics or ():
+            # One number for each partition, since these are far quicker to compare than tuples.
+            first = numbers.setdefault((topic.name, topic.topic_id), len(numbers)) << 32
+            asked += (first + index for index in topic.partition_indexes)
+            yield
+        check_repeats(asked)
+        yield
 
 
 def _only_group(request: OffsetFetchRequest) -> OffsetFetchRequestGroup:
@@ -333,6 +370,7 @@ class OffsetDeleteApi(Api):
 
     view: ClusterView
     groups: GroupCoordinator
+    long_work: LongWork
 
     @property
     def needs(self) -> Needs:
@@ -342,19 +380,25 @@ class OffsetDeleteApi(Api):
         )
 
     def handle(self, call: Call, request: OffsetDeleteRequest) -> Reply:
+        return self.long_work.reply(self._serve(call, request))
+
+    def _serve(self, call: Call, request: OffsetDeleteRequest) -> Steps[Reply]:
         if not request.group_id:
             return OffsetDeleteResponse(error_code=ErrorCode.INVALID_GROUP_ID)
         topics, partitions, undecided = [], [], []
         for asked in request.topics:
             topic = self.view.image.topics.get(asked.name)
-            results = [
-                OffsetDeleteResponsePartition(p.partition_index, _UNKNOWN) for p in asked.partitions
-            ]
-            for result in results:
+            results = []
+            for item in asked.partitions:
+                results.append(
+                    result := OffsetDeleteResponsePartition(item.partition_index, _UNKNOWN)
+                )
                 if topic and 0 <= result.partition_index < len(topic.assignment):
                     partitions.append((asked.name, result.partition_index))
                     undecided.append(result)
+                yield
             topics.append(OffsetDeleteResponseTopic(asked.name, results))
+            yield
 
         def delete(shard: GroupCoordinatorShard) -> OffsetDeleteResponse:
             _set_errors(undecided, shard.offsets.delete(request.group_id, partitions))

@@ -6,12 +6,13 @@ an offset that a client would act on.
 
 import asyncio
 import contextlib
-from collections import Counter
-from collections.abc import Callable, Iterable
+from collections import Counter, defaultdict
+from collections.abc import AsyncIterable, Callable
 
 from floodmark.cluster.controller.administration import check_topic_name
 from floodmark.cluster.records import INTERNAL_TOPICS
 from floodmark.partition.fetch.read_index import ReadIndex
+from floodmark.partition.leadership import Leadership
 from floodmark.partition.offsets import LATEST, NOT_FOUND, end_of_epoch, find_offset, first_younger
 from floodmark.partition.partition import Partition
 from floodmark.partition.replica_manager import ReplicaManager
@@ -46,6 +47,7 @@ from floodmark.protocol.messages.offset_for_leader_epoch import (
 )
 from floodmark.protocol.schema import NEVER
 from floodmark.server.auth.acls import Operation
+from floodmark.server.network.long_work import LongWork
 from floodmark.server.requests.api import Api, check_repeats
 from floodmark.server.requests.call import Call
 from floodmark.server.requests.rules import Each, Unless, on_topic
@@ -59,6 +61,7 @@ _SINCE = {-1: 1, -2: 1, -3: 7, -4: 8, -5: 9, -6: 11}
 #: Given a topic, a partition's index and the client's leader epoch, finds the partition or raises.
 _FindLeader = Callable[[str, int, int], Partition]
 _ANY_EPOCH = -1
+_DELETIONS_AT_ONCE = 256
 
 
 class ListOffsetsApi(Api):
@@ -70,26 +73,31 @@ class ListOffsetsApi(Api):
     storage: LogManager
     replicas: ReplicaManager
     read_index: ReadIndex
+    long_work: LongWork
 
     async def handle(self, call: Call, request: ListOffsetsRequest) -> ListOffsetsResponse:
-        asked = Counter((t.name, p.partition_index) for t in request.topics for p in t.partitions)
+        each = self.long_work.each
+        asked: dict[str, Counter[int]] = defaultdict(Counter)
+        async for topic in each(request.topics):
+            asked[topic.name].update(wanted.partition_index for wanted in topic.partitions)
         topics = []
-        read: list[tuple[Partition, ListOffsetsPartitionResponse]] = []
-        for topic in request.topics:
+        read: list[tuple[Partition, Leadership | None, ListOffsetsPartitionResponse]] = []
+        async for topic in each(request.topics):
             answers = []
-            for wanted in {p.partition_index: p for p in topic.partitions}.values():
+            async for wanted in each({p.partition_index: p for p in topic.partitions}.values()):
                 answer = ListOffsetsPartitionResponse(wanted.partition_index)
-                if asked[topic.name, wanted.partition_index] > 1:
+                if asked[topic.name][wanted.partition_index] > 1:
                     answer.error_code = ErrorCode.INVALID_REQUEST
                 elif request.replica_id == _DEBUGGING_REPLICA and wanted.timestamp == LATEST:
                     self._give_own_end(topic.name, answer)
                 elif partition := await self._look_up(call, topic.name, wanted, answer, request):
-                    read.append((partition, answer))
+                    read.append((partition, partition.leadership, answer))
                 answers.append(answer)
             topics.append(ListOffsetsTopicResponse(topic.name, answers))
-        unproven = await self.read_index.unproven(partition for partition, _ in read)
-        for partition, answer in read:
-            if partition in unproven:
+        unproven = await self.read_index.unproven(partition for partition, _, _ in read)
+        async for partition, leadership, answer in each(read):
+            # The proof is of the present leadership, and the answer may be from an earlier one.
+            if partition in unproven or partition.leadership is not leadership:
                 answer.error_code = ErrorCode.NOT_LEADER_OR_FOLLOWER
                 answer.timestamp, answer.offset, answer.leader_epoch = NOT_FOUND
         return ListOffsetsResponse(topics=topics)
@@ -141,12 +149,14 @@ class OffsetForLeaderEpochApi(Api):
 
     replicas: ReplicaManager
     read_index: ReadIndex
+    long_work: LongWork
 
     async def handle(
         self, call: Call, request: OffsetForLeaderEpochRequest
     ) -> OffsetForLeaderEpochResponse:
+        each = self.long_work.each
         asked = ((t.topic, p.partition) for t in request.topics for p in t.partitions)
-        leader = await _proven_leaders(self.replicas, self.read_index, asked)
+        leader = await _proven_leaders(self.replicas, self.read_index, each(asked))
 
         def look_up(topic: str, wanted: OffsetForLeaderPartition) -> EpochEndOffset:
             try:
@@ -157,8 +167,10 @@ class OffsetForLeaderEpochApi(Api):
             return EpochEndOffset(0, wanted.partition, *end)
 
         topics = [
-            OffsetForLeaderTopicResult(t.topic, [look_up(t.topic, p) for p in t.partitions])
-            for t in request.topics
+            OffsetForLeaderTopicResult(
+                t.topic, [look_up(t.topic, p) async for p in each(t.partitions)]
+            )
+            async for t in each(request.topics)
         ]
         return OffsetForLeaderEpochResponse(topics=topics)
 
@@ -171,13 +183,15 @@ class DescribeProducersApi(Api):
 
     replicas: ReplicaManager
     read_index: ReadIndex
+    long_work: LongWork
 
     async def handle(
         self, call: Call, request: DescribeProducersRequest
     ) -> DescribeProducersResponse:
         check_repeats([(t.name, index) for t in request.topics for index in {*t.partition_indexes}])
+        each = self.long_work.each
         named = ((t.name, index) for t in request.topics for index in t.partition_indexes)
-        leader = await _proven_leaders(self.replicas, self.read_index, named)
+        leader = await _proven_leaders(self.replicas, self.read_index, each(named))
 
         def describe(name: str, index: int) -> PartitionResponse:
             try:
@@ -189,25 +203,29 @@ class DescribeProducersApi(Api):
             return PartitionResponse(index, active_producers=producers)
 
         topics = [
-            TopicResponse(t.name, [describe(t.name, i) for i in dict.fromkeys(t.partition_indexes)])
-            for t in request.topics
+            TopicResponse(
+                t.name,
+                [describe(t.name, i) async for i in each(dict.fromkeys(t.partition_indexes))],
+            )
+            async for t in each(request.topics)
         ]
         return DescribeProducersResponse(topics=topics)
 
 
 async def _proven_leaders(
-    replicas: ReplicaManager, read_index: ReadIndex, asked: Iterable[tuple[str, int]]
+    replicas: ReplicaManager, read_index: ReadIndex, asked: AsyncIterable[tuple[str, int]]
 ) -> _FindLeader:
     """Finds only those of `asked` that this broker has just shown that it leads."""
-    led = []
-    for topic, index in asked:
+    led: dict[Partition, Leadership | None] = {}
+    async for topic, index in asked:
         with contextlib.suppress(KafkaError):
-            led.append(replicas.leader(topic, index))
-    proven = set(led).difference(await read_index.unproven(led))
+            partition = replicas.leader(topic, index)
+            led[partition] = partition.leadership
+    unproven = await read_index.unproven(led)
 
     def leader(topic: str, index: int, current_leader_epoch: int) -> Partition:
         partition = replicas.leader(topic, index, current_leader_epoch)
-        if partition not in proven:
+        if partition in unproven or led.get(partition) is not partition.leadership:
             raise KafkaError(ErrorCode.NOT_LEADER_OR_FOLLOWER)
         return partition
 
@@ -221,17 +239,19 @@ class DeleteRecordsApi(Api):
     needs = Each("topics", on_topic(Operation.DELETE), "topics")
 
     replicas: ReplicaManager
+    long_work: LongWork
 
     async def handle(self, call: Call, request: DeleteRecordsRequest) -> DeleteRecordsResponse:
-        timeout_s = max(request.timeout_ms, 0) / 1000
+        each, now = self.long_work.each, self.replicas.clock.monotonic
+        deadline = now() + max(request.timeout_ms, 0) / 1000
         offsets = {
             (topic.name, partition.partition_index): partition.offset
-            for topic in request.topics
-            for partition in topic.partitions
+            async for topic in each(request.topics)
+            async for partition in each(topic.partitions)
         }
         results: dict[str, list[DeleteRecordsPartitionResult]] = {}
         deletions = []
-        for (name, index), offset in offsets.items():
+        async for (name, index), offset in each(offsets.items()):
             result = DeleteRecordsPartitionResult(index, low_watermark=-1)
             results.setdefault(name, []).append(result)
             try:
@@ -241,13 +261,15 @@ class DeleteRecordsApi(Api):
             except KafkaError as error:
                 result.error_code = error.code
             else:
-                deletions.append(_delete(partition, offset, timeout_s, result))
-        await asyncio.gather(*deletions)
+                deletions.append((partition, offset, result))
+        for start in range(0, len(deletions), _DELETIONS_AT_ONCE):
+            some, timeout_s = deletions[start : start + _DELETIONS_AT_ONCE], deadline - now()
+            await asyncio.gather(*(_delete(*deletion, timeout_s) for deletion in some))
         return DeleteRecordsResponse(topics=[DeleteRecordsTopicResult(*t) for t in results.items()])
 
 
 async def _delete(
-    partition: Partition, offset: int, timeout_s: float, result: DeleteRecordsPartitionResult
+    partition: Partition, offset: int, result: DeleteRecordsPartitionResult, timeout_s: float
 ) -> None:
     try:
         result.low_watermark = await partition.delete_records(offset, timeout_s)

@@ -1,6 +1,5 @@
 """The APIs for ACLs and passwords, and the answers to SASL requests that come after the login."""
 
-import asyncio
 import logging
 from collections import Counter
 
@@ -48,6 +47,7 @@ from floodmark.server.apis.changes import apply_each, error_of
 from floodmark.server.auth import acl_changes, users
 from floodmark.server.auth.acls import AclFilter, Operation
 from floodmark.server.auth.scram import MECHANISMS
+from floodmark.server.network.long_work import LongWork
 from floodmark.server.requests.api import Api
 from floodmark.server.requests.call import Call
 from floodmark.server.requests.rules import ANYONE, OnCluster, refuse_outright
@@ -87,6 +87,7 @@ class CreateAclsApi(Api):
     needs = OnCluster(Operation.ALTER)
 
     view: ClusterView
+    long_work: LongWork
 
     async def handle(self, call: Call, request: CreateAclsRequest) -> CreateAclsResponse:
         wanted = [
@@ -99,7 +100,7 @@ class CreateAclsApi(Api):
                 c.operation,
                 c.permission_type,
             )
-            for c in request.creations
+            async for c in self.long_work.each(request.creations)
         ]
         try:
             _check_acls_are_on(call)
@@ -108,7 +109,8 @@ class CreateAclsApi(Api):
             logger.info("%r stored %d ACLs", call.session.principal, problems.count(None))
         except KafkaError as error:
             problems = [error] * len(wanted)
-        return CreateAclsResponse(results=[AclCreationResult(*error_of(each)) for each in problems])
+        results = [AclCreationResult(*error_of(p)) async for p in self.long_work.each(problems)]
+        return CreateAclsResponse(results=results)
 
 
 class DeleteAclsApi(Api):
@@ -152,8 +154,9 @@ class DescribeUserScramCredentialsApi(Api):
     needs = OnCluster(Operation.DESCRIBE, refuse=refuse_outright)
 
     view: ClusterView
+    long_work: LongWork
 
-    def handle(
+    async def handle(
         self, call: Call, request: DescribeUserScramCredentialsRequest
     ) -> DescribeUserScramCredentialsResponse:
         known = self.view.image.users
@@ -170,7 +173,7 @@ class DescribeUserScramCredentialsApi(Api):
                 held = [CredentialInfo(MECHANISMS[c.mechanism].code, c.iterations) for c in stored]
             return DescribeUserScramCredentialsResult(name, code, reason, held)
 
-        results = [describe(name) for name in mentions]
+        results = [describe(name) async for name in self.long_work.each(mentions)]
         return DescribeUserScramCredentialsResponse(error_message=None, results=results)
 
 
@@ -189,6 +192,7 @@ class AlterUserScramCredentialsApi(Api):
     needs = OnCluster(Operation.ALTER, refuse=_refuse_users)
 
     view: ClusterView
+    long_work: LongWork
 
     async def handle(
         self, call: Call, request: AlterUserScramCredentialsRequest
@@ -196,11 +200,13 @@ class AlterUserScramCredentialsApi(Api):
         by_user = _by_user(request)
 
         async def change(name: str) -> None:
-            await asyncio.sleep(0)  # A request may hold a great many that fail without waiting.
             await users.change_user(self.view, name, _changes(by_user[name]))
 
-        outcomes = await apply_each(list(by_user), lambda name: name, change)
-        results = [AlterUserScramCredentialsResult(n, *error_of(each)) for n, each in outcomes]
+        outcomes = await apply_each(self.long_work, list(by_user), lambda name: name, change)
+        results = [
+            AlterUserScramCredentialsResult(n, *error_of(each))
+            async for n, each in self.long_work.each(outcomes)
+        ]
         return AlterUserScramCredentialsResponse(results=results)
 
 

@@ -34,6 +34,7 @@ from floodmark.protocol.messages.delete_topics import (
 from floodmark.protocol.schema import NO_UUID
 from floodmark.server.apis.changes import apply_each, error_of, wait_until_served
 from floodmark.server.auth.acls import Operation, ResourceType
+from floodmark.server.network.long_work import LongWork
 from floodmark.server.requests.api import Api, Needs
 from floodmark.server.requests.call import Call
 from floodmark.server.requests.rules import Each, Unless, on_topic, refuse_each, verdict
@@ -51,10 +52,12 @@ class CreateTopicsApi(Api):
     view: ClusterView
     replicas: ReplicaManager
     administration: Administration
+    long_work: LongWork
 
     async def handle(self, call: Call, request: CreateTopicsRequest) -> CreateTopicsResponse:
         default_partitions = self.view.settings.num_partitions
-        new_partitions = sum(_size(wanted, default_partitions) for wanted in request.topics)
+        each = self.long_work.each
+        new_partitions = sum([_size(t, default_partitions) async for t in each(request.topics)])
 
         async def create(wanted: CreatableTopic) -> Topic:
             check_request_size(new_partitions)
@@ -67,11 +70,15 @@ class CreateTopicsApi(Api):
                 validate_only=request.validate_only,
             )
 
-        outcomes = await apply_each(request.topics, lambda wanted: wanted.name, create)
+        outcomes = await apply_each(
+            self.long_work, request.topics, lambda wanted: wanted.name, create
+        )
         created = (outcome for _, outcome in outcomes)
         await wait_until_served(self.view, self.replicas, created, request.timeout_ms)
         return CreateTopicsResponse(
-            topics=[self._result(call, wanted.name, outcome) for wanted, outcome in outcomes]
+            topics=[
+                self._result(call, wanted.name, outcome) async for wanted, outcome in each(outcomes)
+            ]
         )
 
     def _result(self, call: Call, name: str, outcome: Topic | KafkaError) -> CreatableTopicResult:
@@ -132,6 +139,7 @@ class CreatePartitionsApi(Api):
     view: ClusterView
     replicas: ReplicaManager
     administration: Administration
+    long_work: LongWork
 
     async def handle(
         self, call: Call, request: CreatePartitionsRequest
@@ -150,11 +158,16 @@ class CreatePartitionsApi(Api):
                 wanted.name, wanted.count, assignment=assignment, validate_only=validate_only
             )
 
-        outcomes = await apply_each(request.topics, lambda wanted: wanted.name, grow)
+        outcomes = await apply_each(
+            self.long_work, request.topics, lambda wanted: wanted.name, grow
+        )
         if not request.validate_only:
             grown = (outcome for _, outcome in outcomes)
             await wait_until_served(self.view, self.replicas, grown, request.timeout_ms)
-        results = [CreatePartitionsTopicResult(t.name, *error_of(each)) for t, each in outcomes]
+        results = [
+            CreatePartitionsTopicResult(t.name, *error_of(each))
+            async for t, each in self.long_work.each(outcomes)
+        ]
         return CreatePartitionsResponse(results=results)
 
 
@@ -165,6 +178,7 @@ class DeleteTopicsApi(Api):
 
     view: ClusterView
     administration: Administration
+    long_work: LongWork
 
     @property
     def needs(self) -> Needs:
@@ -176,7 +190,8 @@ class DeleteTopicsApi(Api):
 
     async def handle(self, call: Call, request: DeleteTopicsRequest) -> DeleteTopicsResponse:
         administration, image = self.administration, self.view.image
-        targets = [*request.topics, *map(DeleteTopicState, request.topic_names)]
+        each = self.long_work.each
+        targets = [*request.topics, *[DeleteTopicState(n) async for n in each(request.topic_names)]]
 
         def find(target: DeleteTopicState) -> Topic:
             if (target.name is None) == (target.topic_id == NO_UUID):
@@ -203,7 +218,8 @@ class DeleteTopicsApi(Api):
         # A repeat is reported by its last mention, which should be the one with the id.
         targets.sort(key=lambda target: target.name is None)
         results = []
-        for target, outcome in await apply_each(targets, identity, delete):
+        outcomes = await apply_each(self.long_work, targets, identity, delete)
+        async for target, outcome in each(outcomes):
             code, message = error_of(outcome)
             if code is ErrorCode.TOPIC_DELETION_DISABLED and call.version < _DISABLED_ERROR_SINCE:
                 code = ErrorCode.INVALID_REQUEST

@@ -57,6 +57,7 @@ from floodmark.protocol.schema import NO_UUID
 from floodmark.runtime.environment import Environment
 from floodmark.runtime.tasks import TaskScope
 from floodmark.server.auth.acls import Operation, ResourceType
+from floodmark.server.network.long_work import LongWork
 from floodmark.server.requests.api import Api, CloseConnection, Needs, Reply, check_repeats
 from floodmark.server.requests.call import Call
 from floodmark.server.requests.rules import (
@@ -328,12 +329,13 @@ class DescribeTransactionsApi(Api):
     )
 
     transactions: TransactionCoordinator
+    long_work: LongWork
 
     async def handle(
         self, call: Call, request: DescribeTransactionsRequest
     ) -> DescribeTransactionsResponse:
         check_repeats(request.transactional_ids)
-        states = await asyncio.gather(*map(self._describe, request.transactional_ids))
+        states = await self.long_work.gather(map(self._describe, request.transactional_ids))
         return DescribeTransactionsResponse(transaction_states=states)
 
     def _describe(self, name: str) -> asyncio.Future[TransactionState]:

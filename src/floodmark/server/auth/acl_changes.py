@@ -30,6 +30,7 @@ REMOVED_USER = "User:(removed)"
 _REVOKED_PER_COMMIT = 16
 #: Within what each store takes in one commit.
 _COMMIT_BYTES_MAX = 256 << 10
+_CHECKED_AT_ONCE = 128
 
 
 async def create(view: ClusterView, wanted: Sequence[Acl]) -> list[KafkaError | None]:
@@ -39,6 +40,8 @@ async def create(view: ClusterView, wanted: Sequence[Acl]) -> list[KafkaError | 
     room = ACLS_MAX - len(stored)
     problems: list[KafkaError | None] = []
     for acl in wanted:
+        if len(problems) % _CHECKED_AT_ONCE == _CHECKED_AT_ONCE - 1:
+            await asyncio.sleep(0)
         try:
             acls.check(acl)
             if (key := acl.key) not in stored and key not in accepted:
@@ -126,6 +129,7 @@ async def _commit(
     size = 0
     for acl in records:
         if not batches or len(batches[-1]) == OPERATIONS_MAX or size > _COMMIT_BYTES_MAX:
+            await asyncio.sleep(0)
             batches.append({})
             size = 0
         made = batches[-1][acl] = change(acl)

@@ -7,7 +7,7 @@ names alone, so a refusal is the same whether or not the thing exists.
 
 import asyncio
 import dataclasses
-from collections.abc import Callable, Coroutine, Generator
+from collections.abc import AsyncIterator, Callable, Coroutine, Generator, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -22,9 +22,12 @@ from floodmark.server.requests.refusals import Refuser
 Refuse = Callable[[Call, Any, ErrorCode], Response]
 #: Given a request and one of its items, the error that refuses the item, or NONE.
 Judge = Callable[[Call, Any, Any], ErrorCode]
-Amend = Callable[[Any], Response | None]
+#: It may give a coroutine, unless it amends a future's response.
+Amend = Callable[[Any], Reply]
 
 _ALLOWED = ErrorCode.NONE
+#: A longer list is judged in slices, with other clients' requests in between.
+_ITEMS_AT_ONCE = 500
 _DENIED = {
     ResourceType.TOPIC: ErrorCode.TOPIC_AUTHORIZATION_FAILED,
     ResourceType.GROUP: ErrorCode.GROUP_AUTHORIZATION_FAILED,
@@ -130,20 +133,49 @@ class Each(Rule):
     otherwise: Handler = lambda call, request: request.RESPONSE()
 
     def enforce(self, proceed: Handler, call: Call, request: Any) -> Reply:
+        items = getattr(request, self.items) or ()
+        if len(items) > _ITEMS_AT_ONCE:
+            return self._enforce_in_slices(proceed, call, request, items)
+        return self._proceed(proceed, call, request, *self._sort(call, request, items))
+
+    async def _enforce_in_slices(
+        self, proceed: Handler, call: Call, request: Any, items: Sequence[Any]
+    ) -> Reply:
+        allowed: list[Any] = []
+        refusals: list[Response] = []
+        async for some in _slices(items):
+            passed, refused = self._sort(call, request, some)
+            allowed += passed
+            refusals += refused
+        reply = self._proceed(proceed, call, request, allowed, refusals)
+        return await reply if isinstance(reply, Coroutine) else reply
+
+    def _sort(
+        self, call: Call, request: Any, items: Sequence[Any]
+    ) -> tuple[list[Any], list[Response]]:
+        """The items that are allowed, and responses that refuse the others."""
         allowed: list[Any] = []
         denied: dict[ErrorCode, list[Any]] = {}
-        for item in getattr(request, self.items) or ():
+        for item in items:
             if error := self.judge(call, request, item):
                 denied.setdefault(error, []).append(item)
             else:
                 allowed.append(item)
-        if not denied:
+        return allowed, [self.refuse(call, self._only(request, denied[e]), e) for e in denied]
+
+    def _only(self, request: Any, items: list[Any]) -> Any:
+        return dataclasses.replace(request, **{self.items: items})
+
+    def _proceed(
+        self,
+        proceed: Handler,
+        call: Call,
+        request: Any,
+        allowed: list[Any],
+        refusals: list[Response],
+    ) -> Reply:
+        if not refusals:
             return proceed(call, request)
-
-        def only(items: list[Any]) -> Any:
-            return dataclasses.replace(request, **{self.items: items})
-
-        refusals = [self.refuse(call, only(items), error) for error, items in denied.items()]
 
         def add_refusals(response: Any) -> Any:
             if response is None:
@@ -153,7 +185,8 @@ class Each(Rule):
                 setattr(response, self.results, results)
             return response
 
-        return amended((proceed if allowed else self.otherwise)(call, only(allowed)), add_refusals)
+        handle = proceed if allowed else self.otherwise
+        return amended(handle(call, self._only(request, allowed)), add_refusals)
 
 
 @dataclass(frozen=True, slots=True)
@@ -170,20 +203,35 @@ class Redacted(Rule):
         return amended(proceed(call, request), amend)
 
 
-class Listed(Redacted):
+@dataclass(frozen=True, slots=True)
+class Listed(Rule):
     """Of the response's `results`, only those are left that the client may describe."""
 
-    def __init__(self, results: str, kind: ResourceType, field: str) -> None:
-        def redact(call: Call, request: Any, response: Any) -> None:
-            visible = [
-                result
-                for result in getattr(response, results)
-                if (name := getattr(result, field)) is None
-                or call.may(Operation.DESCRIBE, kind, name)
-            ]
-            setattr(response, results, visible)
+    results: str
+    kind: ResourceType
+    field: str
 
-        super().__init__(redact)
+    def enforce(self, proceed: Handler, call: Call, request: Any) -> Reply:
+        def visible(results: Sequence[Any]) -> list[Any]:
+            return [
+                result
+                for result in results
+                if (name := getattr(result, self.field)) is None
+                or call.may(Operation.DESCRIBE, self.kind, name)
+            ]
+
+        async def amend_in_slices(response: Any) -> Any:
+            slices = _slices(getattr(response, self.results))
+            setattr(response, self.results, [r async for some in slices for r in visible(some)])
+            return response
+
+        def amend(response: Any) -> Any:
+            if len(results := getattr(response, self.results)) > _ITEMS_AT_ONCE:
+                return amend_in_slices(response)
+            setattr(response, self.results, visible(results))
+            return response
+
+        return amended(proceed(call, request), amend)
 
 
 class When(Rule):
@@ -204,6 +252,12 @@ class Unless(When):
 
     def __init__(self, operation: Operation, *rules: Rule) -> None:
         super().__init__(lambda call, request: not call.may(operation), *rules)
+
+
+async def _slices(items: Sequence[Any]) -> AsyncIterator[Sequence[Any]]:
+    for start in range(0, len(items), _ITEMS_AT_ONCE):
+        await asyncio.sleep(0)
+        yield items[start : start + _ITEMS_AT_ONCE]
 
 
 def amended(reply: Reply, amend: Amend) -> Reply:
@@ -253,4 +307,8 @@ class _Amended(Coroutine[Any, Any, Reply]):
         try:
             return resume(*arguments)
         except StopIteration as finished:
-            raise StopIteration(amended(finished.value, self._amend)) from None
+            reply = amended(finished.value, self._amend)
+        if not isinstance(reply, Coroutine):
+            raise StopIteration(reply)
+        self._work, self._amend = reply, lambda response: response
+        return self.send()
