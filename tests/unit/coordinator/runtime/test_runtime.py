@@ -226,6 +226,7 @@ async def test_the_tombstones_of_a_deleted_topic_are_split_into_batches(stage):
         shard.offsets.commit("g", Committer(), [Commit(ORDERS, index, 1)])
     for listener in stage.view.listeners:
         listener([Deletion(ORDERS.topic_id, ORDERS.name, (1,))])
+    await asyncio.sleep(0.001)
     assert not shard.offsets.store.committed
     assert 501 < len(stage.partition.batches) < 520
 
