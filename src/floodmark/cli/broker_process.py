@@ -19,6 +19,7 @@ from floodmark.cluster.view import StoreMismatch
 from floodmark.compiled import why_interpreted
 from floodmark.config import Endpoint, ListenerSettings, SettingError, StaticSettings
 from floodmark.runtime import system
+from floodmark.runtime.collector import Collector, put_off_collections
 from floodmark.runtime.disk import SyncError, is_out_of_space
 from floodmark.runtime.network import OsListener, OsNetwork
 from floodmark.runtime.tasks import watch_callbacks
@@ -27,10 +28,6 @@ from floodmark.storage.errors import DirectoryError
 
 logger = logging.getLogger("floodmark")
 
-#: Above what the requests in flight hold, so that they are freed before a collection sees them.
-_YOUNG_OBJECTS_MAX = 20_000
-#: A start makes about 50 objects for each partition, and next to no garbage.
-_YOUNG_OBJECTS_MAX_AT_START = 2_000_000
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _STOP_TIMEOUT_S = 60
 
@@ -59,7 +56,7 @@ def _run(static: StaticSettings) -> None:
     for notice in static.notices:
         logger.warning("%s", notice)
     system.raise_file_limit()
-    gc.set_threshold(_YOUNG_OBJECTS_MAX_AT_START)
+    put_off_collections()
     system.keep_freed_memory()
     try:
         system.run(_serve(static))
@@ -75,6 +72,7 @@ def _run(static: StaticSettings) -> None:
     except OSError as error:
         raise click.ClickException(_describe(error)) from None
     finally:
+        gc.freeze()  # Or the interpreter would look for cycles in all that is left, as it ends.
         # The loop has given the signals back, and a repeated one must not change the exit code.
         for number in _STOP_SIGNALS:
             signal.signal(number, signal.SIG_IGN)
@@ -111,6 +109,8 @@ async def _serve(static: StaticSettings) -> None:
     _stop_on_signals(broker)
     watch_callbacks(broker.fail)
 
+    collector = Collector(lambda: broker.view.image.partition_count)
+
     async def announce() -> None:
         await broker.ready.wait()
         if any(listener.has_sasl for listener in listeners) and not broker.view.image.users:
@@ -119,8 +119,7 @@ async def _serve(static: StaticSettings) -> None:
                 " users add NAME`, and this broker's %s",
                 "--metadata" if settings.metadata_store else f"--data-dir {data_dir}",
             )
-        gc.freeze()  # What start-up made lives on, and need not be looked at by every collection.
-        gc.set_threshold(_YOUNG_OBJECTS_MAX)
+        collector.start()
         line = f"Floodmark node {broker.node_id} is ready: {places}, data in {data_dir}"
         if settings.log_format == "json":
             logger.info("%s", line)
@@ -130,6 +129,7 @@ async def _serve(static: StaticSettings) -> None:
     running = asyncio.create_task(broker.run())
     async with contextlib.AsyncExitStack() as stack:
         stack.callback(announcing.cancel)
+        stack.callback(collector.stop)
         if http_listener:
             # aiohttp is slow to import, so let the broker get going first.
             await asyncio.wait([announcing, running], timeout=1, return_when="FIRST_COMPLETED")

@@ -1,0 +1,71 @@
+"""Keeps the pauses of Python's cycle collector short, however many partitions a broker has.
+
+A collection takes time for each object that it looks at, so those that live long are frozen, which
+hides them from it. A frozen object is still freed when its last reference goes, but a frozen cycle
+is not. So when their number has doubled, new partitions aside, all thaw for one long collection.
+"""
+
+import asyncio
+import gc
+from collections.abc import Callable
+
+#: Above what the requests in flight hold, so that they are freed before a collection sees them.
+_YOUNG_OBJECTS_MAX = 20_000
+#: A start makes many objects, and next to no garbage.
+_YOUNG_OBJECTS_MAX_AT_START = 5_000_000
+#: Once a full collection leaves so many, they are frozen.
+SURVIVORS_MAX = 30_000
+_OBJECTS_PER_PARTITION = 10
+_OLDEST = 2
+
+
+def put_off_collections() -> None:
+    gc.set_threshold(_YOUNG_OBJECTS_MAX_AT_START)
+
+
+class Collector:
+    def __init__(self, count_partitions: Callable[[], int]) -> None:
+        self._count_partitions = count_partitions
+        self._loop = asyncio.get_running_loop()
+        #: How many objects were alive, and how many partitions, when that was last known.
+        self._alive = self._partitions = 0
+        #: No fewer than are frozen. Counting them takes a walk over all.
+        self._frozen_max = 0
+        self._is_thawed = False
+
+    def start(self) -> None:
+        """Call once the broker has started. What it has made by then lives on."""
+        self._freeze_all_alive()
+        # Each generation is collected right after the one below it, so that none grows large.
+        gc.set_threshold(_YOUNG_OBJECTS_MAX, 0, 0)
+        gc.callbacks.append(self._after_collection)
+
+    def stop(self) -> None:
+        if self._after_collection in gc.callbacks:
+            gc.callbacks.remove(self._after_collection)
+
+    def _after_collection(self, phase: str, details: dict[str, int]) -> None:
+        if phase != "stop" or details["generation"] != _OLDEST:
+            return
+        if self._is_thawed:
+            self._freeze_all_alive()
+        elif (survivors := len(gc.get_objects())) > SURVIVORS_MAX:
+            gc.freeze()
+            self._frozen_max += survivors
+            self._thaw_if_too_many()
+
+    def _freeze_all_alive(self) -> None:
+        gc.freeze()
+        self._alive = self._frozen_max = gc.get_freeze_count()
+        self._partitions, self._is_thawed = self._count_partitions(), False
+        # Python puts off a full collection in proportion to what the last one left, which was all.
+        self._loop.call_soon_threadsafe(gc.collect)
+
+    def _thaw_if_too_many(self) -> None:
+        new_partitions = max(self._count_partitions() - self._partitions, 0)
+        limit = 2 * (self._alive + _OBJECTS_PER_PARTITION * new_partitions)
+        if self._frozen_max > limit:
+            self._frozen_max = gc.get_freeze_count()
+            if self._frozen_max > limit:
+                gc.unfreeze()
+                self._is_thawed = True
