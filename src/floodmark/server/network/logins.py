@@ -18,7 +18,7 @@ from floodmark.protocol.messages.sasl_authenticate import (
 )
 from floodmark.protocol.messages.sasl_handshake import SaslHandshakeRequest, SaslHandshakeResponse
 from floodmark.protocol.schema import Request, Response
-from floodmark.runtime.environment import Environment
+from floodmark.runtime.environment import Environment, Workers
 from floodmark.runtime.log_limiter import LogLimiter
 from floodmark.runtime.meters import LoginMethod
 from floodmark.runtime.tasks import TaskScope
@@ -47,6 +47,7 @@ class Logins:
     authorizer: Authorizer
     routes: Routes
     tasks: TaskScope
+    handshakes: Workers
 
     def __post_init__(self) -> None:
         self._log_limiter = LogLimiter(60.0, keys_max=50, lines_per_key=10)

@@ -11,8 +11,8 @@ from typing import cast
 
 from floodmark.cluster.records import User
 from floodmark.protocol.codec import MalformedMessage
-from floodmark.runtime.network import Socket, accept_tls, detach
 from floodmark.runtime.tasks import wait_for_event
+from floodmark.runtime.tls import TlsTransport
 from floodmark.server.auth.scram import Refused
 from floodmark.server.auth.subjects import principal_of
 from floodmark.server.auth.tls import Tls, describe_failure
@@ -41,7 +41,8 @@ class PendingConnection(asyncio.Protocol):
         self._session = Session(self._config.name, "")
         self._transport: asyncio.Transport | None = None
         self._task: asyncio.Task[None] | None = None
-        self._socket: Socket | None = None
+        #: Until its handshake begins.
+        self._tls: TlsTransport | None = None
         self._received = bytearray()
         self._bytes_max = self._bytes_left = self._config.settings.sasl_server_max_receive_size
         self._arrived = asyncio.Event()
@@ -102,7 +103,7 @@ class PendingConnection(asyncio.Protocol):
             self._task.add_done_callback(self._finish)
             if self._listener.tls:
                 self._transport = None
-                self._socket = detach(transport)
+                self._tls = TlsTransport(transport, self, self._listener.tls.server)
 
     async def _authenticate(self) -> None:
         timeout_s = self._logins.timeout_s
@@ -115,13 +116,10 @@ class PendingConnection(asyncio.Protocol):
             self._limits.report(self._session.host, "unauthenticated_time", cause)
 
     async def _encrypt(self) -> bool:
-        if (tls := self._listener.tls) is None:
-            return True
-        socket, self._socket = self._socket, None
-        if socket is None:
-            return False
+        tls, self._tls = self._tls, None
         try:
-            await accept_tls(socket, self, tls.server)
+            if tls:
+                await tls.accept(self._logins.handshakes)
         except ConnectionError:
             return False  # A load balancer's probe, most likely.
         except OSError as error:
@@ -174,7 +172,7 @@ class PendingConnection(asyncio.Protocol):
         if self._is_handed_over:
             return
         self._limits.release(self._session.host)
-        if self._socket:
-            self._socket.close()
+        if self._tls:
+            self._tls.abort()
         if self._transport:
             self._transport.abort()

@@ -38,6 +38,8 @@ class SocketServer:
 
     def __post_init__(self) -> None:
         self._login_tasks = TaskScope(self._on_login_failure)
+        #: A connection has one job there at a time.
+        self._handshakes = self._environment.workers("handshakes", 1)
         self.handler_tasks = TaskScope(self._on_handler_failure)
         inter_broker = self._listeners.inter_broker.config.name
         self.limits = ConnectionLimits(self._environment, self._view, inter_broker)
@@ -45,7 +47,9 @@ class SocketServer:
 
     async def accept(self, routes: Routes, authorizer: Authorizer, passwords: Passwords) -> None:
         environment, view, limits = self._environment, self._view, self.limits
-        logins = Logins(environment, view, passwords, authorizer, routes, self._login_tasks)
+        logins = Logins(
+            environment, view, passwords, authorizer, routes, self._login_tasks, self._handshakes
+        )
         connect = functools.partial(
             Connection, environment, view, limits, authorizer, routes, self.handler_tasks
         )
@@ -73,6 +77,7 @@ class SocketServer:
     async def close(self) -> None:
         self.abort()
         await self._login_tasks.close()
+        await self._handshakes.close()
         await self.handler_tasks.close()
         self.limits.deadlines.close()
 
