@@ -33,6 +33,8 @@ _OPEN_FILES_PER_CONNECTION = 2
 @dataclass(frozen=True)
 class Shape:
     partitions: int = 100
+    #: Further partitions, which are never used.
+    idle: int = 0
     connections: int = WINDOW
     groups: int = 0
     #: Written beforehand to the first partition.
@@ -67,14 +69,15 @@ class Subject:
     def __init__(self, broker: BrokerProcess, shape: Shape) -> None:
         self._broker = broker
         self._shape = shape
-        self._partitions = wire_traffic.create_partitions(broker, shape.partitions)
-        wire_traffic.wait_until_served(broker, self._partitions)
+        created = wire_traffic.create_partitions(broker, shape.partitions + shape.idle)
+        wire_traffic.wait_until_served(broker, created)
+        self._partitions = created[: shape.partitions]
         bulk = [self._partitions[0]] * (shape.stored_bytes // (_BULK_RECORDS * KIB))
         wire_traffic.write_to_each(broker, bulk, _BULK_RECORDS)
         # Each log makes its files once in a segment's life, and a stop gets that done.
         wire_traffic.write_to_each(broker, self._partitions, RECORDS_PER_BATCH)
         time_stop(broker)
-        time_start(broker, self._partitions)
+        time_start(broker, created)
         self._connect()
 
     def measure(self) -> Sample:
@@ -105,7 +108,7 @@ class Subject:
         self._clients.exchange(max(shape.partitions, shape.connections, shape.groups))
 
 
-def _study(name: str, shapes: Mapping[str, Shape]) -> Study:
+def _study(name: str, shapes: Mapping[str, Shape], *, on_request: bool = False) -> Study:
     """Each shape is held against the next, which is a tenth of it."""
 
     @contextmanager
@@ -125,12 +128,17 @@ def _study(name: str, shapes: Mapping[str, Shape]) -> Study:
 
     targets = (Target(COST, small, GROWTH_MAX, big) for big, small in itertools.pairwise(shapes))
     units = COST, MESSAGES, MEMORY, CLEAN_START, UNCLEAN_START
-    return Study(name, tuple(shapes), units, tuple(targets), prepare)
+    return Study(name, tuple(shapes), units, tuple(targets), prepare, on_request)
 
 
 STUDIES = (
     _study("more-data", {f"{n} GB": Shape(WINDOW, stored_bytes=n * 10**9) for n in (10, 1)}),
     _study("more-partitions", {f"{n:,} partitions": Shape(n) for n in (10_000, 1000, 100)}),
+    _study(
+        "more-of-100000-partitions",
+        {f"{n:,} active": Shape(n, idle=100_000 - n) for n in (10_000, 1000)},
+        on_request=True,
+    ),
     _study("more-connections", {f"{n:,} connections": Shape(connections=n) for n in (1000, 100)}),
     _study("more-groups", {f"{n:,} groups": Shape(groups=n) for n in (1000, 100)}),
 )

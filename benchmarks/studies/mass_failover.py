@@ -6,19 +6,17 @@ Each measurement has a cluster of its own, with default time-outs. No lease may 
 import base64
 import os
 import shutil
-import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Self
 
 from confluent_kafka.cimpl import NewTopic
 
 from benchmarks.loads import CREATION, SECONDS, Sample, Target
+from benchmarks.studies.hold_ups import Stalls
 from benchmarks.study import Measure, Setup, Study
 from floodmark.partition.offsets import LATEST
 from floodmark.protocol.messages import list_offsets, produce
-from floodmark.protocol.messages.api_versions import ApiVersionsRequest
 from floodmark.protocol.messages.metadata import MetadataResponse
 from floodmark.protocol.records import batches
 from floodmark.testing.broker_set import ask
@@ -35,45 +33,12 @@ STALL = "ms longest stall"
 WRITABLE = "s until all take writes"
 RETURN = "s to rejoin"
 
-_PING_INTERVAL_S = 0.01
 _LOOK_INTERVAL_S = 0.05
 #: Metadata for all the partitions is work for a broker, so it is asked for seldom.
 _SURVEY_INTERVAL_S = 0.25
 _SAMPLE_STEP = 50
 
 Partition = tuple[str, int]
-
-
-class Stalls:
-    """The longest that any of the brokers takes over a request that needs no work."""
-
-    def __init__(self, brokers: Iterable[BrokerProcess]) -> None:
-        self._waits_s = [0.0]
-        self._ended = threading.Event()
-        self._threads = [threading.Thread(target=self._ping, args=[each]) for each in brokers]
-
-    @property
-    def longest_ms(self) -> float:
-        return max(self._waits_s) * 1000
-
-    def __enter__(self) -> Self:
-        for thread in self._threads:
-            thread.start()
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._ended.set()
-        for thread in self._threads:
-            thread.join()
-
-    def _ping(self, broker: BrokerProcess) -> None:
-        with broker.connect() as connection:
-            while not self._ended.wait(_PING_INTERVAL_S):
-                sent_at = time.perf_counter()
-                try:
-                    connection.call(ApiVersionsRequest(), 0)
-                finally:
-                    self._waits_s.append(time.perf_counter() - sent_at)
 
 
 def _led_by(seen: MetadataResponse, broker: BrokerProcess) -> list[Partition]:
