@@ -111,7 +111,7 @@ def _offset_commit() -> Request:
 
 def _offset_fetch() -> Request:
     topics = [offset_fetch.OffsetFetchRequestTopic(name, range(100)) for name in _topics()]
-    return offset_fetch.OffsetFetchRequest("group", topics)
+    return offset_fetch.OffsetFetchRequest("group", topics=topics)
 
 
 def _describe_configs() -> Request:

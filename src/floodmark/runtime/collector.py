@@ -2,11 +2,12 @@
 
 A collection takes time for each object that it looks at, so those that live long are frozen, which
 hides them from it. A frozen object is still freed when its last reference goes, but a frozen cycle
-is not. So when their number has doubled, new partitions aside, all thaw for one long collection.
+is not. So when memory has doubled, new partitions aside, all thaw for one long collection.
 """
 
 import asyncio
 import gc
+import sys
 from collections.abc import Callable
 
 #: Above what the requests in flight hold, so that they are freed before a collection sees them.
@@ -14,8 +15,11 @@ _YOUNG_OBJECTS_MAX = 20_000
 #: A start makes many objects, and next to no garbage.
 _YOUNG_OBJECTS_MAX_AT_START = 5_000_000
 #: Once a full collection leaves so many, they are frozen.
-SURVIVORS_MAX = 30_000
-_OBJECTS_PER_PARTITION = 10
+_SURVIVORS_MAX = 30_000
+#: Memory is counted in the interpreter's blocks, of about 80 bytes. The longest request fits in the
+#: spare ones.
+_BLOCKS_PER_PARTITION = 50
+_SPARE_BLOCKS = 1_000_000
 _OLDEST = 2
 
 
@@ -27,10 +31,8 @@ class Collector:
     def __init__(self, count_partitions: Callable[[], int]) -> None:
         self._count_partitions = count_partitions
         self._loop = asyncio.get_running_loop()
-        #: How many objects were alive, and how many partitions, when that was last known.
-        self._alive = self._partitions = 0
-        #: No fewer than are frozen. Counting them takes a walk over all.
-        self._frozen_max = 0
+        #: How many of each there were when last there was no garbage.
+        self._blocks = self._partitions = 0
         self._is_thawed = False
 
     def start(self) -> None:
@@ -49,23 +51,18 @@ class Collector:
             return
         if self._is_thawed:
             self._freeze_all_alive()
-        elif (survivors := len(gc.get_objects())) > SURVIVORS_MAX:
-            gc.freeze()
-            self._frozen_max += survivors
-            self._thaw_if_too_many()
+        elif len(gc.get_objects()) > _SURVIVORS_MAX:
+            self._is_thawed = self._has_doubled()
+            gc.unfreeze() if self._is_thawed else gc.freeze()
 
     def _freeze_all_alive(self) -> None:
         gc.freeze()
-        self._alive = self._frozen_max = gc.get_freeze_count()
+        self._blocks = sys.getallocatedblocks()
         self._partitions, self._is_thawed = self._count_partitions(), False
         # Python puts off a full collection in proportion to what the last one left, which was all.
         self._loop.call_soon_threadsafe(gc.collect)
 
-    def _thaw_if_too_many(self) -> None:
+    def _has_doubled(self) -> bool:
         new_partitions = max(self._count_partitions() - self._partitions, 0)
-        limit = 2 * (self._alive + _OBJECTS_PER_PARTITION * new_partitions)
-        if self._frozen_max > limit:
-            self._frozen_max = gc.get_freeze_count()
-            if self._frozen_max > limit:
-                gc.unfreeze()
-                self._is_thawed = True
+        expected = self._blocks + _BLOCKS_PER_PARTITION * new_partitions
+        return sys.getallocatedblocks() > 2 * expected + _SPARE_BLOCKS

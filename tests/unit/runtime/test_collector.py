@@ -22,7 +22,7 @@ def note(phase, details):
 
 async def main():
     partitions = []
-    Collector(partitions.__len__).start()
+    Collector(lambda: len(partitions) // 10).start()
     gc.callbacks.append(note)
     for _ in range(50):
         await asyncio.sleep(0)
@@ -30,7 +30,7 @@ async def main():
     print(max(looked_at))
     gc.callbacks.remove(note)
     most = 0
-    for _ in range(30):
+    for _ in range(25):
         held = [Cycle() for _ in range(100_000)]
         await asyncio.sleep(0)
         most = max(most, Cycle.alive)
@@ -45,4 +45,4 @@ def test_collections_stay_small_and_garbage_stays_bounded():
     result = subprocess.run([sys.executable, "-c", SCRIPT], capture_output=True, check=True)
     looked_at, most_cycles = map(int, result.stdout.split())
     assert looked_at < 120_000  # Of 400,000.
-    assert most_cycles < 1_200_000  # Of 3,000,000.
+    assert most_cycles < 1_500_000  # Of 2,500,000.

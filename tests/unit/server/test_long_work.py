@@ -70,14 +70,14 @@ async def test_no_long_reply_is_begun_while_the_budget_is_full():
 @simulated
 async def test_request_whose_client_has_gone_gives_up_its_place():
     work = new_long_work()
-    endless = [asyncio.create_task(work.run(None for _ in itertools.count())) for _ in range(9)]
-    last = asyncio.create_task(work.run(None for _ in range(ITEMS)))
+    steps = [itertools.repeat(None)] * 9 + [itertools.repeat(None, ITEMS)]
+    *endless, last = (asyncio.create_task(work.run(each)) for each in steps)
     for _ in range(30):
         await asyncio.sleep(0)
     for task in endless:
         task.cancel()
-    await asyncio.wait_for(last, 1)
-    assert all(task.cancelled() for task in endless)
+    await asyncio.sleep(1)
+    assert last.done() and all(task.cancelled() for task in endless)
 
 
 @simulated
