@@ -11,6 +11,8 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Self
 
 import psutil
@@ -199,7 +201,8 @@ def prepare_handshakes(setup: Setup) -> Iterator[Measure]:
 
     def measure(case: str) -> Sample:
         with ExitStack() as held:
-            secured = SecuredFloodmark(setup.directory, setup.floodmark_settings, protocols=["SSL"])
+            directory = Path(held.enter_context(TemporaryDirectory(dir=setup.directory)))
+            secured = SecuredFloodmark(directory, setup.floodmark_settings, protocols=["SSL"])
             broker = held.enter_context(secured)
             process = psutil.Process(broker.pid)
             resident_bytes, began = process.memory_info().rss, time.perf_counter()

@@ -27,11 +27,11 @@ from floodmark.partition.append import Traffic
 from floodmark.partition.bookmarker import Bookmarker
 from floodmark.partition.leadership import TICKS_PER_LAG_MAX
 from floodmark.partition.partition import Partition
-from floodmark.partition.sweeps import Sweeps
 from floodmark.partition.throttling import Throttle, WritePriority
 from floodmark.protocol.errors import ErrorCode, KafkaError
 from floodmark.protocol.identifiers import PartitionId
 from floodmark.runtime.environment import Environment
+from floodmark.runtime.sweeps import Sweeps
 from floodmark.runtime.tasks import Pacer, TaskScope, paced, wait_for_event
 from floodmark.storage.log_manager import LogManager
 
@@ -70,7 +70,7 @@ class ReplicaManager:
         self._alter_partition = AlterPartitionManager(
             view, storage, self.committer, self.bookmarker
         )
-        self._sweeps = Sweeps(self.clock)
+        self._sweeps: Sweeps[PartitionId] = Sweeps(self.clock)
         self._ticking: dict[Partition, None] = {}
         self._missing: dict[PartitionId, None] = {}
         self._has_missing = asyncio.Event()

@@ -7,10 +7,10 @@ import pytest
 
 from floodmark.cluster.controller import plan
 from floodmark.cluster.records import PartitionState
-from floodmark.partition import sweeps
 from floodmark.partition.maintenance import retention
 from floodmark.partition.partition import Partition
 from floodmark.protocol.errors import KafkaError
+from floodmark.runtime import sweeps
 from tests.simulation.stories.driver import A, B, C, story
 
 WIDE = [(A, B, C), (B, C, A), (C, A, B)] * 120

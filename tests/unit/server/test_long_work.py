@@ -8,10 +8,15 @@ from types import SimpleNamespace
 from floodmark.protocol.errors import ErrorCode
 from floodmark.protocol.messages.describe_groups import DescribeGroupsRequest
 from floodmark.protocol.messages.list_groups import ListedGroup, ListGroupsResponse
+from floodmark.protocol.messages.list_offsets import (
+    ListOffsetsPartition,
+    ListOffsetsRequest,
+    ListOffsetsTopic,
+)
 from floodmark.server.auth.acls import ResourceType
 from floodmark.server.network import long_work
 from floodmark.server.network.long_work import LongWork
-from floodmark.server.requests.rules import Each, Listed
+from floodmark.server.requests.rules import Each, Listed, Whole
 from tests.unit.storage.rig import simulated
 
 ITEMS = 5000
@@ -125,3 +130,14 @@ async def test_long_listing_is_redacted_in_slices():
     response = await rule.enforce(handle, SimpleNamespace(may=may), None)
     assert response.groups == [ListedGroup("7")]
     assert max(judged_in.values()) <= 500
+
+
+@simulated
+async def test_long_refusal_is_made_in_slices():
+    denied, rounds = ErrorCode.TOPIC_AUTHORIZATION_FAILED, count_rounds()
+    topic = ListOffsetsTopic("t", [ListOffsetsPartition(n) for n in range(ITEMS)])
+    for rule in Whole(lambda *_: denied), Each("topics", lambda *_: denied, "topics"):
+        before, request = rounds.count, ListOffsetsRequest(topics=[topic])
+        response = await rule.enforce(None, SimpleNamespace(version=5), request)
+        assert [p.error_code for p in response.topics[0].partitions] == [denied] * ITEMS
+        assert rounds.count - before >= ITEMS // 500 - 1

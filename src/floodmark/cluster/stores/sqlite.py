@@ -36,6 +36,8 @@ FORMAT_VERSION = 1
 HISTORY_REVISIONS = 1000
 
 _POLL_INTERVAL_S = 0.1
+#: While no other process has a session, so many polls in a row may only look at the file's time.
+_QUIET_POLLS_MAX = 10
 #: The records under this prefix hold the hashes of passwords.
 _SECRETS = "users/"
 _IS_OLD_SECRET = (
@@ -67,14 +69,21 @@ class SqliteStore(Store):
 
     async def watch(self, after_revision: int) -> AsyncIterator[Update]:
         self._watchers.append(woken := asyncio.Event())
-        revision = after_revision
+        revision, earlier_stamp = after_revision, None
         try:
             while True:
+                stamp = self._database.stamp()
                 update = await self._call(self._database.changes_after, revision)
                 if update.entries:
                     revision = update.revision
                     yield update
-                await wait_for_event(woken, _POLL_INTERVAL_S)
+                # A commit shows in the file's time a little before it can be read.
+                is_quiet = stamp == earlier_stamp and not self._database.is_shared
+                earlier_stamp = stamp
+                for _ in range(_QUIET_POLLS_MAX if is_quiet else 1):
+                    is_woken = await wait_for_event(woken, _POLL_INTERVAL_S)
+                    if is_woken or self._database.stamp() != stamp:
+                        break
         finally:
             self._watchers.remove(woken)
 
@@ -113,11 +122,23 @@ class _Database:
 
     def __init__(self, path: str, monotonic: Callable[[], float]) -> None:
         self.path = path
+        self._wal_path = f"{os.path.realpath(path)}-wal"
         self._monotonic = monotonic
         self._connection: sqlite3.Connection | None = None
         self._own_sessions: set[int] = set()
         #: For each session of another process, its count of renewals and when that was first seen.
         self._sightings: dict[int, tuple[int, float]] = {}
+
+    @property
+    def is_shared(self) -> bool:
+        return bool(self._sightings)
+
+    def stamp(self) -> int:
+        """When the write-ahead log last changed. Any thread may ask."""
+        try:
+            return os.stat(self._wal_path).st_mtime_ns
+        except OSError:
+            return 0
 
     def snapshot(self) -> Update:
         with self._transaction() as db:

@@ -7,6 +7,7 @@ It sees nothing but the request, so it can give nothing away.
 
 import dataclasses
 import functools
+from collections.abc import Generator
 from typing import Any, cast
 
 from floodmark.protocol.errors import ErrorCode
@@ -67,9 +68,18 @@ class Refuser:
         self.has_error = False
 
     def refuse(self, request: Request) -> Response:
-        return cast(Response, self._answer(request.RESPONSE, request))
+        steps = self.refuse_in_steps(request)
+        try:
+            while True:
+                next(steps)
+        except StopIteration as finished:
+            return cast(Response, finished.value)
 
-    def _answer(self, kind: type, asked: object) -> Any:
+    def refuse_in_steps(self, request: Request) -> Generator[None, None, Response]:
+        """It yields for each item."""
+        return self._answer(request.RESPONSE, request)
+
+    def _answer(self, kind: type, asked: object) -> Generator[None, None, Any]:
         """`asked` is the matching part of the request: a structure, or a bare key."""
         values: dict[str, object] = {}
         bare_keys = [] if dataclasses.is_dataclass(asked) else [asked]
@@ -87,8 +97,10 @@ class Refuser:
                 if (key := bare_keys.pop() if bare_keys else _find(asked, name)) is not None:
                     values[name] = key
             elif isinstance(layout.kind, list) and name != "configs":
-                items = _find(asked, name) or ()
-                values[name] = [self._answer(layout.kind[0], item) for item in items]
+                values[name] = answers = []
+                for item in _find(asked, name) or ():
+                    answers.append((yield from self._answer(layout.kind[0], item)))
+                    yield
         return kind(**values)
 
 

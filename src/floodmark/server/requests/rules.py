@@ -7,7 +7,8 @@ names alone, so a refusal is the same whether or not the thing exists.
 
 import asyncio
 import dataclasses
-from collections.abc import AsyncIterator, Callable, Coroutine, Generator, Sequence
+import itertools
+from collections.abc import Callable, Coroutine, Generator
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -24,9 +25,11 @@ Refuse = Callable[[Call, Any, ErrorCode], Response]
 Judge = Callable[[Call, Any, Any], ErrorCode]
 #: It may give a coroutine, unless it amends a future's response.
 Amend = Callable[[Any], Reply]
+#: Work that yields for each item, and returns a reply.
+_Steps = Generator[None, None, Any]
 
 _ALLOWED = ErrorCode.NONE
-#: A longer list is judged in slices, with other clients' requests in between.
+#: Longer work is cut into slices, with other clients' requests in between.
 _ITEMS_AT_ONCE = 500
 _DENIED = {
     ResourceType.TOPIC: ErrorCode.TOPIC_AUTHORIZATION_FAILED,
@@ -38,10 +41,21 @@ _DENIED = {
 
 def refuse_each(call: Call, request: Any, error: ErrorCode) -> Response:
     """Puts the error wherever the response has a place for one."""
+    return _refuser(call, error).refuse(request)
+
+
+def _refuser(call: Call, error: ErrorCode) -> Refuser:
     message = None
     if error in _DENIED.values():
         message = "The ACLs do not allow this. The broker's log says which right is missing."
-    return Refuser(call.version, error, message).refuse(request)
+    return Refuser(call.version, error, message)
+
+
+def _refusal(refuse: Refuse, call: Call, request: Any, error: ErrorCode) -> _Steps:
+    """A client needs no right to be refused, so a long refusal must not hold up the others."""
+    if refuse is refuse_each:
+        return (yield from _refuser(call, error).refuse_in_steps(request))
+    return refuse(call, request, error)
 
 
 def refuse_outright(call: Call, request: Any, error: ErrorCode) -> Any:
@@ -92,7 +106,7 @@ class Whole(Rule):
 
     def enforce(self, proceed: Handler, call: Call, request: Any) -> Reply:
         if error := self.judge(call, request):
-            return self.refuse(call, request, error)
+            return _in_slices(_refusal(self.refuse, call, request, error))
         return proceed(call, request)
 
 
@@ -133,49 +147,30 @@ class Each(Rule):
     otherwise: Handler = lambda call, request: request.RESPONSE()
 
     def enforce(self, proceed: Handler, call: Call, request: Any) -> Reply:
-        items = getattr(request, self.items) or ()
-        if len(items) > _ITEMS_AT_ONCE:
-            return self._enforce_in_slices(proceed, call, request, items)
-        return self._proceed(proceed, call, request, *self._sort(call, request, items))
+        return _in_slices(self._enforce(proceed, call, request))
 
-    async def _enforce_in_slices(
-        self, proceed: Handler, call: Call, request: Any, items: Sequence[Any]
-    ) -> Reply:
-        allowed: list[Any] = []
-        refusals: list[Response] = []
-        async for some in _slices(items):
-            passed, refused = self._sort(call, request, some)
-            allowed += passed
-            refusals += refused
-        reply = self._proceed(proceed, call, request, allowed, refusals)
-        return await reply if isinstance(reply, Coroutine) else reply
-
-    def _sort(
-        self, call: Call, request: Any, items: Sequence[Any]
-    ) -> tuple[list[Any], list[Response]]:
-        """The items that are allowed, and responses that refuse the others."""
+    def _enforce(self, proceed: Handler, call: Call, request: Any) -> _Steps:
         allowed: list[Any] = []
         denied: dict[ErrorCode, list[Any]] = {}
-        for item in items:
+        for item in getattr(request, self.items) or ():
             if error := self.judge(call, request, item):
                 denied.setdefault(error, []).append(item)
             else:
                 allowed.append(item)
-        return allowed, [self.refuse(call, self._only(request, denied[e]), e) for e in denied]
-
-    def _only(self, request: Any, items: list[Any]) -> Any:
-        return dataclasses.replace(request, **{self.items: items})
-
-    def _proceed(
-        self,
-        proceed: Handler,
-        call: Call,
-        request: Any,
-        allowed: list[Any],
-        refusals: list[Response],
-    ) -> Reply:
-        if not refusals:
+            yield
+        if not denied:
             return proceed(call, request)
+
+        def only(items: list[Any]) -> Any:
+            return dataclasses.replace(request, **{self.items: items})
+
+        refusals = []
+        for error, items in denied.items():
+            for start in range(0, len(items), _ITEMS_AT_ONCE):
+                some = only(items[start : start + _ITEMS_AT_ONCE])
+                refusals.append((yield from _refusal(self.refuse, call, some, error)))
+                if self.refuse is not refuse_each:
+                    yield from itertools.repeat(None, len(getattr(some, self.items)))
 
         def add_refusals(response: Any) -> Any:
             if response is None:
@@ -186,7 +181,7 @@ class Each(Rule):
             return response
 
         handle = proceed if allowed else self.otherwise
-        return amended(handle(call, self._only(request, allowed)), add_refusals)
+        return amended(handle(call, only(allowed)), add_refusals)
 
 
 @dataclass(frozen=True, slots=True)
@@ -212,26 +207,17 @@ class Listed(Rule):
     field: str
 
     def enforce(self, proceed: Handler, call: Call, request: Any) -> Reply:
-        def visible(results: Sequence[Any]) -> list[Any]:
-            return [
-                result
-                for result in results
-                if (name := getattr(result, self.field)) is None
-                or call.may(Operation.DESCRIBE, self.kind, name)
-            ]
-
-        async def amend_in_slices(response: Any) -> Any:
-            slices = _slices(getattr(response, self.results))
-            setattr(response, self.results, [r async for some in slices for r in visible(some)])
+        def redact(response: Any) -> _Steps:
+            visible = []
+            for result in getattr(response, self.results):
+                name = getattr(result, self.field)
+                if name is None or call.may(Operation.DESCRIBE, self.kind, name):
+                    visible.append(result)
+                yield
+            setattr(response, self.results, visible)
             return response
 
-        def amend(response: Any) -> Any:
-            if len(results := getattr(response, self.results)) > _ITEMS_AT_ONCE:
-                return amend_in_slices(response)
-            setattr(response, self.results, visible(results))
-            return response
-
-        return amended(proceed(call, request), amend)
+        return amended(proceed(call, request), lambda response: _in_slices(redact(response)))
 
 
 class When(Rule):
@@ -254,10 +240,27 @@ class Unless(When):
         super().__init__(lambda call, request: not call.may(operation), *rules)
 
 
-async def _slices(items: Sequence[Any]) -> AsyncIterator[Sequence[Any]]:
-    for start in range(0, len(items), _ITEMS_AT_ONCE):
+def _in_slices(steps: _Steps) -> Reply:
+    """The reply itself if one slice gets to it, and otherwise a coroutine."""
+    is_done, reply = _take_slice(steps)
+    return reply if is_done else _take_other_slices(steps)
+
+
+def _take_slice(steps: _Steps) -> tuple[bool, Reply]:
+    try:
+        for _ in range(_ITEMS_AT_ONCE):
+            next(steps)
+    except StopIteration as finished:
+        return True, finished.value
+    return False, None
+
+
+async def _take_other_slices(steps: _Steps) -> Reply:
+    is_done, reply = False, None
+    while not is_done:
         await asyncio.sleep(0)
-        yield items[start : start + _ITEMS_AT_ONCE]
+        is_done, reply = _take_slice(steps)
+    return await reply if isinstance(reply, Coroutine) else reply
 
 
 def amended(reply: Reply, amend: Amend) -> Reply:
