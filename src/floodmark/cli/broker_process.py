@@ -19,7 +19,7 @@ from floodmark.cluster.view import StoreMismatch
 from floodmark.compiled import why_interpreted
 from floodmark.config import Endpoint, ListenerSettings, SettingError, StaticSettings
 from floodmark.runtime import system
-from floodmark.runtime.collector import Collector, put_off_collections
+from floodmark.runtime.collector import Collector
 from floodmark.runtime.disk import SyncError, is_out_of_space
 from floodmark.runtime.network import OsListener, OsNetwork
 from floodmark.runtime.tasks import watch_callbacks
@@ -56,7 +56,6 @@ def _run(static: StaticSettings) -> None:
     for notice in static.notices:
         logger.warning("%s", notice)
     system.raise_file_limit()
-    put_off_collections()
     system.keep_freed_memory()
     try:
         system.run(_serve(static))

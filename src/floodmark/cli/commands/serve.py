@@ -72,6 +72,9 @@ def serve(
         if listen is not None:
             others = {name: flags[name] for name in flags if name != "listeners"}
             _check_nothing_is_opened(content, config or "", others | parse_assignments(assignments))
+        from floodmark.runtime.collector import put_off_collections
+
+        put_off_collections()  # The imports are most of a start.
         from floodmark.cli.broker_process import run_broker
 
         run_broker(settings)
