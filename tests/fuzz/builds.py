@@ -92,7 +92,7 @@ def _build_sanitized(copy: Path) -> dict[str, str]:
             'COMPILED_MODULES = (*COMPILED_MODULES, "floodmark.canary")  # type: ignore\n'
         )
     subprocess.run(
-        [sys.executable, copy / "tools/compile.py", "-O1", "-g", "--sanitize"], check=True
+        [sys.executable, copy / "tools/compile.py", "-O0", "-g", "--sanitize"], check=True
     )
     compiler = shlex.split(os.environ.get("CC") or sysconfig.get_config_var("CC"))
     runtime = subprocess.check_output([*compiler, "-print-file-name=libasan.so"], text=True)

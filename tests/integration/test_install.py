@@ -28,6 +28,9 @@ PYTHONS = os.environ.get("INSTALL_PYTHONS", "").split()
 SOURCES = ("wheel", "sdist", "git", "directory", "editable", "no-compiler")
 MATRIX = [(python, source) for python in PYTHONS for source in SOURCES]
 BUILD = "floodmark/compiled/lib/"
+MODULE_LIST = "src/floodmark/compiled/modules.py"
+#: For `make test`. It has compiled them all already, in the way that an install does.
+FEW_MODULES = ("floodmark.protocol.records.compression", "floodmark.protocol.varints")
 
 A_USERS_TEST = """
 from floodmark.client import Producer
@@ -91,15 +94,17 @@ def prepare(source, sdist, pip, directory):
     if source == "git":
         require_a_clone()
         return [f"git+{CHECKOUT.as_uri()}"]  # The last commit, not the working tree.
-    if source == "wheel":
-        run(*pip, "wheel", "--no-deps", "--wheel-dir", directory, sdist)
-        (wheel,) = directory.glob("*.whl")
-        assert len(compiled_files_in(wheel)) == len(COMPILED_MODULES) + 1
-        return [wheel]
     if source == "sdist":
         return [sdist]
     run("tar", "-xf", sdist, "-C", directory)
     (unpacked,) = directory.glob("floodmark-*")
+    if source == "wheel":
+        modules = COMPILED_MODULES if MATRIX else FEW_MODULES
+        (unpacked / MODULE_LIST).write_text(f"COMPILED_MODULES = {modules}")
+        run(*pip, "wheel", "--no-deps", "--wheel-dir", directory, unpacked)
+        (wheel,) = directory.glob("*.whl")
+        assert len(compiled_files_in(wheel)) == len(modules) + 1
+        return [wheel]
     return ["--editable", unpacked] if source == "editable" else [unpacked]
 
 
@@ -112,7 +117,7 @@ def test_a_failed_compilation_gives_a_pure_wheel_or_an_error_if_asked(tmp_path, 
         shutil.copy(CHECKOUT / name, checkout)
     (checkout / "src" / BUILD).mkdir(exist_ok=True)
     (checkout / "src" / BUILD / "earlier.so").touch()
-    (checkout / "src/floodmark/compiled/modules.py").write_text('COMPILED_MODULES = ("absent",)')
+    (checkout / MODULE_LIST).write_text('COMPILED_MODULES = ("absent",)')
     build = [sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, checkout]
     built = run(*build)
     assert "the compilation failed" in built.stdout + built.stderr
