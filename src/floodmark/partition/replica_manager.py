@@ -73,6 +73,8 @@ class ReplicaManager:
         self._sweeps: Sweeps[PartitionId] = Sweeps(self.clock)
         self._ticking: dict[Partition, None] = {}
         self._missing: dict[PartitionId, None] = {}
+        #: Logs that are no replica's. They are deleted only if the metadata says so.
+        self._unserved: dict[PartitionId, None] = {}
         self._has_missing = asyncio.Event()
         self._has_deletions = asyncio.Event()
 
@@ -249,6 +251,7 @@ class ReplicaManager:
                 if partition:
                     self._drop(partition)
                 if partition_id in self.storage.logs:
+                    self._unserved[partition_id] = None
                     self._has_deletions.set()
                 continue
             settings = self._view.topic_settings(topic)
@@ -311,21 +314,25 @@ class ReplicaManager:
 
     async def _keep_deleting(self) -> None:
         while await wait_for_event(self._has_deletions, None):
-            # One that comes later may concern a log that the search below has passed.
+            # One that comes later may concern a log that is not among those found below.
             topic_ids = list(self._view.image.deletions)
             await self.storage.wait_for_creations()  # A log that is being created must go too.
-            keys = paced(list(self.storage.logs), self.clock)
-            unwanted = [key async for key in keys if self._is_given_up(key)]
-            for start in range(0, len(unwanted), _LOGS_AT_ONCE):
-                await self._delete(unwanted[start : start + _LOGS_AT_ONCE])
+            unserved, self._unserved = list(self._unserved), {}
+            await self._delete_given_up(unserved)
+            if left := {each for each in topic_ids if each in self.storage.log_counts}:
+                await self._delete_given_up([k for k in self.storage.logs if k.topic_id in left])
             for start in range(0, len(topic_ids), OPERATIONS_MAX):
                 await self._confirm_deletions(topic_ids[start : start + OPERATIONS_MAX])
 
-    async def _delete(self, partition_ids: Sequence[PartitionId]) -> None:
-        await self.bookmarker.catch_up()
-        unwanted = list(filter(self._is_given_up, partition_ids))
-        self._reconcile([key for key in unwanted if key in self.local])  # Ahead of their sweep.
-        await self.storage.delete([self.storage.logs[key] for key in unwanted])
+    async def _delete_given_up(self, partition_ids: Sequence[PartitionId]) -> None:
+        logs = self.storage.logs
+        async for start in paced(range(0, len(partition_ids), _LOGS_AT_ONCE), self.clock):
+            some = partition_ids[start : start + _LOGS_AT_ONCE]
+            if unwanted := [key for key in some if key in logs and self._is_given_up(key)]:
+                await self.bookmarker.catch_up()
+                unwanted = list(filter(self._is_given_up, unwanted))
+                self._reconcile([key for key in unwanted if key in self.local])  # Before a sweep.
+                await self.storage.delete([logs[key] for key in unwanted])
 
     async def _confirm_deletions(self, topic_ids: Sequence[bytes]) -> None:
         deletions = self._view.image.deletions

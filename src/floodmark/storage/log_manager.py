@@ -5,6 +5,7 @@ any sync does, storage stops for good and tells the broker.
 """
 
 import asyncio
+import collections
 import contextlib
 import dataclasses
 import json
@@ -111,6 +112,8 @@ class LogManager:
         self.identity = recovered.identity
         self.bookmark = recovered.bookmark
         self.logs: dict[PartitionId, Log] = {}
+        #: How many of them each topic id has, if any.
+        self.log_counts: collections.Counter[bytes] = collections.Counter()
         self.reader = LogReader(environment, flusher.files)
         self._environment = environment
         self._disk = environment.disk
@@ -258,6 +261,7 @@ class LogManager:
     def _add_log(self, manifest: LogManifest, loaded: LoadedLog | None = None) -> Log:
         path = f"{self.data_dir}/{manifest.directory_name}"
         log = Log(manifest, path, loaded or LoadedLog.empty(path, 0), self._flusher)
+        self.log_counts[manifest.partition_id.topic_id] += manifest.partition_id not in self.logs
         self.logs[manifest.partition_id] = self._flusher.logs[manifest.number] = log
         self._take_name(manifest.directory_name)
         return log
@@ -268,7 +272,11 @@ class LogManager:
     def _remove_log(self, log: Log) -> None:
         log.freeze()
         log.is_deleted = True
-        del self.logs[log.manifest.partition_id]
+        key = log.manifest.partition_id
+        del self.logs[key]
+        self.log_counts[key.topic_id] -= 1
+        if not self.log_counts[key.topic_id]:
+            del self.log_counts[key.topic_id]
 
     async def _create(self, wanted: Sequence[tuple[PartitionId, str]]) -> None:
         def is_taken(name: str) -> bool:

@@ -9,6 +9,7 @@ from floodmark.cluster.controller import plan
 from floodmark.cluster.records import PartitionState
 from floodmark.partition.maintenance import retention
 from floodmark.partition.partition import Partition
+from floodmark.partition.replica_manager import ReplicaManager
 from floodmark.protocol.errors import KafkaError
 from floodmark.runtime import sweeps
 from tests.simulation.stories.driver import A, B, C, story
@@ -54,10 +55,15 @@ async def test_deleting_a_topic_costs_the_other_partitions_nothing(play):
     await play.create_topic("doomed", [(A, B, C)])
     await play.settle()
     image, doomed = play.cluster.image, play.cluster.partition_id("doomed")
-    with spying(plan, "next_state") as planning, spying(Partition, "update") as updating:
+    with (
+        spying(plan, "next_state") as planning,
+        spying(Partition, "update") as updating,
+        spying(ReplicaManager, "_is_given_up") as judging,
+    ):
         await play.administer(lambda admin: admin.delete_topic(doomed.topic_id))
         await play.until(lambda: doomed not in image.partitions and not image.deletions)
     assert not planning.called
+    assert {call.args[1] for call in judging.call_args_list} == {doomed}
     assert {call.args[0].topic_name for call in updating.call_args_list} == {"doomed"}
 
 
