@@ -6,7 +6,7 @@ A real client would make smaller batches over more partitions, and so change the
 import itertools
 import time
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from benchmarks.loads import KIB
@@ -103,7 +103,8 @@ class Writer:
         header, key = batches.read_header(batch), (partition.topic, partition.index)
         sequence = self._sequences.get(key, 0)
         self._sequences[key] = sequence + header.record_count
-        header = header._replace(
+        header = replace(
+            header,
             producer_id=self._identity.producer_id,
             producer_epoch=self._identity.producer_epoch,
             base_sequence=sequence,

@@ -58,6 +58,10 @@ OWN_FIELDS = {
     ),
 }
 
+#: The modules of these are compiled. A dataclass's own `__init__` would stay interpreted, so the
+#: structures that are made for every partition get theirs written out.
+COMPILED = ("fetch", "produce")
+
 KINDS = {
     "error_code": "int16",
     "timedelta_i32": "int32",
@@ -179,6 +183,19 @@ def render_field(member: Field, versions: list[int]) -> str:
     return f"    {member.name}: {annotation} = wire({', '.join(arguments)})"
 
 
+def render_init(fields: list[str]) -> list[str]:
+    names, parameters = [], []
+    for line in fields:
+        declaration, layout = line.strip().split(" = wire(")
+        kind = layout.split(",")[0].strip('")')
+        implicit = implicit_default([] if kind[0] == "[" else str if kind[0].isupper() else kind)
+        default = layout.removesuffix(")").partition("default=")[2] or repr(implicit)
+        names.append(declaration.split(":")[0])
+        parameters.append(f"{declaration} = {'NO_UUID' if kind == 'uuid' else default}")
+    header = f"    def __init__(self, {', '.join(parameters)}) -> None:"
+    return [header, *(f"        self.{name} = {name}" for name in names)]
+
+
 def load_schema(api: str, version: int, side: str) -> Any:
     module = importlib.import_module(f"kio.schema.{api}.v{version}.{side}")
     return getattr(module, api.title().replace("_", "") + side.title())
@@ -199,7 +216,8 @@ def render_api(api: str) -> str:
         f'"""The {title} API. {NOTICE}"""',
         "from collections.abc import Sequence",
         "from dataclasses import dataclass",
-        "from floodmark.protocol.schema import Buffer, Request, Response, api, wire",
+        "from floodmark.protocol.schema import NO_UUID, Buffer, Request, Response",
+        "from floodmark.protocol.schema import api, interpreted, wire",
     ]
     rendered: dict[str, Structure] = {}
     for side in ("response", "request"):
@@ -217,11 +235,17 @@ def render_api(api: str) -> str:
             rendered[name] = structure
             if name == top and side == "request":
                 lines.append(render_declaration(schemas, f"{title}Response"))
-            lines.append("@dataclass(slots=True)")
+            elif name == top and api in COMPILED:
+                lines.append("@interpreted")
+            has_init = api in COMPILED and name != top
+            lines.append(f"@dataclass(slots=True{', init=False' * has_init})")
             lines.append(f"class {name}({side.title()}):" if name == top else f"class {name}:")
             order = graphlib.TopologicalSorter(structure.predecessors).static_order()
-            lines += [render_field(structure.fields[n], structure.versions) for n in order]
-            lines += [f"    {OWN_FIELDS[api, name]}"] if (api, name) in OWN_FIELDS else []
+            fields = [render_field(structure.fields[n], structure.versions) for n in order]
+            fields += (
+                f"    {OWN_FIELDS[api, name]}".splitlines() if (api, name) in OWN_FIELDS else []
+            )
+            lines += fields + (render_init(fields) if has_init else [])
     return "\n".join(lines) + "\n"
 
 

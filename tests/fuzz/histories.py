@@ -47,7 +47,7 @@ async def open_on(disk: FakeDisk, failures: list[BaseException]) -> LogManager:
     return storage
 
 
-def append(log: Log, batch: memoryview, epoch: int) -> bytes:
+def append(log: Log, batch: bytearray, epoch: int) -> bytes:
     log.append(batch, [batches.place(batch, log.log_end_offset, epoch)], EPOCH_MS)
     return identity(batch)
 
@@ -56,7 +56,8 @@ async def read_all(storage: LogManager, log: Log) -> list[bytes]:
     found = []
     offset = log.log_start_offset
     while offset < log.log_end_offset:
-        records, after = await storage.reader.read(log, ReadRange(offset, log.log_end_offset, 4096))
+        read = await storage.reader.read(log, ReadRange(offset, log.log_end_offset, 4096))
+        records, after = read.records, read.next_offset
         assert after > offset, f"a reader is stuck at offset {offset}"
         for header, batch in batches.split(records):
             assert header.base_offset <= offset < header.end_offset

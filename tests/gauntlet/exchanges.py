@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from floodmark.protocol import framing
@@ -36,9 +37,9 @@ async def read_frame(stream: asyncio.StreamReader) -> bytes | None:
 class Exchange:
     def __init__(self, frame: bytes) -> None:
         self._frame, self._reply = frame, b""
-        self._header = framing.read_request_header(memoryview(frame))
+        self._header = framing.read_request_header(bytearray(frame))
         kind = _DECODED.get(self._header.api_key)
-        self.request = kind and framing.read_request(kind, self._header, memoryview(frame))
+        self.request = kind and framing.read_request(kind, self._header, bytearray(frame))
         self._response: Any = None
         self._batches: dict[int, PartitionProduceData] = {}
         if isinstance(self.request, ProduceRequest):
@@ -68,7 +69,7 @@ class Exchange:
             base_sequence=header.base_sequence,
         )
         if not is_too_large:
-            miscounted = batches.read_header(batch)._replace(record_count=len(records) + 1)
+            miscounted = replace(batches.read_header(batch), record_count=len(records) + 1)
             batches.rewrite_header(batch, miscounted)
 
     def request_frame(self) -> bytes:
@@ -83,7 +84,7 @@ class Exchange:
         if self.request is None:
             return
         kind, version = self.request.RESPONSE, self._header.version
-        _, self._response = framing.read_response(kind, version, memoryview(frame))
+        _, self._response = framing.read_response(kind, version, bytearray(frame))
         for part in _parts(self._response):
             if hasattr(part, "port"):
                 part.port = ports.get(part.port, part.port)

@@ -7,8 +7,19 @@ from collections.abc import Container, Iterable, Sequence
 
 from floodmark.protocol.records.batches import CONTROL, TRANSACTIONAL, Record
 from floodmark.protocol.records.markers import read_marker
+from floodmark.runtime.disk import Disk
 from floodmark.storage.log.log import Log
 from tests.simulation.history import Batch, History, Violation, without_aborted
+
+
+def stored_bytes(disk: Disk, log: Log) -> bytes:
+    """Its files, and the tail that has yet to reach them. Nothing is written or checked."""
+    parts = []
+    for segment in log.segments:
+        if segment.size:
+            parts.append(disk.open(segment.path).read(0, segment.size))
+            parts += segment.tail.appends if segment.tail else ()
+    return b"".join(parts)
 
 
 def check_reading(

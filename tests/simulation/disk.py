@@ -274,6 +274,9 @@ class FakeDisk:
     def free_bytes(self) -> int:
         return 1 << 40 if self.capacity is None else max(self.capacity - self.used_bytes(), 0)
 
+    def open_journal(self, path: str) -> FakeFile:
+        return self.open(path)
+
     def open(self, path: str, *, create: bool = False) -> FakeFile:
         if create and not self.exists(path):
             self._change("create", path, _Inode())

@@ -6,7 +6,7 @@ recovery. What replicas store and what clients are shown is judged against it.
 
 import bisect
 import collections
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from floodmark.partition.partition import Partition
@@ -135,15 +135,12 @@ class Witness:
         """`appended` is by leader epoch and offset, and shared by the partition's witnesses."""
         self._replica = replica
         self._on_commit = on_commit
-        log = replica.log
 
-        def append(data: Buffer, headers: Sequence[BatchHeader], *times_ms: int) -> None:
-            type(log).append(log, data, headers, *times_ms)
-            if replica.is_leader:
-                appended[headers[0].leader_epoch, headers[0].base_offset] = bytes(data)
-                on_append(replica)
+        def note_append(header: BatchHeader, batch: bytearray) -> None:
+            appended[header.leader_epoch, header.base_offset] = bytes(batch)
+            on_append(replica)
 
-        vars(log)["append"] = append
+        replica.on_append = note_append
         replica.consumers[self] = None
         on_commit(replica)
 

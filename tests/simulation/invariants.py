@@ -258,7 +258,7 @@ class Checker:
         shape = log.generation, log.purged_offset, sealed_bytes
         if self._shapes.get(log) != shape and not any(s.replaced for s in log.segments):
             self._shapes[log] = shape
-            data = b"".join(disk.open(s.path).read(0, s.size) for s in log.segments if s.size)
+            data = contents.stored_bytes(disk, log)
             self._check_copy(node, replica, list(batches.split(data)))
 
     def _check_copy(self, node: int, replica: Partition, stored: Sequence[Batch]) -> None:

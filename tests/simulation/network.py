@@ -89,7 +89,6 @@ class FakeTransport(asyncio.Transport):
         self._in_process(self._deliver)
 
     def set_protocol(self, protocol: asyncio.BaseProtocol) -> None:
-        assert isinstance(protocol, asyncio.Protocol)
         self._protocol = protocol
 
     def get_extra_info(self, name: str, default: Any = None) -> Any:

@@ -354,7 +354,8 @@ async def _read_log(machine: Machine, partition_id: PartitionId) -> list[Buffer]
         while replica.is_online and log.log_start_offset <= offset < log.log_end_offset:
             try:
                 span = ReadRange(offset, log.log_end_offset, 1 << 20)
-                records, offset = await broker.storage.reader.read(log, span)
+                result = await broker.storage.reader.read(log, span)
+                records, offset = result.records, result.next_offset
             except KafkaError:
                 return None
             found += (batch for _, batch in batches.split(records))

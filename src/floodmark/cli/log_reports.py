@@ -186,7 +186,7 @@ def _batch_fields(header: BatchHeader) -> Fields:
 
 
 def _record_fields(batch: Batch, data: bytes) -> Fields:
-    whole = batches.HEADER.pack(*batch.header) + data[batches.HEADER_BYTES :]
+    whole = batch.header.pack() + data[batches.HEADER_BYTES :]
     try:
         records = [
             {

@@ -4,8 +4,7 @@ The invariant: the high watermark passes a record only once every member of the 
 and nothing above the high watermark is acknowledged. Kafka does this in `Partition`, with
 `appendRecordsToLeader` and `maybeIncrementLeaderHW`.
 
-The module stays synchronous and plainly typed, to be fit for compiling. Changes of role and all
-else that is rare are in `partition.py`.
+Changes of role and all else that is rare are in `partition.py`.
 """
 
 import bisect
@@ -13,7 +12,7 @@ import collections
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Final, Protocol
 
 from floodmark.cluster.records import PartitionState
 from floodmark.partition.leadership import Leadership
@@ -22,7 +21,7 @@ from floodmark.partition.transactions import LateRequests, VerificationGuard
 from floodmark.protocol.errors import ErrorCode, KafkaError
 from floodmark.protocol.records import batches, validation
 from floodmark.protocol.records.batches import BatchHeader
-from floodmark.protocol.records.compression import ExpandsTooFar
+from floodmark.protocol.records.errors import ExpandsTooFar
 from floodmark.protocol.records.markers import Marker, build_marker
 from floodmark.runtime.environment import Environment
 from floodmark.storage.log.log import Log
@@ -32,7 +31,7 @@ Waiter = Callable[[ErrorCode], None]
 
 _end_offset = operator.itemgetter(0)
 #: Looking up a member of an enum costs as much as three calls.
-_REACHED = ErrorCode.NONE
+_REACHED: Final = ErrorCode.NONE
 
 
 class Watcher(Protocol):
@@ -56,7 +55,7 @@ class AppendPath:
     #: These three follow the topic's settings.
     is_strict: bool
     _is_compacted: bool
-    _rules: validation.BatchRules
+    rules: validation.BatchRules
 
     def __init__(
         self, environment: Environment, priority: WritePriority, log: Log, state: PartitionState
@@ -72,11 +71,14 @@ class AppendPath:
         self.on_stored: Callable[[], None] | None = None
         #: Set by a coordinator, which hears of each marker and its end offset as it is appended.
         self.on_marker: Callable[[Marker, int], None] | None = None
+        #: Set by the simulator, which must see each batch that a leader writes.
+        self.on_append: Callable[[BatchHeader, bytearray], None] | None = None
         #: Whether its manager ticks it. An append asks for ticks, which go on until it is at rest.
         self.is_ticking = False
         self.consumers: dict[Watcher, None] = {}
         self.followers: dict[Watcher, None] = {}
-        self._waiters: collections.deque[tuple[int, Waiter]] = collections.deque()
+        #: Made on first use, since an empty deque is larger than all the rest of a partition.
+        self._waiters: collections.deque[tuple[int, Waiter]] | None = None
         self._local_waiters: list[tuple[int, Waiter]] = []
 
     def check_leader(self, current_leader_epoch: int = -1) -> Leadership:
@@ -100,11 +102,12 @@ class AppendPath:
 
     def append(
         self,
-        batch: memoryview,
+        batch: bytearray,
         *,
         needs_min_isr: bool = True,
         verification_guard: VerificationGuard | None = None,
         resend_reason: str | None = None,
+        scan: validation.RecordScan | None = None,
     ) -> BatchHeader:
         """Append as the leader. A retry is not written again, and gets its original's offsets.
 
@@ -114,7 +117,7 @@ class AppendPath:
         leadership = self.leadership or self.check_leader()
         now_ms = self._clock.wall_ms()
         try:
-            header = validation.validate_batch(batch, self._rules, now_ms)
+            header = validation.validate_batch(batch, self.rules, now_ms, scan)
         except ExpandsTooFar:
             self._meters.refusals["decompressed_bytes"] += 1
             raise
@@ -130,10 +133,11 @@ class AppendPath:
             if resend_reason:
                 raise KafkaError(ErrorCode.NOT_ENOUGH_REPLICAS, resend_reason)
             if original:
-                return header._replace(
-                    base_offset=original.base_offset, max_timestamp=original.max_timestamp
-                )
-        return self._write(leadership, batch, header, now_ms, needs_min_isr)
+                header.base_offset = original.base_offset
+                header.max_timestamp = original.max_timestamp
+                return header
+        self._write(leadership, batch, header, now_ms, needs_min_isr)
+        return header
 
     def append_marker(self, marker: Marker) -> int:
         """End a transaction as the leader, and return the offset that must be committed."""
@@ -141,13 +145,16 @@ class AppendPath:
         if (offset := self.log.producers.check_marker(marker)) is not None:
             return offset + 1
         self.late_requests.note_marker(marker, self._clock.monotonic())
-        header = self._write(leadership, build_marker(marker, now_ms), None, now_ms, True, marker)
+        header = batches.read_header(batch := build_marker(marker, now_ms))
+        self._write(leadership, batch, header, now_ms, True, marker)
         return header.end_offset
 
     def when_committed(self, end_offset: int, waiter: Waiter) -> None:
         """Call `waiter` once: when the high watermark gets there, or this replica stops leading."""
+        if self._waiters is None:
+            self._waiters = collections.deque()
         waiters = self._waiters
-        has_earlier = waiters and waiters[0][0] <= end_offset
+        has_earlier = len(waiters) > 0 and waiters[0][0] <= end_offset
         if self.leadership is None:
             waiter(ErrorCode.NOT_LEADER_OR_FOLLOWER)
         elif end_offset <= self.log.high_watermark and not has_earlier:
@@ -209,19 +216,21 @@ class AppendPath:
     def _write(
         self,
         leadership: Leadership,
-        batch: memoryview,
-        header: BatchHeader | None,
+        batch: bytearray,
+        header: BatchHeader,
         now_ms: int,
         needs_min_isr: bool,
         marker: Marker | None = None,
-    ) -> BatchHeader:
+    ) -> None:
         log = self.log
         assert leadership.epoch >= log.epochs.latest_epoch, "the log has a later leader's records"
         if needs_min_isr and not leadership.has_min_isr:
             raise self._not_enough_replicas()
-        header = batches.place(batch, log.log_end_offset, leadership.epoch, header)
+        batches.place(batch, log.log_end_offset, leadership.epoch, header)
         try:
-            log.append(batch, (header,), now_ms)
+            log.append(batch, [header], now_ms)
+            if self.on_append:
+                self.on_append(header, batch)
             if not self.is_ticking:
                 self._start_ticking()
             self.traffic.records_in += header.last_offset_delta + 1
@@ -239,7 +248,6 @@ class AppendPath:
             raise
         except Exception as error:
             raise AssertionError(f"an append to {self} was left half done") from error
-        return header
 
 
 def committed_offset(leadership: Leadership, stored_end_offset: int) -> int:

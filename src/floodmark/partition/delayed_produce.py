@@ -5,6 +5,7 @@ its fate open, never with one that says it was not written. Kafka's `DelayedProd
 """
 
 import asyncio
+from typing import Final
 
 from floodmark.partition.fetch.read_index import ReadIndex
 from floodmark.partition.partition import Partition
@@ -18,20 +19,21 @@ from floodmark.protocol.messages.produce import (
     PartitionProduceResponse,
     ProduceRequest,
     ProduceResponse,
+    TopicProduceResponse,
 )
 from floodmark.protocol.records import batches
 from floodmark.protocol.records.batches import COMPRESSION_MASK, LOG_APPEND_TIME, TRANSACTIONAL
 from floodmark.protocol.records.compression import Compression
-from floodmark.protocol.records.validation import BadRecords, NotOneBatch
-from floodmark.runtime.tasks import Deadlines
+from floodmark.protocol.records.errors import BadRecords, NotOneBatch
+from floodmark.protocol.records.validation import RecordScan, scan_if_quick
+from floodmark.runtime.waiting import Deadlines
 
-_ATTRIBUTES_POSITION = 22
-_VERIFICATION_REASONS = {
+_VERIFICATION_REASONS: Final = {
     ErrorCode.INVALID_TXN_STATE: "The partition was not added to the transaction.",
     ErrorCode.NOT_ENOUGH_REPLICAS: "The transaction's coordinator cannot confirm the write now.",
 }
 #: Kafka gives the log start offset with these.
-_REFUSED_BY_THE_LOG = (
+_REFUSED_BY_THE_LOG: Final = (
     ErrorCode.INVALID_RECORD,
     ErrorCode.INVALID_TIMESTAMP,
     ErrorCode.INVALID_PRODUCER_EPOCH,
@@ -41,7 +43,7 @@ _REFUSED_BY_THE_LOG = (
 #: Java and kafka-python compare the log start that comes with UNKNOWN_PRODUCER_ID to their last
 #: offset, and may then number batches from 0 again in the same epoch. Given -1, Java only retries.
 #: Given less, both take a new epoch.
-_TAKE_A_NEW_EPOCH = -2
+_TAKE_A_NEW_EPOCH: Final = -2
 
 #: By producer id and epoch, the partitions on which a transaction is about to begin.
 Unverified = dict[tuple[int, int], dict[Partition, VerificationGuard]]
@@ -57,24 +59,34 @@ class DelayedProduce:
         read_index: ReadIndex,
         deadlines: Deadlines,
     ) -> None:
-        # Not the request, whose batches need not stay in memory while it waits.
         self._acks, self._transactional_id = request.acks, request.transactional_id
+        self._timeout_s = request.timeout_ms / 1000
+        #: Dropped once all is appended, so that the batches need not stay in memory.
+        self._topics = request.topic_data
+        #: How far the appends have come: the answers so far, in all and for the topic at hand.
+        self._answered: list[TopicProduceResponse] = []
+        self._answers: list[PartitionProduceResponse] = []
+        #: The next batch, while the appends wait for a thread to scan it, and what that found.
+        self.unscanned: bytearray | None = None
+        self._scan: RecordScan | None = None
         self._version = version
         self._order = order
         self._replicas = replicas
         self._read_index = read_index
         self.deadlines = deadlines
-        self.response = ProduceResponse()
+        self.response = ProduceResponse(self._answered)
         #: What the transaction coordinator said of each partition that needed verification.
         self.verdicts: dict[Partition, VerificationGuard | ErrorCode] = {}
         #: The last refusal. Not the error, whose traceback would keep a decompressed batch alive.
         self.refusal = ""
+        #: The answers that hold one, for the caller to take and to explain.
+        self.refused: list[tuple[TopicKey, PartitionProduceResponse]] = []
         self.waiting: dict[_Waiter, None] = {}
         self.future: asyncio.Future[ProduceResponse] | None = None
 
-    def begin_verification(self, request: ProduceRequest) -> Unverified:
+    def begin_verification(self) -> Unverified:
         unverified: Unverified = {}
-        for topic in request.topic_data:
+        for topic in self._topics:
             key = topic.topic_id if self._version >= 13 else topic.name
             for data in topic.partition_data:
                 if attributes(data) & TRANSACTIONAL:
@@ -88,8 +100,48 @@ class DelayedProduce:
                         pass  # The append will meet it again, or else lack a guard.
         return unverified
 
-    def append(self, topic: TopicKey, data: PartitionProduceData) -> PartitionProduceResponse:
-        """The answer may still turn into an error, until nothing is `waiting` any more."""
+    def append_some(self, turn_s: float, error: KafkaError | None = None) -> bool:
+        """Append the next batches, or refuse them with `error`, and say whether that was all.
+
+        It stops when its turn is over, or at a batch that is `unscanned`.
+        """
+        now = self._replicas.clock.monotonic
+        turn_end: float = now() + turn_s
+        while len(self._answered) < len(self._topics):
+            topic = self._topics[len(self._answered)]
+            key: TopicKey = topic.topic_id if self._version >= 13 else topic.name
+            while len(self._answers) < len(topic.partition_data):
+                data = topic.partition_data[len(self._answers)]
+                answer = (
+                    self._append(key, data) if error is None else self._refuse(key, data, error)
+                )
+                if answer is None:
+                    return False
+                self._answers.append(answer)
+                if now() > turn_end:
+                    return False
+            self._answered.append(TopicProduceResponse(topic.name, topic.topic_id, self._answers))
+            self._answers = []
+        self._topics = ()
+        return True
+
+    def note_scanned(self, scan: RecordScan) -> None:
+        self.unscanned, self._scan = None, scan
+
+    def reply(self) -> ProduceResponse | asyncio.Future[ProduceResponse]:
+        """Call once all is appended. An answer can turn into an error until the future is done."""
+        if not self.waiting:
+            return self.response
+        self.future = asyncio.get_running_loop().create_future()
+        self.deadlines.add(self, self._timeout_s)
+        return self.future
+
+    def _append(
+        self, topic: TopicKey, data: PartitionProduceData
+    ) -> PartitionProduceResponse | None:
+        """None, with nothing changed, if the batch must first be scanned on a thread."""
+        records, scan, self._scan = data.records, self._scan, None
+        batch = records if isinstance(records, bytearray) else bytearray(records or b"")
         acks, guard, resend_reason = self._acks, None, None
         try:
             if not -1 <= acks <= 1:
@@ -99,12 +151,18 @@ class DelayedProduce:
                 if isinstance(verdict := self.verdicts.get(partition), ErrorCode):
                     raise KafkaError(verdict, _VERIFICATION_REASONS.get(verdict))
                 guard = verdict
-            if self._version < 7 and attributes(data) & COMPRESSION_MASK == Compression.ZSTD:
-                raise KafkaError(ErrorCode.UNSUPPORTED_COMPRESSION_TYPE, "zstd needs Produce v7.")
+            if codec := attributes(data) & COMPRESSION_MASK:
+                if self._version < 7 and codec == Compression.ZSTD:
+                    reason = "zstd needs Produce v7."
+                    raise KafkaError(ErrorCode.UNSUPPORTED_COMPRESSION_TYPE, reason)
+                is_due = scan is None and len(batch) <= partition.rules.bytes_max
+                if is_due and (scan := scan_if_quick(batch)) is None:
+                    self.unscanned = batch
+                    return None
             if self._order.refusals or self._transactional_id is not None:
                 resend_reason = self._order.resend_reason(topic, data, partition)
         except KafkaError as error:
-            return self.refuse(topic, data, error)
+            return self._refuse(topic, data, error)
 
         # Many clients default to acks=1, and under `strict` they too get the promise.
         must_commit = acks == -1 or (acks == 1 and partition.is_strict)
@@ -112,10 +170,11 @@ class DelayedProduce:
         next_offset = log.log_end_offset
         try:
             header = partition.append(
-                memoryview(data.records or b""),
+                batch,
                 needs_min_isr=must_commit,
                 verification_guard=guard,
                 resend_reason=resend_reason,
+                scan=scan,
             )
         except KafkaError as error:
             return self._refuse_for_log(topic, data, error, partition)
@@ -133,12 +192,13 @@ class DelayedProduce:
             self._read_index.when_proven(partition, _Waiter(self, partition, answer).note_proof)
         return answer
 
-    def refuse(
+    def _refuse(
         self, topic: TopicKey, data: PartitionProduceData, error: KafkaError
     ) -> PartitionProduceResponse:
         self.refusal = str(error)
         self._order.note_refused(topic, data, error.code, self._replicas.clock.monotonic())
         answer = PartitionProduceResponse(data.index, error.code, -1, error_message=error.message)
+        self.refused.append((topic, answer))
         if error.code == ErrorCode.UNKNOWN_PRODUCER_ID:
             answer.log_start_offset = _TAKE_A_NEW_EPOCH
         if isinstance(error, BadRecords):
@@ -169,7 +229,7 @@ class DelayedProduce:
             elif self.verdicts and partition not in self.verdicts:
                 # It began to lead while the request's other partitions were being verified.
                 error = KafkaError(ErrorCode.NOT_LEADER_OR_FOLLOWER)
-        answer = self.refuse(topic, data, error)
+        answer = self._refuse(topic, data, error)
         if error.code in _REFUSED_BY_THE_LOG and not isinstance(error, NotOneBatch):
             answer.log_start_offset = partition.log.log_start_offset
         return answer
@@ -208,4 +268,4 @@ class _Waiter:
 def attributes(data: PartitionProduceData) -> int:
     """The batch's flags, before anything of it has been checked."""
     batch = data.records or b""
-    return batch[_ATTRIBUTES_POSITION] if len(batch) >= batches.HEADER_BYTES else 0
+    return batch[batches.FLAGS_POSITION] if len(batch) >= batches.HEADER_BYTES else 0

@@ -93,11 +93,12 @@ class Leadership:
 
     def is_electable(self, node_id: int) -> bool:
         """Whether the replica could be elected, as far as this leader can tell."""
-        return node_id in (*self.state.isr, *self.state.eligible, *self._proposed)
+        state = self.state
+        return node_id in state.isr or node_id in state.eligible or node_id in self._proposed
 
     def possible_successors(self) -> list[int]:
         """The next leader will be one of these."""
-        others = (node for node in self.progress if node != self.node_id)
+        others = [node for node in self.progress if node != self.node_id]
         return [node for node in others if self.is_electable(node) or node in self.state.unproven]
 
     def tick(self, log_end_offset: int, stored_end_offset: int, *, is_disk_full: bool) -> None:
@@ -130,9 +131,9 @@ class Leadership:
         ]
         if lagging or joining:
             members = [node for node in state.isr if node not in lagging]
-            members += (broker.node_id for broker in joining)
+            members += [broker.node_id for broker in joining]
             causes = [f"broker {node} lagged for replica.lag.time.max.ms" for node in lagging]
-            causes += (f"broker {broker.node_id} caught up" for broker in joining)
+            causes += [f"broker {broker.node_id} caught up" for broker in joining]
             reason = " and ".join(sorted(causes))
             return Proposal(transitions.with_isr(state, members), tuple(joining), reason)
         # Only a commit that uses up the revision can show that an earlier one will never apply.
@@ -170,7 +171,7 @@ class Leadership:
         state = self.state
         if self.progress[self.node_id].is_lagging or self._disk_full_ticks >= TICKS_PER_LAG_MAX:
             # Those that keep up come first: one that lags may be dead, with its lease yet to end.
-            best = (node for node in state.isr if not self.progress[node].is_lagging)
+            best = [node for node in state.isr if not self.progress[node].is_lagging]
             candidates = [*best, *state.isr, *state.eligible]
             return hand_over(state, self.node_id, candidates, brokers, CANNOT_WRITE)
         if self._under_min_isr_ticks < self._resign_ticks:

@@ -5,7 +5,9 @@ log is intact, and no later epoch has written to that log.
 """
 
 import asyncio
-from typing import Protocol
+import functools
+from collections.abc import Hashable
+from typing import Protocol, cast
 
 from floodmark.cluster.records import INTERNAL_TOPICS, PartitionState
 from floodmark.config import TopicSettings
@@ -94,26 +96,11 @@ class Partition(AppendPath):
         self.settings = settings
         self.is_strict = settings.durability == "strict"
         self._is_compacted = settings.compacts
-        self._rules = BatchRules(
-            settings.max_message_bytes,
-            settings.message_timestamp_type == "LogAppendTime",
-            settings.message_timestamp_before_max_ms,
-            settings.message_timestamp_after_max_ms,
-            needs_keys=settings.compacts,
-            needs_sequences=not self.is_internal,
-        )
+        self.rules = _batch_rules(settings, self.is_internal)
         own = self.index, self._manager.node_id
         self.throttles_leader = is_listed(settings.leader_replication_throttled_replicas, *own)
         self.throttles_follower = is_listed(settings.follower_replication_throttled_replicas, *own)
-        config = LogConfig(
-            self.is_strict,
-            settings.segment_bytes,
-            settings.segment_ms,
-            settings.index_interval_bytes,
-            settings.flush_messages,
-            settings.flush_ms,
-        )
-        self.log.configure(config)
+        self.log.configure(_log_config(settings))
 
     def update(self, state: PartitionState) -> None:
         """Take the role that `state` gives, if the log allows it."""
@@ -171,7 +158,7 @@ class Partition(AppendPath):
             watcher.notify(urgent=True)
 
     def forget(self, waiter: Waiter) -> None:
-        for waiters in (self._waiters, self._local_waiters):
+        for waiters in (self._waiters or [], self._local_waiters):
             for entry in waiters:
                 if entry[1] is waiter:
                     waiters.remove(entry)
@@ -202,8 +189,8 @@ class Partition(AppendPath):
             self.wake_watchers()
         deadline = self._clock.monotonic() + timeout_s
         while self.leadership is leadership:
-            others = (n for n in self.state.isr if n != leadership.node_id)
-            starts = [log.log_start_offset, *(leadership.progress[n].start_offset for n in others)]
+            others = [n for n in self.state.isr if n != leadership.node_id]
+            starts = [log.log_start_offset, *[leadership.progress[n].start_offset for n in others]]
             if min(starts) >= offset:
                 return min(starts)
             if self._clock.monotonic() >= deadline:
@@ -226,8 +213,9 @@ class Partition(AppendPath):
     def _make_follower(self) -> None:
         self.late_requests.start_over(self._clock.monotonic())
         self.leadership = None
-        waiters = [*self._waiters, *self._local_waiters]
-        self._waiters.clear()
+        waiters = [*(self._waiters or ()), *self._local_waiters]
+        if self._waiters is not None:
+            self._waiters.clear()
         self._local_waiters.clear()
         for _, waiter in waiters:
             waiter(ErrorCode.NOT_LEADER_OR_FOLLOWER)
@@ -235,6 +223,36 @@ class Partition(AppendPath):
     def _note_damage(self) -> None:
         self.unreported_losses += 1
         self.update(self.state)
+
+
+def _batch_rules(settings: TopicSettings, is_internal: bool) -> BatchRules:
+    rules = BatchRules(
+        settings.max_message_bytes,
+        settings.message_timestamp_type == "LogAppendTime",
+        settings.message_timestamp_before_max_ms,
+        settings.message_timestamp_after_max_ms,
+        needs_keys=settings.compacts,
+        needs_sequences=not is_internal,
+    )
+    return cast(BatchRules, _shared(rules))
+
+
+def _log_config(settings: TopicSettings) -> LogConfig:
+    config = LogConfig(
+        settings.durability == "strict",
+        settings.segment_bytes,
+        settings.segment_ms,
+        settings.index_interval_bytes,
+        settings.flush_messages,
+        settings.flush_ms,
+    )
+    return cast(LogConfig, _shared(config))
+
+
+@functools.lru_cache(maxsize=256, typed=True)
+def _shared(value: Hashable) -> Hashable:
+    """An equal value that other partitions have, so that each need not hold its own."""
+    return value
 
 
 def _may_have_lost_data(log: Log) -> bool:

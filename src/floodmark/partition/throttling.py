@@ -60,7 +60,7 @@ class WritePriority:
             self._owed_s += max(min(_PAUSE_PER_STEP * took_s, allowed_s - took_s), 0)
         if self._owed_s < _PAUSE_MIN_S:
             return 0
-        pause_s, self._owed_s = min(self._owed_s, _PAUSE_MAX_S), 0
+        pause_s, self._owed_s = min(self._owed_s, _PAUSE_MAX_S), 0.0
         return pause_s
 
 

@@ -10,7 +10,7 @@ from floodmark.protocol.schema import Buffer, Message
 
 M = TypeVar("M", bound=Message)
 _Compile = Callable[..., Callable[..., Any]]
-_DECODING_ERRORS = (IndexError, OverflowError, struct.error, ValueError)
+DECODING_ERRORS = (IndexError, OverflowError, struct.error, ValueError)
 
 _reader: _Compile = functools.cache(compile_reader)
 _writer: _Compile = functools.cache(compile_writer)
@@ -18,6 +18,10 @@ _writer: _Compile = functools.cache(compile_writer)
 
 class MalformedMessage(Exception):
     """Bytes that are not the frame or message that they claim to be."""
+
+
+class FrameTooLarge(MalformedMessage):
+    pass
 
 
 class TooManyElements(MalformedMessage):
@@ -31,8 +35,8 @@ def decode(kind: type[M], version: int, data: Buffer, position: int = 0) -> M:
         message, end = _reader(kind, version)(data, position)
         if end > len(data):
             raise IndexError
-    except _DECODING_ERRORS as error:
-        raise _malformed(kind, version, error) from None
+    except DECODING_ERRORS as error:
+        raise malformed(kind, version, error) from None
     return message
 
 
@@ -45,12 +49,13 @@ def decode_in_steps(
         message, end = yield from _reader(kind, version, True)(data, position)
         if end > len(data):
             raise IndexError
-    except _DECODING_ERRORS as error:
-        raise _malformed(kind, version, error) from None
+    except DECODING_ERRORS as error:
+        raise malformed(kind, version, error) from None
     return message
 
 
-def _malformed(kind: type[Message], version: int, error: Exception) -> MalformedMessage:
+def malformed(kind: type[Message], version: int, error: Exception) -> MalformedMessage:
+    """What one of the `DECODING_ERRORS` means."""
     if not isinstance(error, ValueError):
         return MalformedMessage(f"{kind.__name__} v{version} ends too early")
     refusal = TooManyElements if isinstance(error, OverBudget) else MalformedMessage

@@ -1,4 +1,4 @@
-"""Compiles a message's layout at one version into straight-line Python.
+"""Turns a message's layout at one version into straight-line Python.
 
 Runs of fixed-width fields become one `struct` call, and nested structures are inlined. Only
 declared names reach the generated source, never data from the wire.
@@ -20,7 +20,7 @@ REQUEST_ELEMENTS_MAX = 200_000
 #: A stepwise function is a generator, which yields after this many elements.
 ELEMENTS_PER_STEP = 500
 
-_STRING_BYTES_MAX = 2**15 - 1
+STRING_BYTES_MAX = 2**15 - 1
 
 _FIXED = {
     "bool": "?",
@@ -35,14 +35,15 @@ _FIXED = {
 
 
 class OverBudget(ValueError):
-    pass
+    def __init__(self, elements_max: int) -> None:
+        super().__init__(f"it has too many elements: its arrays may hold {elements_max} in all")
 
 
-def _check_string(data: Buffer) -> None:
+def check_string(data: Buffer) -> None:
     """A byte that is not UTF-8 is read as three, and what is read must fit when sent back."""
     if (
-        len(data) > _STRING_BYTES_MAX
-        or len(str(data, "utf-8", "replace").encode()) > _STRING_BYTES_MAX
+        len(data) > STRING_BYTES_MAX
+        or len(str(data, "utf-8", "replace").encode()) > STRING_BYTES_MAX
     ):
         raise ValueError("a string is too long")
 
@@ -63,7 +64,7 @@ class _Source:
         self._variables = 0
         self._scope: dict[str, Any] = {
             "OverBudget": OverBudget,
-            "check_string": _check_string,
+            "check_string": check_string,
             "one_byte": varints.ONE_BYTE,
             "read_unsigned": varints.read_unsigned,
             "unsigned": varints.write_unsigned,
@@ -124,7 +125,7 @@ class _Reader(_Source):
     def __init__(self, message: type[Message], version: int, is_stepwise: bool) -> None:
         budget = REQUEST_ELEMENTS_MAX if issubclass(message, Request) else ELEMENTS_MAX
         super().__init__(message, version, f"data, at, budget={budget}", is_stepwise)
-        self._excess = f"it has too many elements: its arrays may hold {budget} in all"
+        self._elements_max = budget
 
     def _transfer(self, packing: struct.Struct, expressions: str) -> str:
         if packing.format == ">B":
@@ -169,7 +170,7 @@ class _Reader(_Source):
                 return
             piece = f"data[at:at + {length}]"
             if kind == "string":
-                self.line(f"if {length} > {_STRING_BYTES_MAX // 3}: check_string({piece})")
+                self.line(f"if {length} > {STRING_BYTES_MAX // 3}: check_string({piece})")
                 piece = f"str({piece}, 'utf-8', 'replace')"
             elif kind == "bytes":
                 piece = f"bytes({piece})"
@@ -186,7 +187,7 @@ class _Reader(_Source):
 
     def spend(self, count: str) -> None:
         self.line(f"budget -= {count}")
-        self.line(f"if budget < 0: raise OverBudget({self._excess!r})")
+        self.line(f"if budget < 0: raise OverBudget({self._elements_max})")
 
     def structure(self, kind: type, target: str) -> None:
         arguments = []

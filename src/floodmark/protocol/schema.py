@@ -54,6 +54,7 @@ class Request(Message):
 
 
 R = TypeVar("R", bound=Request)
+S = TypeVar("S", bound=Response)
 
 
 def api(
@@ -68,6 +69,11 @@ def api(
         return request
 
     return declare
+
+
+def interpreted(response: type[S]) -> type[S]:
+    """Keeps a class of a compiled module interpreted, as any decorator does, since its base is."""
+    return response
 
 
 def wire(

@@ -1,8 +1,10 @@
 """Variable-length integers: unsigned in messages, zigzag in records."""
 
+from typing import Final
+
 from floodmark.protocol.schema import Buffer
 
-ONE_BYTE = tuple(bytes([value]) for value in range(0x80))
+ONE_BYTE: Final = tuple(bytes([value]) for value in range(0x80))
 
 
 def read_unsigned(data: Buffer, position: int) -> tuple[int, int]:

@@ -49,6 +49,9 @@ class Filesystem(Protocol):
 class Disk(Protocol):
     def open(self, path: str, *, create: bool = False) -> File: ...
 
+    def open_journal(self, path: str) -> File:
+        """For a file in which each write is followed by a sync. Either may do the waiting."""
+
     def lock(self, path: str) -> File:
         """Hold `path` until the file is closed. Raises `BlockingIOError` if another does."""
 

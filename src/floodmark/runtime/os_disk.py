@@ -92,12 +92,33 @@ class OsFile:
             os.close(descriptor)
 
 
+class _JournalFile(OsFile):
+    """One call writes and syncs, so a round asks for the interpreter's lock once less."""
+
+    __slots__ = ()
+
+    def write(self, position: int, data: Bytes) -> None:
+        rest = memoryview(data)
+        try:
+            while rest:
+                written = os.pwritev(self._descriptor, [rest], position, os.RWF_DSYNC)
+                position, rest = position + written, rest[written:]
+        except OSError as error:
+            raise SyncError(error.errno, error.strerror, self._path) from None
+
+    def sync(self) -> None:
+        """Every write has been synced."""
+
+
 class OsDisk:
     def __init__(self, *, read_only: bool = False) -> None:
         self._access = os.O_RDONLY if read_only else os.O_RDWR
 
     def open(self, path: str, *, create: bool = False) -> OsFile:
         return OsFile(path, self._access | (os.O_CREAT if create else 0))
+
+    def open_journal(self, path: str) -> OsFile:
+        return _JournalFile(path, self._access) if hasattr(os, "RWF_DSYNC") else self.open(path)
 
     def lock(self, path: str) -> OsFile:
         file = self.open(path, create=self._access == os.O_RDWR)

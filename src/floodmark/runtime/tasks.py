@@ -1,8 +1,8 @@
 """Tasks and their timing. Every task belongs to a scope, and no failure goes unnoticed."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
-from typing import Any, Protocol, TypeVar
+from collections.abc import AsyncIterator, Callable, Coroutine, Generator, Iterable
+from typing import Any, TypeVar, cast
 
 from floodmark.runtime.environment import Clock
 
@@ -14,7 +14,6 @@ _SHARE = 0.25
 _SLICE_MAX_S = 0.005
 #: The least that a timer of the loop can wait.
 _SLEEP_S = 0.001
-_SWEEP_INTERVAL_S = 0.1
 
 
 class TaskScope:
@@ -29,6 +28,19 @@ class TaskScope:
         self._tasks[task] = None
         task.add_done_callback(self._forget)
         return task
+
+    def start(self, work: Coroutine[Any, Any, T]) -> asyncio.Future[T]:
+        """Like `spawn`, but `work` runs at once, and gets a task only if it has to wait.
+
+        Until then it has no current task, and what it raises goes to the caller.
+        """
+        try:
+            awaited = work.send(None)
+        except StopIteration as finished:
+            done: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+            done.set_result(finished.value)
+            return done
+        return self.spawn(_Resumed(work, awaited))
 
     async def close(self) -> None:
         """Cancel the tasks, newest first, and wait for them."""
@@ -50,6 +62,31 @@ class TaskScope:
         del self._tasks[task]
         if not task.cancelled() and (error := task.exception()) is not None:
             self.on_failure(error)
+
+
+class _Resumed(Coroutine[Any, Any, T]):
+    """Hands a task a coroutine that is already waiting for something."""
+
+    def __init__(self, work: Coroutine[Any, Any, T], awaited: object) -> None:
+        self._work = work
+        self._awaited = [awaited]
+        self.__qualname__ = getattr(work, "__qualname__", "")
+
+    def send(self, value: Any = None) -> Any:
+        return self._awaited.pop() if self._awaited else self._work.send(value)
+
+    def throw(self, *error: Any) -> Any:
+        if self._awaited and isinstance(awaited := self._awaited.pop(), asyncio.Future):
+            awaited.cancel()  # As the task would have, had it begun.
+        return self._work.throw(*error)
+
+    def close(self) -> None:
+        self._work.close()
+
+    __next__ = send
+
+    def __await__(self) -> Generator[Any, Any, T]:
+        return cast(Generator[Any, Any, T], self)
 
 
 class Pacer:
@@ -91,39 +128,6 @@ async def wait_for_event(event: asyncio.Event, timeout_s: float | None) -> bool:
         return False
     event.clear()
     return True
-
-
-class Expirable(Protocol):
-    def expire(self) -> None: ...
-
-
-class Deadlines:
-    """Time-outs for the many requests that nearly always finish first. One timer serves all."""
-
-    def __init__(self, clock: Clock) -> None:
-        self._clock = clock
-        self._due: dict[Expirable, float] = {}
-        self._timer: asyncio.TimerHandle | None = None
-
-    def add(self, waiting: Expirable, timeout_s: float) -> None:
-        self._due[waiting] = self._clock.monotonic() + timeout_s
-        if self._timer is None:
-            self._timer = asyncio.get_running_loop().call_later(_SWEEP_INTERVAL_S, self._sweep)
-
-    def discard(self, waiting: Expirable) -> None:
-        self._due.pop(waiting, None)
-
-    def close(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-
-    def _sweep(self) -> None:
-        now = self._clock.monotonic()
-        for waiting in [waiting for waiting, due in self._due.items() if due <= now]:
-            del self._due[waiting]
-            waiting.expire()
-        loop = asyncio.get_running_loop()
-        self._timer = loop.call_later(_SWEEP_INTERVAL_S, self._sweep) if self._due else None
 
 
 def watch_callbacks(stop: Callable[[BaseException], None]) -> None:

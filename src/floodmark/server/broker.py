@@ -28,6 +28,7 @@ from floodmark.config import BrokerSettings, StaticSettings
 from floodmark.coordinator.group.coordinator import GroupCoordinator
 from floodmark.coordinator.transaction.coordinator import TransactionCoordinator
 from floodmark.coordinator.transaction.verification import TransactionVerifier
+from floodmark.partition.batch_scanner import BatchScanner
 from floodmark.partition.fetch.read_index import ReadIndex
 from floodmark.partition.fetch.sessions import FetchSessionCache
 from floodmark.partition.follower.manager import ReplicaFetcherManager
@@ -214,6 +215,8 @@ class Broker:
         self.handlers = server.handler_tasks
         self.passwords = Passwords(environment, view)
         resources.push_async_callback(self.passwords.close)
+        self._scanner = BatchScanner(environment)
+        resources.push_async_callback(self._scanner.close)
         self.dialer = Dialer(environment, self.listeners.identity)
         resources.push_async_callback(self.dialer.network.close)
         return server
@@ -245,7 +248,7 @@ class Broker:
             *(self.groups, self.transactions, verifier, producer_ids),
             *(self.administration, self.partition_requests),
             *(self.handlers, server.limits.deadlines, server.limits.slow_queue),
-            server.limits.long_work,
+            *(server.limits.long_work, self._scanner),
         )
         self._routes = registry.build_routes(parts, self.handler_of, has_acls=self.authorizer.is_on)
         await self.replicas.start(tasks, is_trusted=self.lifecycle.is_trusted)

@@ -17,6 +17,8 @@ from floodmark.storage.layout import OFFSET_INDEX, TIME_INDEX, parse_file_name
 logger = logging.getLogger(__name__)
 
 RESERVE_BYTES = 8 << 20
+#: The most that the logs' tails may hold: at first, and once the reserve has grown to cover it.
+FEW_TAILS_BYTES, MANY_TAILS_BYTES = 2 << 20, 32 << 20
 _MARGIN_BYTES = 1 << 20
 _AMPLE_BYTES = 4 << 30
 #: With fewer free inodes the disk is full, and it stays so until it has twice as many.
@@ -52,12 +54,16 @@ class SpaceReserve:
         self._path = f"{data_dir}/{RESERVE_FILE}"
         self._is_held = False
         self.is_full = False
-        #: Whether a write may be postponed, after which it cannot be refused: the disk is far
+        #: Whether an append may wait in memory, after which it cannot be refused: the disk is far
         #: from full, and if it fills all at once, the reserve is there.
         self.is_ample = False
+        self.tail_bytes_max = FEW_TAILS_BYTES
+        #: Set when the tails reach that bound, so that the next check makes room for more.
+        self.is_short_of_tails = False
 
     def give_up(self) -> None:
-        self._is_held = self.is_ample = False
+        self._is_held = self.is_ample = self.is_short_of_tails = False
+        self.tail_bytes_max = FEW_TAILS_BYTES
         remove_if_present(self._disk, self._path)
 
     def give_up_if_needed(self) -> None:
@@ -89,7 +95,14 @@ class SpaceReserve:
         if free < bytes_min or _lacks_inodes(self._disk, self.data_dir, inodes_min):
             self.ran_out()
         elif not self._is_held:
-            self._take()
+            self._take(RESERVE_BYTES)
+        elif (
+            self.is_short_of_tails
+            and free >= _AMPLE_BYTES
+            and self.tail_bytes_max < MANY_TAILS_BYTES
+        ):
+            self.tail_bytes_max = MANY_TAILS_BYTES
+            self._take(RESERVE_BYTES + MANY_TAILS_BYTES)
         self.is_ample = self._is_held and free >= _AMPLE_BYTES
 
     def _give_up_indexes(self) -> None:
@@ -103,10 +116,10 @@ class SpaceReserve:
                     if parse_file_name(name) and name.endswith((OFFSET_INDEX, TIME_INDEX)):
                         disk.remove(f"{data_dir}/{directory}/{name}")
 
-    def _take(self) -> None:
+    def _take(self, size: int) -> None:
         try:
             with contextlib.closing(self._disk.open(self._path, create=True)) as file:
-                file.allocate(RESERVE_BYTES)
+                file.allocate(size)
         except OSError as error:
             if not is_shortage(error):
                 raise

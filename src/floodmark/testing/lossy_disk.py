@@ -177,6 +177,9 @@ class LossyDisk(OsDisk):
         self._root = root
         self._undo = _UndoRecord(undo_dir)
 
+    def open_journal(self, path: str) -> OsFile:
+        return self.open(path)
+
     def open(self, path: str, *, create: bool = False) -> OsFile:
         with self._undo.lock:
             if create and not self.exists(path):

@@ -25,7 +25,7 @@ class Connection:
         self._client_id = client_id
         self._timeout_s = timeout_s
         self._splitter = framing.FrameSplitter(_FRAME_BYTES_MAX)
-        self._frames: deque[memoryview] = deque()
+        self._frames: deque[bytearray] = deque()
         self._awaited: deque[tuple[int, type[Response], int]] = deque()
         self._correlation_id = 0
 
@@ -65,7 +65,7 @@ class Connection:
         except ConnectionError as error:
             raise HungUp(str(error)) from None
 
-    def receive_frame(self) -> memoryview:
+    def receive_frame(self) -> bytearray:
         """The next frame, undecoded and without its length."""
         while not self._frames:
             self._read()

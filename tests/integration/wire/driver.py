@@ -1,6 +1,7 @@
 """Shorthand for the requests that most wire tests make. Keywords become fields of the request."""
 
 import time
+from dataclasses import replace
 
 from floodmark.protocol.errors import ErrorCode
 from floodmark.protocol.messages import (
@@ -39,8 +40,8 @@ def batch_of(*values, timestamp=None, **options):
 
 def altered(batch, **fields):
     """A copy with other header fields, and a CRC that matches them."""
-    copy = memoryview(bytearray(batch))
-    batches.rewrite_header(copy, batches.read_header(copy)._replace(**fields))
+    copy = bytearray(batch)
+    batches.rewrite_header(copy, replace(batches.read_header(copy), **fields))
     return copy
 
 

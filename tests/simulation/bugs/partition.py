@@ -116,7 +116,7 @@ BUGS = {
     "no producer state on followers": Edit(
         PartitionFetchState._append,
         "log.append(records, headers, ",
-        "log.append(records, [h._replace(producer_id=-1) for h in headers], ",
+        "log.append(records, [setattr(h, 'producer_id', -1) or h for h in headers], ",
     ),
     "reads need no proof": Edit(ReadIndex.when_proven, "if read.is_proven:", "if True:"),
     "a fetch on its way is proof": Edit(FetchSession.after_new_request, "+ 2", "+ 1"),
@@ -153,10 +153,10 @@ BUGS = {
     ),
     "stray request heard": Edit(ProduceOrder.may_be_late, "return ", "return False and "),
     "retry confirmed by a replaced leader": Edit(
-        DelayedProduce.append, "header.base_offset < next_offset", "False"
+        DelayedProduce._append, "header.base_offset < next_offset", "False"
     ),
     "duplicate acknowledged before commit": Edit(
-        DelayedProduce.append,
+        DelayedProduce._append,
         "    if must_commit:",
         "    if data.records[:8] != header.base_offset.to_bytes(8):\n"
         "        return answer\n"

@@ -20,6 +20,7 @@ from tests.simulation import loop
 from tests.simulation.bugs import planted
 from tests.simulation.clients import Client
 from tests.simulation.cluster import Cluster
+from tests.simulation.contents import stored_bytes
 from tests.simulation.history import without_aborted
 from tests.simulation.invariants import Checker
 from tests.simulation.tables import Place, aborted_in, committed_fetch
@@ -105,6 +106,8 @@ class Play:
         return self.replica(node).log
 
     def segment_path(self, node):
+        """The file of its first segment, with all that has been appended to it."""
+        self.log(node).write_tail()
         return self.log(node).segments[0].path
 
     def times_logged(self, text):
@@ -270,10 +273,8 @@ class Play:
         return response
 
     def stored(self, node):
-        """The values in a replica's files."""
-        disk = self.machines[node].disk
-        segments = (segment for segment in self.log(node).segments if segment.size)
-        return _keys(b"".join(disk.open(s.path).read(0, s.size) for s in segments))
+        """The values in a replica's log."""
+        return _keys(stored_bytes(self.machines[node].disk, self.log(node)))
 
     async def ends_with(self, *values):
         """End all faults, and see that every replica comes to hold just these."""

@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 from unittest import mock
 
+import pytest
+
 from floodmark.partition.follower.fetch_state import PartitionFetchState
 from floodmark.storage.log.reader import LogReader
 from tests.simulation.stories.driver import NO_LAG_LIMIT, TOPIC, A, B, batch, story
@@ -48,16 +50,19 @@ async def largest_reply_of_a_move(play, *, beside_writes):
     return await largest_reply_to_b(play, beside_writes=beside_writes)
 
 
+@pytest.mark.interpreted
 @story(replicas=(A,), settings=SETTINGS)
 async def test_move_takes_small_steps_beside_writes_and_still_ends(play):
     assert 0.4 * MIB < await largest_reply_of_a_move(play, beside_writes=True) < 0.6 * MIB
 
 
+@pytest.mark.interpreted
 @story(replicas=(A,), settings=SETTINGS)
 async def test_move_takes_large_steps_on_a_quiet_broker(play):
     assert await largest_reply_of_a_move(play, beside_writes=False) > MIB
 
 
+@pytest.mark.interpreted
 @story(replicas=(A, B), settings=SETTINGS)
 async def test_copy_that_producers_wait_for_is_not_held_back(play):
     await play.create_topic("live", [(A,)])
@@ -69,6 +74,7 @@ async def test_copy_that_producers_wait_for_is_not_held_back(play):
     assert await largest_reply_to_b(play, beside_writes=True) > MIB
 
 
+@pytest.mark.interpreted
 @story(replicas=(A,), settings=SETTINGS)
 async def test_batches_larger_than_a_step_are_copied_behind_a_busy_partition(play):
     await play.create_topic("live", [(A, B)])

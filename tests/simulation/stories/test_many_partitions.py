@@ -49,6 +49,7 @@ async def test_failover_elects_first_and_fills_its_commits(play):
     assert planning.call_count <= 2 * len(states)  # Once to change it, and once to find it right.
 
 
+@pytest.mark.interpreted
 @story()
 async def test_deleting_a_topic_costs_the_other_partitions_nothing(play):
     await play.create_topic("wide", WIDE[:30])
@@ -85,6 +86,7 @@ async def test_tallies_of_the_image_follow_growth_moves_and_deletion(play):
     assert image.flattened_names == {"orders": 1, "a_b": 1}
 
 
+@pytest.mark.interpreted
 @story()
 async def test_only_partitions_with_work_left_are_ticked(play):
     await play.create_topic("wide", WIDE[:30])

@@ -14,6 +14,8 @@ from floodmark.protocol.errors import ErrorCode
 from floodmark.protocol.messages.fetch import PartitionData
 from floodmark.protocol.records import batches
 
+pytestmark = pytest.mark.interpreted
+
 A, B, C = 1, 2, 3
 LEADING = PartitionState(b"t" * 16, 0, (A, B, C), 2, A, 1, 5, (A, B), revision=10)
 FOLLOWING = replace(LEADING, leader=B, leader_epoch=6, revision=11)

@@ -15,6 +15,8 @@ from floodmark.protocol.errors import ErrorCode, KafkaError
 from floodmark.protocol.messages.produce import PartitionProduceData
 from floodmark.protocol.records import batches
 
+pytestmark = pytest.mark.interpreted
+
 
 def batch(index=0, epoch=0, sequence=0):
     records = [batches.Record(b"", b"")]

@@ -4,6 +4,7 @@ import gzip
 import io
 import struct
 import zlib
+from dataclasses import replace
 
 import cramjam
 
@@ -116,10 +117,10 @@ REFUSED = {
 def batch_in(form, records):
     codec, pack = (READ_BY_ALL | REFUSED)[form]
     whole = batches.build(records)
-    batch = memoryview(bytearray(whole[:HEADER_BYTES]) + pack(bytes(whole[HEADER_BYTES:])))
+    batch = whole[:HEADER_BYTES] + pack(bytes(whole[HEADER_BYTES:]))
     header = batches.read_header(whole)
     length = len(batch) - batches.PREFIX_BYTES
-    batches.rewrite_header(batch, header._replace(attributes=codec, length=length))
+    batches.rewrite_header(batch, replace(header, attributes=codec, length=length))
     return batch
 
 

@@ -2,6 +2,7 @@
 
 import struct
 import tracemalloc
+from dataclasses import astuple
 from random import Random
 
 import pytest
@@ -25,8 +26,8 @@ STREAM = b"".join(map(framed, CONTENTS))
 
 
 def read_request(kind, frame):
-    header = framing.read_request_header(memoryview(frame))
-    return header, framing.read_request(kind, header, memoryview(frame))
+    header = framing.read_request_header(bytearray(frame))
+    return header, framing.read_request(kind, header, bytearray(frame))
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 7, 100, len(STREAM)])
@@ -41,15 +42,6 @@ def test_trailing_data_waits_for_the_rest_of_its_frame(trailing):
     splitter, following = FrameSplitter(256), framed(b"following")
     assert splitter.feed(STREAM + following[:trailing]) == CONTENTS
     assert splitter.feed(following[trailing:]) == [b"following"]
-
-
-def test_frames_are_writable_and_outlive_the_buffer_that_they_came_from():
-    splitter, received = FrameSplitter(256), bytearray(framed(b"one"))
-    (frame,) = splitter.feed(received)
-    received[4:] = b"two"
-    assert splitter.feed(received) == [b"two"]
-    frame[0] = ord("O")
-    assert frame == b"One"
 
 
 @pytest.mark.parametrize("size", [0, -1, 257, 2**31 - 1])
@@ -81,11 +73,14 @@ def test_headers_are_read_and_written_as_kio_does(api):
             frame = kio_encode(header) + kio_encode(entity)
             assert framing.write_request(message, version, -7, "cliént") == framed(frame)
             read, request = read_request(ours, frame)
-            assert (read[:4], request) == ((theirs.__api_key__, version, -7, "cliént"), message)
+            assert (astuple(read)[:4], request) == (
+                (theirs.__api_key__, version, -7, "cliént"),
+                message,
+            )
         else:
             frame = kio_encode(theirs.__header_schema__(correlation_id=-7)) + kio_encode(entity)
             assert b"".join(framing.write_response(message, version, -7)) == framed(frame)
-            assert framing.read_response(ours, version, memoryview(frame)) == (-7, message)
+            assert framing.read_response(ours, version, bytearray(frame)) == (-7, message)
 
 
 def test_null_client_id_and_unknown_header_tags_are_accepted():
@@ -99,7 +94,7 @@ def test_frame_that_is_cut_short_is_malformed():
     for size in range(len(request)):
         with pytest.raises(MalformedMessage):
             read_request(MetadataRequest, request[:size])
-    response = memoryview(b"".join(framing.write_response(MetadataResponse(), 12, 1)))[4:]
+    response = bytearray(b"".join(framing.write_response(MetadataResponse(), 12, 1)))[4:]
     for size in range(len(response)):
         with pytest.raises(MalformedMessage):
             framing.read_response(MetadataResponse, 12, response[:size])

@@ -1,6 +1,7 @@
 """Validation takes just the batches that a plain, strict reader takes. Consumers can read them."""
 
 import io
+from dataclasses import replace
 from random import Random
 
 import pytest
@@ -64,8 +65,8 @@ def is_sound(body, count):
 
 def batch_with(body, count, codec=Compression.NONE):
     empty = batches.build([Record(None, None, NOW)] * count, codec=codec)
-    batch = memoryview(bytearray(empty[:HEADER_BYTES]) + compression.compress(codec, body))
-    batches.rewrite_header(batch, batches.read_header(batch)._replace(length=len(batch) - 12))
+    batch = empty[:HEADER_BYTES] + compression.compress(codec, body)
+    batches.rewrite_header(batch, replace(batches.read_header(batch), length=len(batch) - 12))
     return batch
 
 
@@ -159,13 +160,13 @@ def test_records_are_checked_inside_every_codec(codec):
 
 
 def test_any_cut_and_any_flip_under_the_crc_is_refused():
-    good = bytes(batches.build([Record(b"k", b"v", NOW)] * 2))
+    good = batches.build([Record(b"k", b"v", NOW)] * 2)
     for size in range(len(good)):
-        assert verdict(memoryview(bytearray(good[:size]))) != ErrorCode.NONE
+        assert verdict(good[:size]) != ErrorCode.NONE
     for bit in [*range(8 * 8, 12 * 8), *range(16 * 8, len(good) * 8)]:
         damaged = bytearray(good)
         damaged[bit // 8] ^= 1 << bit % 8
-        assert verdict(memoryview(damaged)) != ErrorCode.NONE
+        assert verdict(damaged) != ErrorCode.NONE
 
 
 def test_size_limit_is_inclusive():
@@ -194,7 +195,7 @@ def test_every_timestamp_must_lie_within_the_limits(timestamps, accepted):
 def test_timestamp_that_would_overflow_is_refused(delta):
     record = b"\0" + write_signed(delta) + b"\0\x01\x01\0"
     batch = batch_with(write_signed(len(record)) + record, 1)
-    batches.rewrite_header(batch, batches.read_header(batch)._replace(base_timestamp=delta))
+    batches.rewrite_header(batch, replace(batches.read_header(batch), base_timestamp=delta))
     unlimited = ANY_TIME._replace(log_append_time=False)
     assert verdict(batch, unlimited) == ErrorCode.INVALID_TIMESTAMP
 
@@ -202,7 +203,7 @@ def test_timestamp_that_would_overflow_is_refused(delta):
 @pytest.mark.parametrize("stated", [-1, NOW - 5, NOW + 10**9])
 def test_wrong_maximum_timestamp_is_mended_under_a_new_crc(stated):
     batch = batches.build([Record(None, None, NOW - 5), Record(None, None, NOW + 5)])
-    batches.rewrite_header(batch, batches.read_header(batch)._replace(max_timestamp=stated))
+    batches.rewrite_header(batch, replace(batches.read_header(batch), max_timestamp=stated))
     assert validation.validate_batch(batch, CREATE_TIME, NOW).max_timestamp == NOW + 5
     assert DefaultRecordBatch(bytes(batch)).validate_crc()
 

@@ -13,6 +13,7 @@ from floodmark.protocol.messages.produce import (
     ProduceRequest,
     TopicProduceData,
 )
+from floodmark.runtime.tasks import TaskScope
 from floodmark.server.network.connection import Connection
 from floodmark.server.network.limits import ConnectionLimits
 from floodmark.server.registry import ApiVersionsApi
@@ -83,8 +84,12 @@ class BareBroker:
         self.view = SimpleNamespace(settings=dataclasses.replace(BrokerSettings(), **settings))
         self.authorizer = SimpleNamespace(allows=lambda *_: True)
         self.failures = []
-        self.handlers = SimpleNamespace(spawn=asyncio.create_task, on_failure=self.failures.append)
+        self.handlers = TaskScope(self._note_failure)
         self.limits = ConnectionLimits(self.environment, self.view, "INNER")
+
+    def _note_failure(self, error):
+        if isinstance(error, AssertionError):
+            self.failures.append(error)
 
     def connect(self, host="10.0.0.1", listener="INNER"):
         """None if it is turned away at once."""

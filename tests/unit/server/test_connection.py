@@ -34,7 +34,7 @@ async def test_connection_closes_at_the_first_reply_that_failed():
     replies[2].set_result(HeartbeatResponse())
     socket.send(b"".join(framing.write_request(HeartbeatRequest(), 0, n, "") for n in range(3)))
     await asyncio.sleep(1)
-    sent = framing.FrameSplitter(1000).feed(socket.replies)
+    sent = framing.FrameSplitter(1000).feed(bytes(socket.replies))
     assert [framing.read_response(HeartbeatResponse, 0, frame)[0] for frame in sent] == [0]
     assert socket.is_closed
 

@@ -161,6 +161,7 @@ async def test_request_that_is_too_large_or_too_long_is_counted_and_named(start,
     assert "socket.request.max.bytes" in caplog.text and "too many elements" in caplog.text
 
 
+@pytest.mark.interpreted
 @simulated
 async def test_requests_that_never_end_lose_their_memory_to_those_that_do(start, caplog):
     broker = start(queued_max_request_bytes=8 * MIB, socket_request_max_bytes=4 * MIB)
@@ -181,6 +182,7 @@ async def test_requests_that_never_end_lose_their_memory_to_those_that_do(start,
     assert caplog.text.count("queued.max.request.bytes") == 1
 
 
+@pytest.mark.interpreted
 @simulated
 async def test_more_producers_than_fit_are_slowed_and_none_is_closed(start):
     disk = asyncio.Lock()
@@ -203,6 +205,7 @@ async def test_more_producers_than_fit_are_slowed_and_none_is_closed(start):
     assert budget.used == 0
 
 
+@pytest.mark.interpreted
 @simulated
 async def test_long_replies_that_nobody_reads_stay_within_the_budget(start):
     broker = start(queued_max_response_bytes=8 * MIB, socket_request_max_bytes=MIB)

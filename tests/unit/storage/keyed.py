@@ -79,7 +79,8 @@ class Keyed:
         offset, end_offset = log.log_start_offset, log.last_stable_offset
         while offset < end_offset:
             span = ReadRange(offset, log.last_stable_offset, bytes_max)
-            data, after = await self.rig.storage.reader.read(log, span)
+            found = await self.rig.storage.reader.read(log, span)
+            data, after = found.records, found.next_offset
             waiting = sorted(log.aborted.overlapping(offset, after), key=lambda a: a.first_offset)
             aborting = set()
             for header, batch in batches.split(data):

@@ -38,9 +38,8 @@ class Expected:
 async def read_from(storage, log, offset):
     parts = []
     while offset < log.log_end_offset:
-        records, after = await storage.reader.read(
-            log, ReadRange(offset, log.log_end_offset, 30_000)
-        )
+        found = await storage.reader.read(log, ReadRange(offset, log.log_end_offset, 30_000))
+        records, after = found.records, found.next_offset
         assert after > offset
         parts.append(bytes(records))
         offset = after
@@ -76,7 +75,9 @@ async def verify(storage, log, expected, random):
 async def _verify_look_ups(storage, log, held, random):
     stamps = [s for batch in held for s in batch.stamps if s.offset >= log.log_start_offset]
     for probe in random.sample(stamps, min(2, len(stamps))):
-        records, _ = await storage.reader.read(log, ReadRange(probe.offset, log.log_end_offset, 1))
+        records = (
+            await storage.reader.read(log, ReadRange(probe.offset, log.log_end_offset, 1))
+        ).records
         header = batches.read_header(records)
         assert header.base_offset <= probe.offset < header.end_offset
         assert len(records) == header.size

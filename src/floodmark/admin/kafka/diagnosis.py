@@ -153,7 +153,7 @@ def _mechanisms(reply: bytes) -> list[str]:
     """Those that a broker offers, which are none where it wants no login."""
     if len(reply) < 8 or int.from_bytes(reply[:4]) != len(reply) - 4:
         raise MalformedMessage("not a frame")
-    _, response = framing.read_response(SaslHandshakeResponse, 1, memoryview(reply)[4:])
+    _, response = framing.read_response(SaslHandshakeResponse, 1, bytearray(reply[4:]))
     assert isinstance(response, SaslHandshakeResponse)
     wants_login = response.error_code == ErrorCode.UNSUPPORTED_SASL_MECHANISM
     return sorted(response.mechanisms) if wants_login else []

@@ -5,19 +5,23 @@ request arrived, that it still leads.
 """
 
 import asyncio
-from typing import Protocol
+from typing import Final, Protocol
 
-from floodmark.partition.fetch.read import Answers, ReadPath, refusal
+from floodmark.partition.fetch.read import EXAMINED_AT_ONCE_MAX, Answers, ReadPath, refusal
 from floodmark.partition.fetch.read_index import ReadIndex
 from floodmark.partition.fetch.sessions import CachedPartition, FetchSession
-from floodmark.partition.replica_manager import ReplicaManager
+from floodmark.partition.replica_manager import ReplicaManager, TopicKey
 from floodmark.protocol.errors import ErrorCode, KafkaError
-from floodmark.protocol.messages.fetch import FetchRequest
-from floodmark.runtime.tasks import wait_for_event
+from floodmark.protocol.messages.fetch import (
+    FetchableTopicResponse,
+    FetchRequest,
+    FetchResponse,
+    PartitionData,
+)
 
-READ_COMMITTED = 1
+READ_COMMITTED: Final = 1
 
-_PAUSE_MIN_S = 0.005
+_PAUSE_MIN_S: Final = 0.005
 
 
 class Room(Protocol):
@@ -59,6 +63,10 @@ class DelayedFetch(ReadPath):
         self._bytes_min = min(request.min_bytes, self._bytes_max)
         self._is_due = self._wait_max_s <= 0 or self._bytes_min <= 0 or not session.partitions
         self._denied: Answers = {}
+        self._is_full = request.session_epoch <= 0
+        self._lists_aborts = request.isolation_level == READ_COMMITTED
+        #: The response's answers that hold an error, for the caller to explain.
+        self.refused: list[tuple[TopicKey, PartitionData]] = []
         if session.copy_pace:
             session.copy_pace.end_step()
 
@@ -75,14 +83,15 @@ class DelayedFetch(ReadPath):
         if len(self._denied) == len(self._session.partitions):
             self.hurry()
 
-    async def answer(self, read_index: ReadIndex) -> Answers:
+    async def answer(self, read_index: ReadIndex) -> FetchResponse:
+        """It begins with no task, and gets one only if it waits: see `TaskScope.start`."""
         session = self._session
         try:
             answers = await self._wait_and_read()
             if not self._follower and (self._refusals or read_index.doubted):
                 await self._retract_if_replaced(read_index, answers)
             answers.update(self._denied)
-            return answers
+            return self._respond(answers)
         finally:
             if session.session_id:
                 # The next fetch looks at these again. A write does not make one jump the queue.
@@ -97,9 +106,14 @@ class DelayedFetch(ReadPath):
     async def _wait_and_read(self) -> Answers:
         session, reader, clock = self._session, self._reader, self._replicas.clock
         deadline = clock.monotonic() + self._wait_max_s
+        # Enough to examine each partition, and a bound for a session in which they keep changing.
+        turns_left = 2 * len(session.partitions) // EXAMINED_AT_ONCE_MAX + 1
         while not session.is_closed:
             session.woken.clear()
-            self._examine()
+            if not self._examine():
+                if (turns_left := turns_left - 1) >= 0:
+                    await asyncio.sleep(0)
+                continue
             is_due = self._is_due or bool(self._refusals or session.listeners)
             if is_due or self._may_be_enough():
                 if self._readable and reader and reader.replies.is_full:
@@ -112,10 +126,31 @@ class DelayedFetch(ReadPath):
             left_s = deadline - clock.monotonic()
             pause_s = self._held_back_s()
             if pause_s is not None and pause_s < left_s:
-                await wait_for_event(session.woken, pause_s)
-            elif not await wait_for_event(session.woken, left_s):
+                await session.woken.wait(pause_s)
+            elif not await session.woken.wait(left_s):
                 self._is_due = True
         raise KafkaError(ErrorCode.FETCH_SESSION_ID_NOT_FOUND)
+
+    def _respond(self, answers: Answers) -> FetchResponse:
+        topics: list[FetchableTopicResponse] = []
+        partitions: list[PartitionData] = []
+        previous: TopicKey | None = None
+        # Clients match a full response to their request by its order.
+        for cached in list(self._session.partitions.values() if self._is_full else answers):
+            if (answer := answers.get(cached)) is None:
+                continue
+            if cached.topic != previous:
+                previous, partitions = cached.topic, []
+                if isinstance(previous, str):
+                    topics.append(FetchableTopicResponse(topic=previous, partitions=partitions))
+                else:
+                    topics.append(FetchableTopicResponse(topic_id=previous, partitions=partitions))
+            if answer.error_code:
+                self.refused.append((cached.topic, answer))
+            elif not self._lists_aborts:
+                answer.aborted_transactions = None
+            partitions.append(answer)
+        return FetchResponse(0, 0, self._session.session_id, topics)
 
     def _may_be_enough(self) -> bool:
         if self._bytes_min == 1:
@@ -141,7 +176,7 @@ class DelayedFetch(ReadPath):
                     self._take(read, await storage.reader.read(read.partition.log, read.span))
                 except KafkaError as error:
                     self._refuse(read.cached, error.code)
-            if read.pause_s:
+            if read.pause_s is not None:
                 self._hold(self._size)
                 await asyncio.sleep(read.pause_s)
         self._hold(self._size)
@@ -169,7 +204,7 @@ class DelayedFetch(ReadPath):
             for cached, answer in answers.items()
             if answer.error_code == ErrorCode.OFFSET_OUT_OF_RANGE or answer.diverging_epoch
         ]
-        unproven = moved and await read_index.unproven(c.partition for c in moved if c.partition)
+        unproven = await read_index.unproven([c.partition for c in moved if c.partition])
         retracted = [cached for cached in moved if cached.partition in unproven]
         if read_index.doubted:
             for cached in self._session.partitions.values():

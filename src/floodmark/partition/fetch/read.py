@@ -4,11 +4,11 @@ A consumer reads up to the high watermark, or the last stable offset. A follower
 log's end, synced or not, so that its sync can overlap the leader's. A follower's offset counts as
 progress only if its log does not diverge. Kafka does this in `ReplicaManager.readFromLog`.
 
-Every fetch passes through here, so the module stays synchronous and plainly typed, to be fit for
-compiling. All waiting is in `delayed_fetch.py`.
+All waiting is in `delayed_fetch.py`.
 """
 
-from collections.abc import Iterator
+import itertools
+from typing import Final
 
 from floodmark.partition.fetch.catch_up import CatchUpLimits
 from floodmark.partition.fetch.sessions import CachedPartition, FetchSession
@@ -23,7 +23,10 @@ from floodmark.storage.log.reader import ReadRange, ReadResult
 Answers = dict[CachedPartition, PartitionData]
 
 #: No leader has this epoch. A follower with a damaged log claims it, to be told that it diverges.
-UNMATCHED_EPOCH = 2**31 - 1
+UNMATCHED_EPOCH: Final = 2**31 - 1
+#: A fetch gives way to other work after examining this many partitions, or reading for this long.
+EXAMINED_AT_ONCE_MAX: Final = 2000
+_READ_TURN_S: Final = 0.01
 
 
 class PartitionRead:
@@ -36,7 +39,9 @@ class PartitionRead:
         self.partition = partition
         self.span = span
         self.answer = _answer(cached, partition.log)
-        self.began = self.pause_s = 0.0
+        self.began = 0.0
+        #: How long to give way to other work after it, if at all.
+        self.pause_s: float | None = None
         self.is_done = False
         self.limits: CatchUpLimits | None = None
 
@@ -57,25 +62,36 @@ class ReadPath:
         self._readable: dict[CachedPartition, Partition] = {}
         self._caught_up: dict[CachedPartition, Partition] = {}
         self._catch_up: CatchUpLimits | None = None
+        #: These belong to the response that is being made. The next to be read comes last.
+        self._unread: list[tuple[CachedPartition, Partition]] = []
+        self._answers: Answers = {}
+        self._size = self._size_max = 0
+        self._is_cut_short = False
 
-    def _examine(self) -> None:
-        """Sort the partitions that have changed into the refused, readable and caught up."""
-        session = self._session
-        while session.pending:
-            pending, session.pending = session.pending, {}
+    def _examine(self) -> bool:
+        """Sort the partitions that have changed into the refused, readable and caught up.
+
+        Returns False if it has left some for another turn.
+        """
+        session, room = self._session, EXAMINED_AT_ONCE_MAX
+        while len(session.pending) and room:
+            pending = list(itertools.islice(session.pending, room))
+            room -= len(pending)
             for cached in pending:
+                del session.pending[cached]
                 self._readable.pop(cached, None)
                 self._caught_up.pop(cached, None)
                 try:
                     self._classify(cached)
                 except KafkaError as error:
                     self._refuse(cached, error.code)
+        return not session.pending
 
     def _classify(self, cached: CachedPartition) -> None:
         wanted, follower, partition = cached.wanted, self._follower, cached.partition
         if partition is None or partition.is_closed:
-            key = cached.topic, wanted.partition
-            cached.watch(partition := self._replicas.leader(*key, wanted.current_leader_epoch))
+            epoch = wanted.current_leader_epoch
+            cached.watch(partition := self._replicas.leader(cached.topic, wanted.partition, epoch))
         else:
             partition.check_leader(wanted.current_leader_epoch)
         log, offset, last_epoch = partition.log, wanted.fetch_offset, wanted.last_fetched_epoch
@@ -85,7 +101,7 @@ class ReadPath:
             if follower and _cannot_compare(partition, follower.node_id, offset):
                 end_offset = 0
             # An empty log has no epoch to differ in, and must not let a damaged one into the ISR.
-            is_damaged = follower and last_epoch == UNMATCHED_EPOCH
+            is_damaged = follower is not None and last_epoch == UNMATCHED_EPOCH
             if epoch < last_epoch or end_offset < offset or is_damaged:
                 # This is no progress, however high the offset.
                 answer = self._refusals[cached] = _answer(cached, log)
@@ -94,7 +110,9 @@ class ReadPath:
         if not start_offset <= offset <= log.log_end_offset:
             raise KafkaError(ErrorCode.OFFSET_OUT_OF_RANGE)
         if follower:
-            partition.note_fetch(*follower, offset, wanted.log_start_offset)
+            partition.note_fetch(
+                follower.node_id, follower.incarnation, offset, wanted.log_start_offset
+            )
             if cached.last_sent and cached.last_sent[1] != log.log_start_offset:
                 self._is_due = True
         if offset < self._end_offset(log):
@@ -120,8 +138,9 @@ class ReadPath:
         return log.last_stable_offset if self._read_committed else log.high_watermark
 
     def _begin_response(self, bytes_max: int) -> None:
-        self._unread: Iterator[tuple[CachedPartition, Partition]] = iter([*self._readable.items()])
-        self._answers: Answers = {}
+        self._unread = list(self._readable.items())
+        self._unread.reverse()
+        self._answers = {}
         self._size, self._size_max = 0, bytes_max
         self._is_cut_short = False
         self._catch_up = None
@@ -129,13 +148,17 @@ class ReadPath:
     def _read_cached(self) -> PartitionRead | None:
         """Read on from the page cache. Stop at a read that needs the disk, or a pause after it."""
         reader, clock = self._replicas.storage.reader, self._replicas.clock
-        for cached, partition in self._unread:
+        turn_end = clock.monotonic() + _READ_TURN_S
+        while self._unread:
+            cached, partition = self._unread.pop()
             try:
                 if read := self._plan(cached, partition):
                     read.began = clock.monotonic()
+                    if read.began > turn_end:
+                        read.pause_s = 0.0
                     if found := reader.read_cached(partition.log, read.span):
                         self._take(read, found)
-                    if read.pause_s or not read.is_done:
+                    if read.pause_s is not None or not read.is_done:
                         return read
             except KafkaError as error:
                 self._refuse(cached, error.code)
@@ -177,7 +200,8 @@ class ReadPath:
         if read.limits:
             read.limits.spend(size, span.bytes_max, is_cut_short)
         elif is_cut_short and not self._follower:
-            read.pause_s = self._replicas.write_priority.pause_after_read_s(size, read.began)
+            pause_s = self._replicas.write_priority.pause_after_read_s(size, read.began)
+            read.pause_s = pause_s or read.pause_s
 
     def _finish_response(self) -> Answers:
         """Only the partitions that have news, which all have that are new to the session."""

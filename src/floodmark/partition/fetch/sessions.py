@@ -4,9 +4,8 @@ Partitions notify the sessions that watch them, so a fetch looks only at those t
 fetch without a session gets one that lasts for that request.
 """
 
-import asyncio
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from floodmark.partition.partition import Partition
 from floodmark.partition.replica_manager import TopicKey
@@ -14,15 +13,16 @@ from floodmark.partition.throttling import CopyPace
 from floodmark.protocol.errors import ErrorCode, KafkaError
 from floodmark.protocol.messages.fetch import FetchPartition, FetchRequest
 from floodmark.runtime.environment import Environment
+from floodmark.runtime.waiting import Signal
 
-SESSIONS_MAX = 1000
+SESSIONS_MAX: Final = 1000
 #: In all the sessions of consumers.
-PARTITIONS_MAX = 200_000
-IDLE_MAX_S = 120.0
+PARTITIONS_MAX: Final = 200_000
+IDLE_MAX_S: Final = 120.0
 
-_NO_SESSION = -1
-_NAME_LENGTH_MAX = 249
-_EPOCH_MAX = 2**31 - 1
+_NO_SESSION: Final = -1
+_NAME_LENGTH_MAX: Final = 249
+_EPOCH_MAX: Final = 2**31 - 1
 
 
 class Follower(NamedTuple):
@@ -79,7 +79,7 @@ class FetchSession:
         self.partitions: dict[tuple[TopicKey, int], CachedPartition] = {}
         #: The partitions that may have something to send, in the order in which to serve them.
         self.pending: dict[CachedPartition, None] = {}
-        self.woken = asyncio.Event()
+        self.woken = Signal()
         #: Whom to call at which count of requests. While there are any, no fetch waits.
         self.listeners: dict[Callable[[], None], int] = {}
         self._requests = 0

@@ -4,7 +4,7 @@ It asks for an offset only once it has stored everything below it, so the leader
 It never truncates to the high watermark, only to where the leader epochs show that the logs differ.
 """
 
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from floodmark.partition.fetch.read import UNMATCHED_EPOCH
 from floodmark.partition.partition import Partition
@@ -17,10 +17,10 @@ from floodmark.storage.errors import DamageFound
 from floodmark.storage.log.cursor import BatchCursor
 from floodmark.storage.log.epochs import NO_EPOCH
 
-_PARTITION_BYTES_MAX = 2 << 20
+_PARTITION_BYTES_MAX: Final = 2 << 20
 
 #: No log reaches this offset, so a fetch from it only learns where an epoch ends.
-_UNREACHED_OFFSET = 2**62
+_UNREACHED_OFFSET: Final = 2**62
 
 
 class Truncation(NamedTuple):
@@ -46,7 +46,7 @@ class PartitionFetchState:
         # Half a copy of a compacted log lacks values that later records have replaced. It is of use
         # only if this leader has those records. A replica that may be elected lacks nothing.
         is_unfinished = log.log_end_offset < log.thinned_offset and log.first_bad_offset is None
-        self._must_check_copy = is_unfinished and node_id not in (*state.isr, *state.eligible)
+        self._must_check_copy = is_unfinished and node_id not in state.isr + state.eligible
 
     @property
     def may_ask(self) -> bool:

@@ -6,7 +6,7 @@ invariant: no request leaves before all that the last one brought has been store
 
 import asyncio
 import logging
-from typing import Protocol
+from typing import Final, Protocol
 
 from floodmark.cluster.records import Registration
 from floodmark.partition.fetch.sessions import next_session_epoch
@@ -27,14 +27,14 @@ from floodmark.protocol.messages.fetch import (
 )
 from floodmark.runtime.backoff import backoff_s
 from floodmark.runtime.peer import Peer
-from floodmark.runtime.tasks import wait_for_event
+from floodmark.runtime.waiting import Signal
 
 logger = logging.getLogger(__name__)
 
-_FETCH_VERSION = 17
-_BYTES_MAX = 16 << 20
+_FETCH_VERSION: Final = 17
+_BYTES_MAX: Final = 16 << 20
 #: The longest that a follower takes to hear of a high watermark that moved with no new records.
-_WAIT_MAX_MS = 500
+_WAIT_MAX_MS: Final = 500
 
 
 class Manager(Protocol):
@@ -63,7 +63,7 @@ class ReplicaFetcher:
         self._changed: dict[PartitionId, PartitionFetchState] = {}
         self._forgotten: dict[PartitionId, None] = {}
         self._delayed: dict[PartitionId, asyncio.TimerHandle] = {}
-        self._woken = asyncio.Event()
+        self._woken = Signal()
         #: The connection, while a fetch on it may be waiting for records.
         self._polling: Peer | None = None
 
@@ -121,7 +121,7 @@ class ReplicaFetcher:
         if not session_id:
             self._changed = {key: s for key, s in self.assigned.items() if key not in self._delayed}
         while not self._is_ready():
-            await wait_for_event(self._woken, None)
+            await self._woken.wait()
         self._polling = peer
         request = self._request(session_id, session_epoch)
         async with asyncio.timeout(self._manager.timeout_s):

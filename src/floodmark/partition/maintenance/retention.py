@@ -192,7 +192,7 @@ class Retention:
         while offset < self._expired_offset(partition) and _may_delete(partition):
             span = ReadRange(offset, log.high_watermark, _PEEK_BYTES)
             try:
-                records, _ = await self._replicas.storage.reader.verify(log, span)
+                records = (await self._replicas.storage.reader.verify(log, span)).records
             except (KafkaError, DamageFound):
                 break
             for header, _ in batches.split(records):

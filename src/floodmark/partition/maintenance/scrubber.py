@@ -49,7 +49,8 @@ async def _scrub(replicas: ReplicaManager, partition: Partition, bytes_per_s: in
         span = ReadRange(offset, min(end_offset, log.log_end_offset), _CHUNK_BYTES)
         started = clock.monotonic()
         try:
-            records, offset = await replicas.storage.reader.verify(log, span)
+            read = await replicas.storage.reader.verify(log, span)
+            records, offset = read.records, read.next_offset
         except DamageFound as found:
             _report(replicas, partition, found.damage)
             offset = log.segment_at(span.offset).end_offset

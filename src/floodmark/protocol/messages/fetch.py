@@ -3,42 +3,66 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from floodmark.protocol.schema import Buffer, Request, Response, api, wire
+from floodmark.protocol.schema import NO_UUID, Buffer, Request, Response, api, interpreted, wire
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, init=False)
 class AbortedTransaction:
     producer_id: int = wire("int64")
     first_offset: int = wire("int64")
 
+    def __init__(self, producer_id: int = 0, first_offset: int = 0) -> None:
+        self.producer_id = producer_id
+        self.first_offset = first_offset
 
-@dataclass(slots=True)
+
+@dataclass(slots=True, init=False)
 class EpochEndOffset:
     epoch: int = wire("int32", default=-1)
     end_offset: int = wire("int64", default=-1)
 
+    def __init__(self, epoch: int = -1, end_offset: int = -1) -> None:
+        self.epoch = epoch
+        self.end_offset = end_offset
 
-@dataclass(slots=True)
+
+@dataclass(slots=True, init=False)
 class LeaderIdAndEpoch:
     leader_id: int = wire("int32", default=-1)
     leader_epoch: int = wire("int32", default=-1)
 
+    def __init__(self, leader_id: int = -1, leader_epoch: int = -1) -> None:
+        self.leader_id = leader_id
+        self.leader_epoch = leader_epoch
 
-@dataclass(slots=True)
+
+@dataclass(slots=True, init=False)
 class SnapshotId:
     end_offset: int = wire("int64", default=-1)
     epoch: int = wire("int32", default=-1)
 
+    def __init__(self, end_offset: int = -1, epoch: int = -1) -> None:
+        self.end_offset = end_offset
+        self.epoch = epoch
 
-@dataclass(slots=True)
+
+@dataclass(slots=True, init=False)
 class NodeEndpoint:
     node_id: int = wire("int32")
     host: str = wire("string")
     port: int = wire("int32")
     rack: str | None = wire("string", null_since=16, default=None)
 
+    def __init__(
+        self, node_id: int = 0, host: str = "", port: int = 0, rack: str | None = None
+    ) -> None:
+        self.node_id = node_id
+        self.host = host
+        self.port = port
+        self.rack = rack
 
-@dataclass(slots=True)
+
+@dataclass(slots=True, init=False)
 class PartitionData:
     partition_index: int = wire("int32")
     error_code: int = wire("int16")
@@ -59,14 +83,58 @@ class PartitionData:
     thinned_offset: int = wire("int64", since=12, tag=10003)
     thinned_epoch: int = wire("int32", since=12, tag=10004)
 
+    def __init__(
+        self,
+        partition_index: int = 0,
+        error_code: int = 0,
+        high_watermark: int = 0,
+        last_stable_offset: int = -1,
+        log_start_offset: int = -1,
+        diverging_epoch: EpochEndOffset | None = None,
+        current_leader: LeaderIdAndEpoch | None = None,
+        snapshot_id: SnapshotId | None = None,
+        aborted_transactions: Sequence[AbortedTransaction] | None = (),
+        preferred_read_replica: int = -1,
+        records: Buffer | None = b"",
+        purged_offset: int = 0,
+        appended_ms: int = 0,
+        begins_segment: bool = False,
+        thinned_offset: int = 0,
+        thinned_epoch: int = 0,
+    ) -> None:
+        self.partition_index = partition_index
+        self.error_code = error_code
+        self.high_watermark = high_watermark
+        self.last_stable_offset = last_stable_offset
+        self.log_start_offset = log_start_offset
+        self.diverging_epoch = diverging_epoch
+        self.current_leader = current_leader
+        self.snapshot_id = snapshot_id
+        self.aborted_transactions = aborted_transactions
+        self.preferred_read_replica = preferred_read_replica
+        self.records = records
+        self.purged_offset = purged_offset
+        self.appended_ms = appended_ms
+        self.begins_segment = begins_segment
+        self.thinned_offset = thinned_offset
+        self.thinned_epoch = thinned_epoch
 
-@dataclass(slots=True)
+
+@dataclass(slots=True, init=False)
 class FetchableTopicResponse:
     topic: str = wire("string", until=12)
     topic_id: bytes = wire("uuid", since=13)
     partitions: Sequence[PartitionData] = wire([PartitionData])
 
+    def __init__(
+        self, topic: str = "", topic_id: bytes = NO_UUID, partitions: Sequence[PartitionData] = ()
+    ) -> None:
+        self.topic = topic
+        self.topic_id = topic_id
+        self.partitions = partitions
 
+
+@interpreted
 @dataclass(slots=True)
 class FetchResponse(Response):
     throttle_time_ms: int = wire("int32")
@@ -76,7 +144,7 @@ class FetchResponse(Response):
     node_endpoints: Sequence[NodeEndpoint] = wire([NodeEndpoint], since=16, tag=0)
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, init=False)
 class FetchPartition:
     partition: int = wire("int32")
     current_leader_epoch: int = wire("int32", since=9, default=-1)
@@ -87,25 +155,63 @@ class FetchPartition:
     replica_directory_id: bytes = wire("uuid", since=17, tag=0)
     high_watermark: int = wire("int64", since=18, tag=1, default=9223372036854775807)
 
+    def __init__(
+        self,
+        partition: int = 0,
+        current_leader_epoch: int = -1,
+        fetch_offset: int = 0,
+        last_fetched_epoch: int = -1,
+        log_start_offset: int = -1,
+        partition_max_bytes: int = 0,
+        replica_directory_id: bytes = NO_UUID,
+        high_watermark: int = 9223372036854775807,
+    ) -> None:
+        self.partition = partition
+        self.current_leader_epoch = current_leader_epoch
+        self.fetch_offset = fetch_offset
+        self.last_fetched_epoch = last_fetched_epoch
+        self.log_start_offset = log_start_offset
+        self.partition_max_bytes = partition_max_bytes
+        self.replica_directory_id = replica_directory_id
+        self.high_watermark = high_watermark
 
-@dataclass(slots=True)
+
+@dataclass(slots=True, init=False)
 class ForgottenTopic:
     topic: str = wire("string", until=12)
     topic_id: bytes = wire("uuid", since=13)
     partitions: Sequence[int] = wire(["int32"])
 
+    def __init__(
+        self, topic: str = "", topic_id: bytes = NO_UUID, partitions: Sequence[int] = ()
+    ) -> None:
+        self.topic = topic
+        self.topic_id = topic_id
+        self.partitions = partitions
 
-@dataclass(slots=True)
+
+@dataclass(slots=True, init=False)
 class ReplicaState:
     replica_id: int = wire("int32", default=-1)
     replica_epoch: int = wire("int64", default=-1)
 
+    def __init__(self, replica_id: int = -1, replica_epoch: int = -1) -> None:
+        self.replica_id = replica_id
+        self.replica_epoch = replica_epoch
 
-@dataclass(slots=True)
+
+@dataclass(slots=True, init=False)
 class FetchTopic:
     topic: str = wire("string", until=12)
     topic_id: bytes = wire("uuid", since=13)
     partitions: Sequence[FetchPartition] = wire([FetchPartition])
+
+    def __init__(
+        self, topic: str = "", topic_id: bytes = NO_UUID, partitions: Sequence[FetchPartition] = ()
+    ) -> None:
+        self.topic = topic
+        self.topic_id = topic_id
+        self.partitions = partitions
 
 
 @api(1, range(4, 19), FetchResponse, flexible_since=12)

@@ -3,30 +3,46 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from floodmark.protocol.schema import Buffer, Request, Response, api, wire
+from floodmark.protocol.schema import NO_UUID, Buffer, Request, Response, api, interpreted, wire
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, init=False)
 class BatchIndexAndErrorMessage:
     batch_index: int = wire("int32")
     batch_index_error_message: str | None = wire("string", null_since=8, default=None)
 
+    def __init__(self, batch_index: int = 0, batch_index_error_message: str | None = None) -> None:
+        self.batch_index = batch_index
+        self.batch_index_error_message = batch_index_error_message
 
-@dataclass(slots=True)
+
+@dataclass(slots=True, init=False)
 class LeaderIdAndEpoch:
     leader_id: int = wire("int32", default=-1)
     leader_epoch: int = wire("int32", default=-1)
 
+    def __init__(self, leader_id: int = -1, leader_epoch: int = -1) -> None:
+        self.leader_id = leader_id
+        self.leader_epoch = leader_epoch
 
-@dataclass(slots=True)
+
+@dataclass(slots=True, init=False)
 class NodeEndpoint:
     node_id: int = wire("int32")
     host: str = wire("string")
     port: int = wire("int32")
     rack: str | None = wire("string", null_since=10, default=None)
 
+    def __init__(
+        self, node_id: int = 0, host: str = "", port: int = 0, rack: str | None = None
+    ) -> None:
+        self.node_id = node_id
+        self.host = host
+        self.port = port
+        self.rack = rack
 
-@dataclass(slots=True)
+
+@dataclass(slots=True, init=False)
 class PartitionProduceResponse:
     index: int = wire("int32")
     error_code: int = wire("int16")
@@ -37,14 +53,45 @@ class PartitionProduceResponse:
     error_message: str | None = wire("string", since=8, null_since=8, default=None)
     current_leader: LeaderIdAndEpoch | None = wire(LeaderIdAndEpoch, since=10, tag=0)
 
+    def __init__(
+        self,
+        index: int = 0,
+        error_code: int = 0,
+        base_offset: int = 0,
+        log_append_time_ms: int = -1,
+        log_start_offset: int = -1,
+        record_errors: Sequence[BatchIndexAndErrorMessage] = (),
+        error_message: str | None = None,
+        current_leader: LeaderIdAndEpoch | None = None,
+    ) -> None:
+        self.index = index
+        self.error_code = error_code
+        self.base_offset = base_offset
+        self.log_append_time_ms = log_append_time_ms
+        self.log_start_offset = log_start_offset
+        self.record_errors = record_errors
+        self.error_message = error_message
+        self.current_leader = current_leader
 
-@dataclass(slots=True)
+
+@dataclass(slots=True, init=False)
 class TopicProduceResponse:
     name: str = wire("string", until=12)
     topic_id: bytes = wire("uuid", since=13)
     partition_responses: Sequence[PartitionProduceResponse] = wire([PartitionProduceResponse])
 
+    def __init__(
+        self,
+        name: str = "",
+        topic_id: bytes = NO_UUID,
+        partition_responses: Sequence[PartitionProduceResponse] = (),
+    ) -> None:
+        self.name = name
+        self.topic_id = topic_id
+        self.partition_responses = partition_responses
 
+
+@interpreted
 @dataclass(slots=True)
 class ProduceResponse(Response):
     responses: Sequence[TopicProduceResponse] = wire([TopicProduceResponse])
@@ -52,17 +99,31 @@ class ProduceResponse(Response):
     node_endpoints: Sequence[NodeEndpoint] = wire([NodeEndpoint], since=10, tag=0)
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, init=False)
 class PartitionProduceData:
     index: int = wire("int32")
     records: Buffer | None = wire("records", null_since=3)
 
+    def __init__(self, index: int = 0, records: Buffer | None = b"") -> None:
+        self.index = index
+        self.records = records
 
-@dataclass(slots=True)
+
+@dataclass(slots=True, init=False)
 class TopicProduceData:
     name: str = wire("string", until=12)
     topic_id: bytes = wire("uuid", since=13)
     partition_data: Sequence[PartitionProduceData] = wire([PartitionProduceData])
+
+    def __init__(
+        self,
+        name: str = "",
+        topic_id: bytes = NO_UUID,
+        partition_data: Sequence[PartitionProduceData] = (),
+    ) -> None:
+        self.name = name
+        self.topic_id = topic_id
+        self.partition_data = partition_data
 
 
 @api(0, range(3, 14), ProduceResponse, flexible_since=9)

@@ -6,7 +6,8 @@ leader epoch and the magic byte, so those can be patched in place, and need chec
 
 import struct
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Final, NamedTuple
 
 from fastcrc import crc32
 
@@ -15,25 +16,29 @@ from floodmark.protocol.records import compression
 from floodmark.protocol.records.compression import Compression
 from floodmark.protocol.schema import Buffer
 
-crc32c = crc32.iscsi
+crc32c: Final = crc32.iscsi
 
-HEADER = struct.Struct(">qiibIhiqqqhii")
-HEADER_BYTES = HEADER.size
+HEADER: Final = struct.Struct(">qiibIhiqqqhii")
+HEADER_BYTES: Final = 61
 #: The base offset and the length, which the length does not count.
-PREFIX_BYTES = 12
-CRC_START = 21
-MAGIC = 2
-NO_TIMESTAMP = -1
+PREFIX_BYTES: Final = 12
+CRC_START: Final = 21
+#: The low byte of `attributes`, which has all its flags.
+FLAGS_POSITION: Final = 22
+MAGIC: Final = 2
+NO_TIMESTAMP: Final = -1
 
-COMPRESSION_MASK = 0x07
-LOG_APPEND_TIME = 0x08
-TRANSACTIONAL = 0x10
-CONTROL = 0x20
+COMPRESSION_MASK: Final = 0x07
+LOG_APPEND_TIME: Final = 0x08
+TRANSACTIONAL: Final = 0x10
+CONTROL: Final = 0x20
 
-_PLACEMENT = struct.Struct(">qii")
+_PLACEMENT: Final = struct.Struct(">qii")
+_CRC: Final = struct.Struct(">I")
 
 
-class BatchHeader(NamedTuple):
+@dataclass(slots=True, init=False)
+class BatchHeader:
     base_offset: int
     length: int
     leader_epoch: int
@@ -48,6 +53,36 @@ class BatchHeader(NamedTuple):
     base_sequence: int
     record_count: int
 
+    def __init__(
+        self,
+        base_offset: int,
+        length: int,
+        leader_epoch: int,
+        magic: int,
+        crc: int,
+        attributes: int,
+        last_offset_delta: int,
+        base_timestamp: int,
+        max_timestamp: int,
+        producer_id: int,
+        producer_epoch: int,
+        base_sequence: int,
+        record_count: int,
+    ) -> None:
+        self.base_offset = base_offset
+        self.length = length
+        self.leader_epoch = leader_epoch
+        self.magic = magic
+        self.crc = crc
+        self.attributes = attributes
+        self.last_offset_delta = last_offset_delta
+        self.base_timestamp = base_timestamp
+        self.max_timestamp = max_timestamp
+        self.producer_id = producer_id
+        self.producer_epoch = producer_epoch
+        self.base_sequence = base_sequence
+        self.record_count = record_count
+
     @property
     def size(self) -> int:
         return PREFIX_BYTES + self.length
@@ -55,6 +90,23 @@ class BatchHeader(NamedTuple):
     @property
     def end_offset(self) -> int:
         return self.base_offset + self.last_offset_delta + 1
+
+    def pack(self) -> bytes:
+        return HEADER.pack(
+            self.base_offset,
+            self.length,
+            self.leader_epoch,
+            self.magic,
+            self.crc,
+            self.attributes,
+            self.last_offset_delta,
+            self.base_timestamp,
+            self.max_timestamp,
+            self.producer_id,
+            self.producer_epoch,
+            self.base_sequence,
+            self.record_count,
+        )
 
 
 def sequences_apart(earlier: int, later: int) -> int:
@@ -71,24 +123,29 @@ class Record(NamedTuple):
 
 
 def read_header(data: Buffer, position: int = 0) -> BatchHeader:
-    return tuple.__new__(BatchHeader, HEADER.unpack_from(data, position))
+    return BatchHeader(*HEADER.unpack_from(data, position))
+
+
+def checksum(batch: Buffer) -> int:
+    """The CRC that a whole batch should have in its header."""
+    return crc32c(memoryview(batch)[CRC_START:])
 
 
 def place(
-    batch: memoryview, base_offset: int, leader_epoch: int, header: BatchHeader | None = None
+    batch: bytearray, base_offset: int, leader_epoch: int, header: BatchHeader | None = None
 ) -> BatchHeader:
-    """Give a batch its place in a log. Its `header` so far saves reading that again."""
-    placement = base_offset, len(batch) - PREFIX_BYTES, leader_epoch
-    _PLACEMENT.pack_into(batch, 0, *placement)
-    return tuple.__new__(BatchHeader, placement + header[3:]) if header else read_header(batch)
-
-
-def rewrite_header(batch: memoryview, header: BatchHeader) -> BatchHeader:
-    """Store `header` with a new CRC."""
-    HEADER.pack_into(batch, 0, *header)
-    header = header._replace(crc=crc32c(batch[CRC_START:]))
-    HEADER.pack_into(batch, 0, *header)
+    """Give a batch its place in a log. Its `header`, if that is at hand, is changed too."""
+    header = header or read_header(batch)
+    _PLACEMENT.pack_into(batch, 0, base_offset, header.length, leader_epoch)
+    header.base_offset, header.leader_epoch = base_offset, leader_epoch
     return header
+
+
+def rewrite_header(batch: bytearray, header: BatchHeader) -> None:
+    """Store `header` in the batch, and give both the new CRC."""
+    batch[:HEADER_BYTES] = header.pack()
+    header.crc = checksum(batch)
+    _CRC.pack_into(batch, CRC_START - _CRC.size, header.crc)
 
 
 def split(data: Buffer) -> Iterator[tuple[BatchHeader, memoryview]]:
@@ -134,14 +191,16 @@ def build(
     producer_id: int = -1,
     producer_epoch: int = -1,
     base_sequence: int = -1,
-) -> memoryview:
-    """A writable batch with base offset 0. The records' own offsets are not used."""
+) -> bytearray:
+    """A batch with base offset 0. The records' own offsets are not used."""
     base_timestamp = records[0].timestamp if records else NO_TIMESTAMP
     encoded = b"".join(
-        _write_record(record, record.timestamp - base_timestamp, offset_delta)
-        for offset_delta, record in enumerate(records)
+        [
+            _write_record(record, record.timestamp - base_timestamp, offset_delta)
+            for offset_delta, record in enumerate(records)
+        ]
     )
-    batch = memoryview(bytearray(HEADER_BYTES) + compression.compress(codec, encoded))
+    batch = bytearray(HEADER_BYTES) + compression.compress(codec, encoded)
     header = BatchHeader(
         base_offset=0,
         length=len(batch) - PREFIX_BYTES,
@@ -151,7 +210,7 @@ def build(
         attributes=attributes | codec,
         last_offset_delta=len(records) - 1,
         base_timestamp=base_timestamp,
-        max_timestamp=max((record.timestamp for record in records), default=NO_TIMESTAMP),
+        max_timestamp=max([record.timestamp for record in records], default=NO_TIMESTAMP),
         producer_id=producer_id,
         producer_epoch=producer_epoch,
         base_sequence=base_sequence,
@@ -163,12 +222,12 @@ def build(
 
 def build_empty(
     offset: int, end_offset: int, leader_epoch: int, base_timestamp: int = NO_TIMESTAMP
-) -> memoryview:
+) -> bytearray:
     """A batch of no records that takes up a range of offsets. Clients step over it."""
     batch = build([])
     header = place(batch, offset, leader_epoch)
     delta = end_offset - offset - 1
-    rewrite_header(batch, header._replace(last_offset_delta=delta, base_timestamp=base_timestamp))
+    rewrite_header(batch, replace(header, last_offset_delta=delta, base_timestamp=base_timestamp))
     return batch
 
 
@@ -181,7 +240,7 @@ def _write_record(record: Record, timestamp_delta: int, offset_delta: int) -> by
         _write_bytes(record.value),
         varints.write_signed(len(record.headers)),
     ]
-    parts += (_write_bytes(name) + _write_bytes(content) for name, content in record.headers)
+    parts += [_write_bytes(name) + _write_bytes(content) for name, content in record.headers]
     return _write_bytes(b"".join(parts))
 
 

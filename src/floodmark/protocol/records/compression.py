@@ -7,42 +7,40 @@ one gzip member. So a new batch must be a single stream, in the form that Kafka'
 import enum
 import struct
 import zlib
+from typing import Any, Final
 
 import cramjam
 
 from floodmark.protocol.errors import ErrorCode, KafkaError
+from floodmark.protocol.records.errors import ExpandsTooFar
 from floodmark.protocol.schema import Buffer
 
-DECOMPRESSED_BYTES_MAX = 64 << 20
+DECOMPRESSED_BYTES_MAX: Final = 64 << 20
 
-_XERIAL_MAGIC = b"\x82SNAPPY\x00"
+_XERIAL_MAGIC: Final = b"\x82SNAPPY\x00"
 #: With any other versions, aiokafka takes the batch for raw snappy.
-_XERIAL_HEADER = _XERIAL_MAGIC + struct.pack(">ii", 1, 1)
-_BLOCK_LENGTH = struct.Struct(">I")
+_XERIAL_HEADER: Final = _XERIAL_MAGIC + struct.pack(">ii", 1, 1)
+_BLOCK_LENGTH: Final = struct.Struct(">I")
 
-_GZIP_WBITS = 31
-_GZIP_STEP_BYTES = 1 << 20
+_GZIP_WBITS: Final = 31
+_GZIP_STEP_BYTES: Final = 1 << 20
 
-_FRAME_START = struct.Struct("<IB")
-_LZ4_BLOCK_LENGTH = struct.Struct("<I")
-_LZ4_MAGIC = 0x184D2204
-_LZ4_INDEPENDENT_BLOCKS = 0x20
-_LZ4_BLOCK_CHECKSUMS = 0x10
-_LZ4_CONTENT_SIZE = 0x08
-_LZ4_CONTENT_CHECKSUM = 0x04
-_LZ4_DICTIONARY = 0x01
-_LZ4_GROWTH_MAX = 255
+_FRAME_START: Final = struct.Struct("<IB")
+_LZ4_BLOCK_LENGTH: Final = struct.Struct("<I")
+_LZ4_MAGIC: Final = 0x184D2204
+_LZ4_INDEPENDENT_BLOCKS: Final = 0x20
+_LZ4_BLOCK_CHECKSUMS: Final = 0x10
+_LZ4_CONTENT_SIZE: Final = 0x08
+_LZ4_CONTENT_CHECKSUM: Final = 0x04
+_LZ4_DICTIONARY: Final = 0x01
+_LZ4_GROWTH_MAX: Final = 255
 
-_ZSTD_MAGIC = 0xFD2FB528
-_ZSTD_SINGLE_SEGMENT = 0x20
-_ZSTD_CONTENT_CHECKSUM = 0x04
-_ZSTD_BLOCK_HEADER = struct.Struct("<HB")
-_ZSTD_REPEATED_BYTE = 1
-_ZSTD_BLOCK_BYTES_MAX = 128 << 10
-
-
-class ExpandsTooFar(KafkaError):
-    """A batch that holds more than the broker will look at."""
+_ZSTD_MAGIC: Final = 0xFD2FB528
+_ZSTD_SINGLE_SEGMENT: Final = 0x20
+_ZSTD_CONTENT_CHECKSUM: Final = 0x04
+_ZSTD_BLOCK_HEADER: Final = struct.Struct("<HB")
+_ZSTD_REPEATED_BYTE: Final = 1
+_ZSTD_BLOCK_BYTES_MAX: Final = 128 << 10
 
 
 class Compression(enum.IntEnum):
@@ -53,7 +51,7 @@ class Compression(enum.IntEnum):
     ZSTD = 4
 
 
-_STREAMS = {
+_STREAMS: Final[dict[int, Any]] = {
     Compression.GZIP: cramjam.gzip,
     Compression.LZ4: cramjam.lz4,
     Compression.ZSTD: cramjam.zstd,
@@ -72,32 +70,34 @@ def compress(codec: Compression, data: bytes) -> bytes:
     return bytes(_STREAMS[codec].compress(data))
 
 
-def decompress(codec: int, data: Buffer, *, is_stored: bool = False) -> bytearray:
+def decompress(
+    codec: int, data: Buffer, bytes_max: int = DECOMPRESSED_BYTES_MAX, *, is_stored: bool = False
+) -> bytearray:
     """A stored batch may be in any form, since a log of format 1 can hold several streams."""
     if codec > Compression.ZSTD:
         raise KafkaError(ErrorCode.INVALID_RECORD, f"Compression type {codec} is unknown.")
     try:
         if codec == Compression.GZIP:
-            return _decompress_gzip(data, is_stored)
+            return _decompress_gzip(data, bytes_max, is_stored)
         if codec == Compression.SNAPPY:
-            return _decompress_snappy(data, is_stored)
+            return _decompress_snappy(data, bytes_max, is_stored)
         if is_stored:
-            size_max = DECOMPRESSED_BYTES_MAX
+            size_max = bytes_max
         else:
             size_max = (_check_lz4_frame if codec == Compression.LZ4 else _check_zstd_frame)(data)
-        return _decompress_frames(Compression(codec), data, size_max)
+        return _decompress_frames(codec, data, size_max, bytes_max)
     except (cramjam.DecompressionError, struct.error, zlib.error) as error:
         reason = f"The batch is not valid {Compression(codec).name.lower()}: {error}."
         raise KafkaError(ErrorCode.INVALID_RECORD, reason) from None
 
 
-def _decompress_gzip(data: Buffer, is_stored: bool) -> bytearray:
+def _decompress_gzip(data: Buffer, bytes_max: int, is_stored: bool) -> bytearray:
     output = bytearray()
     member = zlib.decompressobj(_GZIP_WBITS)
     while True:
         part = member.decompress(data, _GZIP_STEP_BYTES)
-        if len(output) + len(part) > DECOMPRESSED_BYTES_MAX:
-            raise _too_large()
+        if len(output) + len(part) > bytes_max:
+            raise _too_large(bytes_max)
         output += part
         if not member.eof:
             if not part:
@@ -111,18 +111,18 @@ def _decompress_gzip(data: Buffer, is_stored: bool) -> bytearray:
             raise zlib.error("it must be exactly one member")
 
 
-def _decompress_frames(codec: Compression, data: Buffer, size_max: int) -> bytearray:
+def _decompress_frames(codec: int, data: Buffer, size_max: int, bytes_max: int) -> bytearray:
     """A frame need not state its size, and a buffer that is too small fails like a bad frame."""
     capacity = 4 * len(data) + 32_768
     while True:
-        output = bytearray(min(capacity, size_max, DECOMPRESSED_BYTES_MAX))
+        output = bytearray(min(capacity, size_max, bytes_max))
         try:
             del output[_STREAMS[codec].decompress_into(data, output) :]
         except cramjam.DecompressionError:
             if len(output) == size_max:
                 raise
-            if len(output) == DECOMPRESSED_BYTES_MAX:
-                raise _too_large() from None
+            if len(output) == bytes_max:
+                raise _too_large(bytes_max) from None
             capacity *= 4
         else:
             return output
@@ -164,7 +164,7 @@ def _check_zstd_frame(data: Buffer) -> int:
     return blocks * _ZSTD_BLOCK_BYTES_MAX
 
 
-def _decompress_snappy(data: Buffer, is_stored: bool) -> bytearray:
+def _decompress_snappy(data: Buffer, bytes_max: int, is_stored: bool) -> bytearray:
     """Java frames snappy in blocks (the xerial format), and librdkafka sends one raw block."""
     output = bytearray()
     framed = data[: len(_XERIAL_MAGIC)] == _XERIAL_MAGIC
@@ -179,13 +179,13 @@ def _decompress_snappy(data: Buffer, is_stored: bool) -> bytearray:
         block = data[position : position + size]
         if len(block) < size:
             raise cramjam.DecompressionError("a block is cut short")
-        if len(output) + cramjam.snappy.decompress_raw_len(block) > DECOMPRESSED_BYTES_MAX:
-            raise _too_large()
+        if len(output) + cramjam.snappy.decompress_raw_len(block) > bytes_max:
+            raise _too_large(bytes_max)
         output += cramjam.snappy.decompress_raw(block)
         position += size
     return output
 
 
-def _too_large() -> KafkaError:
-    reason = f"The batch decompresses to more than {DECOMPRESSED_BYTES_MAX} bytes."
+def _too_large(bytes_max: int) -> KafkaError:
+    reason = f"The batch decompresses to more than {bytes_max} bytes."
     return ExpandsTooFar(ErrorCode.MESSAGE_TOO_LARGE, reason)

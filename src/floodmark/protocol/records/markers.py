@@ -24,7 +24,7 @@ class Marker(NamedTuple):
     serial: int = NO_SERIAL
 
 
-def build_marker(marker: Marker, now_ms: int) -> memoryview:
+def build_marker(marker: Marker, now_ms: int) -> bytearray:
     key, value = _KEY.pack(0, marker.is_commit), _VALUE.pack(0, marker.coordinator_epoch)
     return batches.build(
         [batches.Record(key, value, now_ms)],

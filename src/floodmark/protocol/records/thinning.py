@@ -4,6 +4,7 @@ The records that stay keep their bytes, and the batch keeps its range of offsets
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from floodmark.protocol.records import batches
 from floodmark.protocol.records.batches import HEADER_BYTES, NO_TIMESTAMP, BatchHeader
@@ -38,16 +39,17 @@ def outline_records(data: bytes, count: int) -> Iterator[Outline]:
 
 def with_records(
     header: BatchHeader, payload: Buffer, count: int, time_delta_max: int
-) -> tuple[BatchHeader, memoryview]:
+) -> tuple[BatchHeader, bytearray]:
     """The batch with these records in place of its own. They are compressed as its header says."""
     if not header.attributes & batches.LOG_APPEND_TIME:
-        header = header._replace(max_timestamp=header.base_timestamp + time_delta_max)
-    return _assemble(header._replace(record_count=count), payload)
+        header = replace(header, max_timestamp=header.base_timestamp + time_delta_max)
+    return _assemble(replace(header, record_count=count), payload)
 
 
-def without_records(header: BatchHeader) -> tuple[BatchHeader, memoryview]:
+def without_records(header: BatchHeader) -> tuple[BatchHeader, bytearray]:
     """What must stay of a batch for its producer's epoch and sequence to be known."""
-    emptied = header._replace(
+    emptied = replace(
+        header,
         attributes=header.attributes & ~batches.COMPRESSION_MASK,
         base_timestamp=NO_TIMESTAMP,
         max_timestamp=NO_TIMESTAMP,
@@ -56,7 +58,7 @@ def without_records(header: BatchHeader) -> tuple[BatchHeader, memoryview]:
     return _assemble(emptied, b"")
 
 
-def build_filler(offset: int, end_offset: int, leader_epoch: int) -> tuple[BatchHeader, memoryview]:
+def build_filler(offset: int, end_offset: int, leader_epoch: int) -> tuple[BatchHeader, bytearray]:
     """Stands for whole batches that compaction removed, so that a log's offsets have no holes."""
     batch = batches.build_empty(offset, end_offset, leader_epoch, base_timestamp=0)
     return batches.read_header(batch), batch
@@ -71,7 +73,8 @@ def is_repair_gap(header: BatchHeader) -> bool:
     return not header.record_count and header.producer_id < 0 and header.base_timestamp != 0
 
 
-def _assemble(header: BatchHeader, payload: Buffer) -> tuple[BatchHeader, memoryview]:
-    batch = memoryview(bytearray(HEADER_BYTES) + payload)
-    header = header._replace(length=len(batch) - batches.PREFIX_BYTES)
-    return batches.rewrite_header(batch, header), batch
+def _assemble(header: BatchHeader, payload: Buffer) -> tuple[BatchHeader, bytearray]:
+    batch = bytearray(HEADER_BYTES) + payload
+    header = replace(header, length=len(batch) - batches.PREFIX_BYTES)
+    batches.rewrite_header(batch, header)
+    return header, batch

@@ -4,25 +4,30 @@ Nothing is stored that a consumer could not read.
 """
 
 import itertools
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Final, NamedTuple
 
 from floodmark.protocol.errors import ErrorCode, KafkaError
 from floodmark.protocol.records import batches, compression
 from floodmark.protocol.records.batches import HEADER_BYTES, NO_TIMESTAMP, BatchHeader
+from floodmark.protocol.records.errors import BadRecords, ExpandsTooFar, NotOneBatch
 from floodmark.protocol.varints import read_unsigned
+from floodmark.protocol.wire import Reader
 
 #: Checking a batch takes time by its records and headers, and compression hides how many they are.
-ENTRIES_MAX = 500_000
+ENTRIES_MAX: Final = 500_000
+#: Beyond either of these, decompression takes far longer than handing it to another thread.
+_QUICK_COMPRESSED_BYTES_MAX: Final = 128 << 10
+_QUICK_DECOMPRESSED_BYTES_MAX: Final = 1 << 20
 
-_INT64_MAX = 2**63 - 1
-_MAGIC_POSITION = 16
-_NULL = 1
-_RECORDS_NAMED_MAX = 1000
-_RECORDS_SEARCHED_MAX = 20_000
+_INT64_MAX: Final = 2**63 - 1
+_MAGIC_POSITION: Final = 16
+_RECORD_COUNT_POSITION: Final = 57
+_NULL: Final = 1
+_RECORDS_SEARCHED_MAX: Final = 20_000
 #: By a length's first byte: the size of the whole field, or 0 if that byte does not settle it.
-_FIELD_BYTES = tuple(
-    1 if byte == _NULL else 0 if byte & 0x81 else 1 + (byte >> 1) for byte in range(256)
+_FIELD_BYTES: Final = bytes(
+    [1 if byte == _NULL else 0 if byte & 0x81 else 1 + (byte >> 1) for byte in range(256)]
 )
 
 
@@ -38,36 +43,36 @@ class BatchRules(NamedTuple):
     needs_sequences: bool = True
 
 
-class NotOneBatch(KafkaError):
-    """Kafka finds this before it looks at the partition, and so tells nothing of the log."""
+class RecordScan:
+    """What a walk over a batch's records found. It needs no state, so any thread can do it."""
+
+    __slots__ = ("delta_max", "delta_min", "error", "is_keyless")
+
+    def __init__(self) -> None:
+        #: The least and the greatest timestamp delta, and whether any key is null.
+        self.delta_min = self.delta_max = 0
+        self.is_keyless = False
+        self.error: KafkaError | None = None
 
 
-class BadRecords(KafkaError):
-    def __init__(self, code: ErrorCode, message: str, indexes: Iterable[int]) -> None:
-        super().__init__(code, message)
-        #: Their places in the batch.
-        self.indexes = list(itertools.islice(indexes, _RECORDS_NAMED_MAX))
+def validate_batch(
+    batch: bytearray, rules: BatchRules, now_ms: int, scan: RecordScan | None = None
+) -> BatchHeader:
+    """Check that `batch` is one sound batch, and settle its timestamps in place.
 
-
-def validate_batch(batch: memoryview, rules: BatchRules, now_ms: int) -> BatchHeader:
-    """Check that `batch` is one sound batch, and settle its timestamps in place."""
+    `scan` is its `scan_records`, if that has been done ahead.
+    """
     header = _check_header(batch, rules)
-    attributes = header.attributes
-    if codec := attributes & batches.COMPRESSION_MASK:
-        records: bytes | bytearray = compression.decompress(codec, batch[HEADER_BYTES:])
-    else:
-        # Indexing bytes is so much quicker than indexing a view that the copy pays for itself.
-        records = batch[HEADER_BYTES:].tobytes()
-    try:
-        delta_min, delta_max, is_keyless = _check_records(records, header.record_count)
-    except (IndexError, ValueError) as error:
-        reason = "they end too early" if isinstance(error, IndexError) else error
-        raise _invalid(f"The batch's records are malformed: {reason}.") from None
-    if is_keyless and rules.needs_keys:
-        keyless = (i for i, record in enumerate(_first_records(batch)) if record.key is None)
+    if scan is None:
+        scan = scan_records(batch)
+    if scan.error is not None:
+        raise _anew(scan.error)
+    if scan.is_keyless and rules.needs_keys:
+        keyless = [i for i, record in enumerate(_first_records(batch)) if record.key is None]
         reason = "A compacted topic takes no record without a key."
         raise BadRecords(ErrorCode.INVALID_RECORD, reason, keyless)
 
+    attributes = header.attributes
     if rules.log_append_time:
         if attributes & batches.LOG_APPEND_TIME:
             raise KafkaError(ErrorCode.INVALID_TIMESTAMP, "Only a broker may set LogAppendTime.")
@@ -75,22 +80,51 @@ def validate_batch(batch: memoryview, rules: BatchRules, now_ms: int) -> BatchHe
         max_timestamp = now_ms
     else:
         attributes &= ~batches.LOG_APPEND_TIME
-        max_timestamp = header.base_timestamp + delta_max
-        if problem := _bad_time(header.base_timestamp + delta_min, max_timestamp, rules, now_ms):
-            times = enumerate(record.timestamp for record in _first_records(batch))
-            refused = (index for index, time in times if _bad_time(time, time, rules, now_ms))
+        min_timestamp = header.base_timestamp + scan.delta_min
+        max_timestamp = header.base_timestamp + scan.delta_max
+        if problem := _bad_time(min_timestamp, max_timestamp, rules, now_ms):
+            times = [record.timestamp for record in _first_records(batch)]
+            refused = [i for i, time in enumerate(times) if _bad_time(time, time, rules, now_ms)]
             raise BadRecords(ErrorCode.INVALID_TIMESTAMP, problem, refused)
     if max_timestamp != header.max_timestamp or attributes != header.attributes:
-        mended = header._replace(max_timestamp=max_timestamp, attributes=attributes)
-        return batches.rewrite_header(batch, mended)
+        header.max_timestamp, header.attributes = max_timestamp, attributes
+        batches.rewrite_header(batch, header)
     return header
 
 
-def _first_records(batch: memoryview) -> Iterator[batches.Record]:
+def scan_records(
+    batch: bytearray, bytes_max: int = compression.DECOMPRESSED_BYTES_MAX
+) -> RecordScan:
+    """Decompress and walk the records. The batch has a whole header, which may be unchecked."""
+    scan = RecordScan()
+    count = Reader(batch, _RECORD_COUNT_POSITION, False, 0).int32()
+    try:
+        if codec := batch[batches.FLAGS_POSITION] & batches.COMPRESSION_MASK:
+            payload = memoryview(batch)[HEADER_BYTES:]
+            _check_records(compression.decompress(codec, payload, bytes_max), 0, count, scan)
+        else:
+            _check_records(batch, HEADER_BYTES, count, scan)
+    except KafkaError as error:
+        scan.error = _anew(error)
+    except (IndexError, ValueError) as flaw:
+        reason = "they end too early" if isinstance(flaw, IndexError) else flaw
+        scan.error = _invalid(f"The batch's records are malformed: {reason}.")
+    return scan
+
+
+def scan_if_quick(batch: bytearray) -> RecordScan | None:
+    """None if the batch holds so much, compressed, that it should be scanned on a thread."""
+    if len(batch) > _QUICK_COMPRESSED_BYTES_MAX:
+        return None
+    scan = scan_records(batch, _QUICK_DECOMPRESSED_BYTES_MAX)
+    return None if isinstance(scan.error, ExpandsTooFar) else scan
+
+
+def _first_records(batch: bytearray) -> Iterator[batches.Record]:
     return itertools.islice(batches.read_records(batch), _RECORDS_SEARCHED_MAX)
 
 
-def _check_header(batch: memoryview, rules: BatchRules) -> BatchHeader:
+def _check_header(batch: bytearray, rules: BatchRules) -> BatchHeader:
     size, bytes_max = len(batch), rules.bytes_max
     if size > _MAGIC_POSITION and batch[_MAGIC_POSITION] != batches.MAGIC:
         known = batch[_MAGIC_POSITION] < batches.MAGIC
@@ -108,7 +142,7 @@ def _check_header(batch: memoryview, rules: BatchRules) -> BatchHeader:
     if size > bytes_max:
         reason = f"The batch has {size} bytes, and max.message.bytes is {bytes_max}."
         raise KafkaError(ErrorCode.MESSAGE_TOO_LARGE, reason)
-    if batches.crc32c(batch[batches.CRC_START :]) != header.crc:
+    if batches.checksum(batch) != header.crc:
         raise KafkaError(ErrorCode.CORRUPT_MESSAGE, "The batch does not match its CRC.")
     if header.record_count <= 0 or header.record_count != header.last_offset_delta + 1:
         raise _invalid("The batch's record count does not match its range of offsets.")
@@ -122,19 +156,18 @@ def _check_header(batch: memoryview, rules: BatchRules) -> BatchHeader:
     return header
 
 
-def _check_records(data: bytes | bytearray, count: int) -> tuple[int, int, bool]:
-    """Walk every record. Return the least and greatest timestamp delta, and whether a key is null.
+def _check_records(data: bytearray, at: int, count: int, scan: RecordScan) -> None:
+    """Walk every record from `at` on, and note in `scan` what they hold.
 
     This is the broker's hottest loop, so varints of one and two bytes are read inline, and values
     stay zigzag-encoded: twice the number, or odd if it is negative.
     """
     if (room := ENTRIES_MAX - count) < 0:
-        raise _too_many() if count <= len(data) else IndexError()
+        raise _too_many() if count <= len(data) - at else IndexError()
     field_bytes = _FIELD_BYTES
-    at = 0
     previous_delta = -1
     is_keyless = False
-    delta_min, delta_max = _INT64_MAX, -_INT64_MAX
+    delta_min = delta_max = 0
     for expected_offset in range(0, 2 * count, 2):
         value = data[at]
         if value < 128:
@@ -163,9 +196,9 @@ def _check_records(data: bytes | bytearray, count: int) -> tuple[int, int, bool]
         if value != previous_delta:
             previous_delta = value
             delta = (value >> 1) ^ -(value & 1)
-            if delta < delta_min:
+            if delta < delta_min or not expected_offset:
                 delta_min = delta
-            if delta > delta_max:
+            if delta > delta_max or not expected_offset:
                 delta_max = delta
 
         value = data[at]  # The offset delta.
@@ -205,24 +238,24 @@ def _check_records(data: bytes | bytearray, count: int) -> tuple[int, int, bool]
             raise ValueError("one's fields do not add up to its length")
     if at != len(data):
         raise ValueError("their lengths do not add up to the batch")
-    return delta_min, delta_max, is_keyless
+    scan.delta_min, scan.delta_max, scan.is_keyless = delta_min, delta_max, is_keyless
 
 
-def _read_varint(data: bytes | bytearray, at: int) -> tuple[int, int]:
+def _read_varint(data: bytearray, at: int) -> tuple[int, int]:
     value, end = read_unsigned(data, at)
     if end - at > 5:  # Java's reader gives up here, even on a number that is only padded.
         raise ValueError("a length or offset takes more than five bytes")
     return value, end
 
 
-def _skip_bytes(data: bytes | bytearray, at: int) -> int:
+def _skip_bytes(data: bytearray, at: int) -> int:
     value, at = _read_varint(data, at)
     if value & 1 and value != _NULL:
         raise ValueError("a field has a negative length")
     return at + (value >> 1)
 
 
-def _skip_headers(data: bytes | bytearray, at: int, room: int) -> tuple[int, int]:
+def _skip_headers(data: bytearray, at: int, room: int) -> tuple[int, int]:
     """The position after them, and how many more the batch may have."""
     count, at = (data[at], at + 1) if data[at] < 128 else _read_varint(data, at)
     if count & 1:
@@ -254,9 +287,14 @@ def _bad_time(earliest: int, latest: int, rules: BatchRules, now_ms: int) -> str
     return None
 
 
+def _anew(error: KafkaError) -> KafkaError:
+    """An error that is kept must have no traceback, which would keep the records alive."""
+    return type(error)(error.code, error.message)
+
+
 def _too_many() -> KafkaError:
     reason = f"The batch has more than {ENTRIES_MAX} records and headers. Send smaller batches."
-    return compression.ExpandsTooFar(ErrorCode.MESSAGE_TOO_LARGE, reason)
+    return ExpandsTooFar(ErrorCode.MESSAGE_TOO_LARGE, reason)
 
 
 def _invalid(reason: str) -> KafkaError:

@@ -1,14 +1,13 @@
 """Fetch v4-18, from consumers and from followers. What is sent is decided in `partition/fetch/`."""
 
 from floodmark.cluster.view import ClusterView
-from floodmark.partition.fetch.delayed_fetch import READ_COMMITTED, DelayedFetch
+from floodmark.partition.fetch.delayed_fetch import DelayedFetch
 from floodmark.partition.fetch.read import refusal
 from floodmark.partition.fetch.read_index import ReadIndex
 from floodmark.partition.fetch.sessions import FetchSession, FetchSessionCache
 from floodmark.partition.replica_manager import ReplicaManager, TopicKey
 from floodmark.protocol.errors import ErrorCode, KafkaError
 from floodmark.protocol.messages.fetch import (
-    FetchableTopicResponse,
     FetchRequest,
     FetchResponse,
     LeaderIdAndEpoch,
@@ -48,30 +47,15 @@ class FetchApi(Api):
                 call.on_followed = fetch.hurry
                 if call.is_followed:
                     fetch.hurry()
-            answers = await fetch.answer(self.read_index)
+            response = await fetch.answer(self.read_index)
         except KafkaError as error:
             return FetchResponse(error_code=error.code)
-        if request.session_epoch <= 0:
-            # Clients match a full response to their request by its order.
-            answers = {c: answers[c] for c in session.partitions.values() if c in answers}
-
-        endpoints: dict[int, NodeEndpoint] = {}
-        topics: list[FetchableTopicResponse] = []
-        partitions: list[PartitionData] = []
-        previous: TopicKey | None = None
-        for cached, answer in answers.items():
-            if cached.topic != previous:
-                previous, partitions = cached.topic, []
-                if isinstance(previous, str):
-                    topics.append(FetchableTopicResponse(topic=previous, partitions=partitions))
-                else:
-                    topics.append(FetchableTopicResponse(topic_id=previous, partitions=partitions))
-            if answer.error_code:
-                self._explain(call, cached.topic, answer, endpoints)
-            elif request.isolation_level != READ_COMMITTED:
-                answer.aborted_transactions = None
-            partitions.append(answer)
-        return FetchResponse(0, 0, session.session_id, topics, list(endpoints.values()))
+        if fetch.refused:
+            endpoints: dict[int, NodeEndpoint] = {}
+            for topic, answer in fetch.refused:
+                self._explain(call, topic, answer, endpoints)
+            response.node_endpoints = list(endpoints.values())
+        return response
 
     def _deny_unauthorized(self, call: Call, session: FetchSession, fetch: DelayedFetch) -> None:
         basis = call.authorizer.generation, call.session

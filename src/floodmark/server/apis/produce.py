@@ -4,12 +4,10 @@ A transaction's first batch for a partition waits for its coordinator's consent 
 What becomes of each batch is decided in `partition/delayed_produce.py`.
 """
 
-import asyncio
-from collections.abc import Iterator
-
 from floodmark.cluster.view import ClusterView
 from floodmark.coordinator.transaction.shard import TransactionalProducer
 from floodmark.coordinator.transaction.verification import TransactionVerifier, VerificationErrors
+from floodmark.partition.batch_scanner import BatchScanner
 from floodmark.partition.delayed_produce import DelayedProduce, Unverified, attributes
 from floodmark.partition.fetch.read_index import ReadIndex
 from floodmark.partition.replica_manager import ReplicaManager
@@ -20,10 +18,9 @@ from floodmark.protocol.messages.produce import (
     PartitionProduceResponse,
     ProduceRequest,
     ProduceResponse,
-    TopicProduceResponse,
 )
 from floodmark.protocol.records.batches import TRANSACTIONAL
-from floodmark.runtime.tasks import Deadlines
+from floodmark.runtime.waiting import Deadlines
 from floodmark.server.apis.endpoints import current_leader
 from floodmark.server.auth.acls import Operation, ResourceType
 from floodmark.server.network.slow_queue import TURN_S, SlowQueue
@@ -41,7 +38,7 @@ class ProduceApi(Api):
     verifier: TransactionVerifier
     deadlines: Deadlines
     slow_queue: SlowQueue
-    loop: asyncio.AbstractEventLoop
+    scanner: BatchScanner
 
     @property
     def needs(self) -> Needs:
@@ -51,25 +48,35 @@ class ProduceApi(Api):
 
     def handle(self, call: Call, request: ProduceRequest) -> Reply:
         produce = self._begin(call, request)
-        unverified = request.transactional_id is not None and produce.begin_verification(request)
+        unverified = request.transactional_id is not None and produce.begin_verification()
         if unverified:
             return self._verify_and_append(call, request, produce, unverified)
-        steps = self._append_all(call, request, produce)
-        for _ in steps:
-            return self._append_rest(request, produce, steps)
-        return self._reply(request, produce)
+        if self._take_turn(call, produce):
+            return _reply(request, produce)
+        return self._append_rest(call, request, produce)
 
     def refuse_all(self, call: Call, request: ProduceRequest, code: ErrorCode) -> ProduceResponse:
         if request.acks == 0 and code == ErrorCode.TRANSACTIONAL_ID_AUTHORIZATION_FAILED:
             raise CloseConnection(f"a produce request with acks=0 failed: {code.name}")
         produce = self._begin(call, request)
-        for _ in self._append_all(call, request, produce, KafkaError(code)):
+        while not self._take_turn(call, produce, KafkaError(code)):
             pass
         return produce.response
 
     def _begin(self, call: Call, request: ProduceRequest) -> DelayedProduce:
         parts = self.replicas, self.read_index, self.deadlines
         return DelayedProduce(request, call.version, call.produce_order, *parts)
+
+    def _take_turn(
+        self, call: Call, produce: DelayedProduce, error: KafkaError | None = None
+    ) -> bool:
+        """Say whether all is appended. A short request can hold minutes of decompression."""
+        is_done = produce.append_some(TURN_S, error)
+        if produce.refused:
+            for topic, answer in produce.refused:
+                self._explain(call, topic, answer, produce.response)
+            produce.refused.clear()
+        return is_done
 
     async def _verify_and_append(
         self, call: Call, request: ProduceRequest, produce: DelayedProduce, unverified: Unverified
@@ -84,51 +91,21 @@ class ProduceApi(Api):
             errors = await self.verifier.verify(producer, list(guards), codes)
             for (partition, guard), error in zip(guards.items(), errors, strict=True):
                 produce.verdicts[partition] = error or guard
-        steps = self._append_all(call, request, produce)
-        for _ in steps:
-            return await self._append_rest(request, produce, steps)
-        return self._reply(request, produce)
-
-    def _append_all(
-        self,
-        call: Call,
-        request: ProduceRequest,
-        produce: DelayedProduce,
-        error: KafkaError | None = None,
-    ) -> Iterator[None]:
-        """Yields when its turn is over. A short request can hold minutes of decompression."""
-        now = self.replicas.clock.monotonic
-        turn_end = now() + TURN_S
-        topics: list[TopicProduceResponse] = []
-        for topic in request.topic_data:
-            key, answers = topic.topic_id if call.version >= 13 else topic.name, []
-            for data in topic.partition_data:
-                if now() > turn_end:
-                    yield
-                    turn_end = now() + TURN_S
-                answer = produce.refuse(key, data, error) if error else produce.append(key, data)
-                if answer.error_code:
-                    self._explain(call, key, answer, produce.response)
-                answers.append(answer)
-            topics.append(TopicProduceResponse(topic.name, topic.topic_id, answers))
-        produce.response.responses = topics
+        if self._take_turn(call, produce):
+            return _reply(request, produce)
+        return await self._append_rest(call, request, produce)
 
     async def _append_rest(
-        self, request: ProduceRequest, produce: DelayedProduce, steps: Iterator[None]
+        self, call: Call, request: ProduceRequest, produce: DelayedProduce
     ) -> Reply:
-        await self.slow_queue.run_steps(steps)
-        return self._reply(request, produce)
-
-    def _reply(self, request: ProduceRequest, produce: DelayedProduce) -> Reply:
-        if request.acks == 0:
-            if produce.refusal:
-                raise CloseConnection(f"a produce request with acks=0 failed: {produce.refusal}")
-            return None
-        if not produce.waiting:
-            return produce.response
-        produce.future = self.loop.create_future()
-        self.deadlines.add(produce, request.timeout_ms / 1000)
-        return produce.future
+        while True:
+            if (batch := produce.unscanned) is not None:
+                produce.note_scanned(await self.scanner.scan(batch))
+                is_done = self._take_turn(call, produce)
+            else:
+                is_done = await self.slow_queue.run(lambda: self._take_turn(call, produce))
+            if is_done:
+                return _reply(request, produce)
 
     def _explain(
         self, call: Call, key: str | bytes, answer: PartitionProduceResponse, whole: ProduceResponse
@@ -140,6 +117,14 @@ class ProduceApi(Api):
                 whole.node_endpoints = [*whole.node_endpoints, endpoint]
         if answer.error_code == ErrorCode.KAFKA_STORAGE_ERROR and call.version < 4:
             answer.error_code = ErrorCode.NOT_LEADER_OR_FOLLOWER  # Such clients retry only this.
+
+
+def _reply(request: ProduceRequest, produce: DelayedProduce) -> Reply:
+    if request.acks:
+        return produce.reply()
+    if produce.refusal:
+        raise CloseConnection(f"a produce request with acks=0 failed: {produce.refusal}")
+    return None
 
 
 def _authorize_transaction(call: Call, request: ProduceRequest) -> ErrorCode:

@@ -8,22 +8,22 @@ closed. Kafka has only the first, as its MemoryPool.
 import asyncio
 import heapq
 from collections.abc import Callable
-from typing import Protocol
+from typing import Final, Protocol
 
 from floodmark.runtime.environment import Clock
 
 #: What a connection may hold without being counted, slowed or closed for it.
-FREE_BYTES = 16 << 10
+FREE_BYTES: Final = 16 << 10
 #: How long a holder may go without finishing a request or a reply while the budget is tight.
-TIGHT_GRACE_S = 5.0
+TIGHT_GRACE_S: Final = 5.0
 #: And how long it may take over a reply while the budget is full.
-FULL_GRACE_S = 1.0
+FULL_GRACE_S: Final = 1.0
 
 #: Room for a request of the size that clients keep to by default, and for one before it.
-_MODEST_BYTES = 2 << 20
-_REVIEW_INTERVAL_S = 0.1
-_WOKEN_AT_ONCE = 16
-_REPLY_ROOM_MIN = 64 << 10
+_MODEST_BYTES: Final = 2 << 20
+_REVIEW_INTERVAL_S: Final = 0.1
+_WOKEN_AT_ONCE: Final = 16
+_REPLY_ROOM_MIN: Final = 64 << 10
 
 
 class Holder(Protocol):

@@ -14,12 +14,13 @@ import itertools
 import logging
 import re
 from collections.abc import Coroutine
-from typing import Any, cast
+from typing import Any, Final, cast
 
 from floodmark.cluster.view import ClusterView
 from floodmark.partition.produce_order import ProduceOrder, TooManyRefusals
 from floodmark.protocol import framing
-from floodmark.protocol.codec import MalformedMessage, TooManyElements
+from floodmark.protocol.codec import FrameTooLarge, MalformedMessage, TooManyElements
+from floodmark.protocol.framing import RequestHeader
 from floodmark.protocol.messages.fetch import FetchRequest
 from floodmark.protocol.messages.join_group import JoinGroupRequest
 from floodmark.protocol.messages.produce import ProduceRequest
@@ -41,35 +42,54 @@ from floodmark.server.requests.call import Call, Session
 logger = logging.getLogger(__name__)
 
 #: Requests that have had their effect and wait for their reply.
-UNANSWERED_BYTES_MAX = 16 << 20
-UNANSWERED_MAX = 1024
+UNANSWERED_BYTES_MAX: Final = 16 << 20
+UNANSWERED_MAX: Final = 1024
 #: Requests that have been read and wait for their turn.
-BACKLOG_BYTES_MAX = 1 << 20
+BACKLOG_BYTES_MAX: Final = 1 << 20
 #: Requests begun in a row, before other connections get a turn.
-TURN_REQUESTS_MAX = 128
+TURN_REQUESTS_MAX: Final = 128
 #: How long a handler may go on waiting for a client that has closed its side, and how long a
 #: connection beyond a limit has to show that it is a broker's.
-LINGER_S = 3.0
-BROKER_CLIENT_ID = re.compile(r"floodmark-[0-9]+")
+LINGER_S: Final = 3.0
+BROKER_CLIENT_ID: Final = re.compile(r"floodmark-[0-9]+")
 
-#: A Produce's reply is no longer than its request, and a Fetch asks the budget before it reads.
-_SELF_BOUNDED = (ProduceRequest.API_KEY, FetchRequest.API_KEY)
+_PRODUCE: Final = ProduceRequest.API_KEY
+_FETCH: Final = FetchRequest.API_KEY
 #: What a frame takes besides its bytes.
-_FRAME_OVERHEAD_BYTES = 200
+_FRAME_OVERHEAD_BYTES: Final = 200
 #: How many times its size a decoded request takes, unless it is mostly opaque bytes.
-_DECODED_GROWTH = 16
-_OPAQUE = (ProduceRequest, JoinGroupRequest, SyncGroupRequest)
+_DECODED_GROWTH: Final = 16
+_OPAQUE: Final = (ProduceRequest, JoinGroupRequest, SyncGroupRequest)
 #: A handler's task cannot be timed, so its work is judged by the size of its reply.
-_REPLY_BYTES_PER_S = 10 << 20
+_REPLY_BYTES_PER_S: Final = 10 << 20
 #: Only their order counts, so the brokers of one process can share them. 0 is no connection's.
 _numbers = itertools.count(1)
 
-#: The response or its future, the version, the correlation id, the bytes that the request holds,
-#: the histogram of its API's times, and when it began.
-_Unanswered = tuple[Response | asyncio.Future[Any], int, int, int, Histogram, float]
+
+class _Unanswered:
+    """A request that has begun, until its reply is written."""
+
+    __slots__ = ("began", "correlation_id", "reply", "size", "timer", "version")
+
+    def __init__(
+        self,
+        header: RequestHeader,
+        reply: Response | asyncio.Future[Any],
+        size: int,
+        timer: Histogram,
+        began: float,
+    ) -> None:
+        self.version, self.correlation_id = header.version, header.correlation_id
+        self.reply = reply
+        #: The bytes that the request holds.
+        self.size = size
+        self.timer = timer
+        self.began = began
 
 
-class Connection(asyncio.Protocol):
+class Connection:
+    """It is an `asyncio.Protocol` in all but its base, which a compiled class cannot have."""
+
     _send_buffer: SendBuffer
 
     def __init__(
@@ -105,14 +125,14 @@ class Connection(asyncio.Protocol):
         self._slow_s = 0.0
 
         self._splitter = framing.FrameSplitter(view.settings.socket_request_max_bytes)
-        self._backlog: collections.deque[memoryview] = collections.deque()
+        self._backlog: collections.deque[bytearray] = collections.deque()
         self._backlog_bytes = 0
         self._unanswered: collections.deque[_Unanswered] = collections.deque()
         self._unanswered_bytes = 0
         #: The first unanswered reply. Those behind it cannot leave yet, so they need no callback.
         self._awaited: asyncio.Future[Any] | None = None
         #: The request that the next one must wait for, until its reply has left.
-        self._blocking: tuple[Call, asyncio.Task[Any]] | None = None
+        self._blocking: tuple[Call, asyncio.Future[Any]] | None = None
         #: The size of the last unanswered request's reply, as far as that has been made.
         self._made_bytes = 0
 
@@ -170,8 +190,9 @@ class Connection(asyncio.Protocol):
             return
         if self._request_share:
             self._requests.note_finished(self)
-        self._backlog.extend(frames)
-        self._backlog_bytes += sum(map(len, frames))
+        for frame in frames:
+            self._backlog.append(frame)
+            self._backlog_bytes += len(frame)
         self._advance()
 
     def eof_received(self) -> bool:
@@ -257,50 +278,59 @@ class Connection(asyncio.Protocol):
         """Whether its next request must wait in the slow queue."""
         if self._slow_s:
             return True
-        return self.replies.is_full and int.from_bytes(self._backlog[0][:2]) not in _SELF_BOUNDED
+        return self.replies.is_full and not _is_self_bounded(int.from_bytes(self._backlog[0][:2]))
 
     def _resume_turn(self) -> None:
         self._is_yielding = False
         self._advance(has_waited=True)
 
-    def _begin(self, frame: memoryview, began: float) -> None:
+    def _begin(self, frame: bytearray, began: float) -> None:
         header = framing.read_request_header(frame)
-        api_key, version, correlation_id, client_id, _ = header
-        order = self._produce_order
-        call = Call(self._authorizer, version, client_id, self.session, self.number, order, self)
+        api_key, version, order = header.api_key, header.version, self._produce_order
+        call = Call(
+            self._authorizer, version, header.client_id, self.session, self.number, order, self
+        )
         if self._is_broker is None and not self._classify(call):
             return
         route = self._routes.get(api_key)
-        size = len(frame)
         reply: Any
         if route is None or version not in route.versions:
-            reply, version = refuse_version(self._routes, api_key, version), 0
-        elif size >= LONG_REQUEST_BYTES and api_key not in _SELF_BOUNDED:
+            reply, header.version = refuse_version(self._routes, api_key, version), 0
+        elif len(frame) >= LONG_REQUEST_BYTES and not _is_self_bounded(api_key):
             reply = self._limits.long_work.serve(route, call, header, frame)
         else:
             reply = route.serve(call, framing.read_request(route.request, header, frame))
-        timer = self._meters.request_seconds[api_key]
+        size, timer = len(frame), self._meters.request_seconds[api_key]
         if reply is None:
             timer.observe(self._now() - began)
             return
         if isinstance(reply, Response):
-            if api_key != ProduceRequest.API_KEY:
-                reply = self._count(framing.write_response(reply, version, correlation_id))
+            if api_key != _PRODUCE:
+                reply = self._count(
+                    framing.write_response(reply, header.version, header.correlation_id)
+                )
         elif not isinstance(reply, asyncio.Future):
-            if api_key in _SELF_BOUNDED:
-                reply = self._tasks.spawn(reply)
-            else:
-                work = reply
-                reply = self._tasks.spawn(self._run(work, version, correlation_id))
-                reply.add_done_callback(lambda _: work.close())  # It may never have begun.
+            reply = self._start(reply, header)
             self._blocking = call, reply
             if route and route.request not in _OPAQUE:
                 size *= _DECODED_GROWTH
-            reply.add_done_callback(self._advance)
-        self._unanswered.append((reply, version, correlation_id, size, timer, began))
+        self._unanswered.append(_Unanswered(header, reply, size, timer, began))
         self._unanswered_bytes += size
-        if isinstance(reply, Response) or not (self._awaited or self._blocking):
+        if self._awaited is None or isinstance(reply, Response) or reply.done():
             self._send_ready()
+
+    def _start(self, work: Coroutine[Any, Any, Any], header: RequestHeader) -> asyncio.Future[Any]:
+        """A Fetch that has its records at hand is done at once. Any other handler gets a task."""
+        if header.api_key == _FETCH:
+            handler = self._tasks.start(work)
+        elif header.api_key == _PRODUCE:
+            handler = self._tasks.spawn(work)
+        else:
+            handler = self._tasks.spawn(self._run(work, header.version, header.correlation_id))
+            handler.add_done_callback(lambda _: work.close())  # It may never have begun.
+        if not handler.done():
+            handler.add_done_callback(self._advance)
+        return handler
 
     def _classify(self, call: Call) -> bool:
         """Tell a broker from a client by its first request, and say whether it may stay."""
@@ -354,22 +384,24 @@ class Connection(asyncio.Protocol):
         now = self._now()
         awaited, self._awaited = self._awaited, None
         try:
-            while unanswered:
-                reply, version, correlation_id, size, timer, began = unanswered[0]
-                if not isinstance(reply, Response):
+            while len(unanswered):
+                request = unanswered[0]
+                reply = request.reply
+                if isinstance(reply, asyncio.Future):
                     if not reply.done():
-                        if reply is not awaited:
+                        is_heard = self._blocking is not None and reply is self._blocking[1]
+                        if not (reply is awaited or is_heard):
                             reply.add_done_callback(self._advance)
                         self._awaited = reply
                         break
                     reply = self._outcome(reply)
                 unanswered.popleft()
-                self._unanswered_bytes -= size
-                if type(reply) is EncodedResponse:
+                self._unanswered_bytes -= request.size
+                if isinstance(reply, EncodedResponse):
                     parts += reply.parts
                 else:
-                    parts += framing.write_response(reply, version, correlation_id)
-                timer.observe(now - began)
+                    parts += framing.write_response(reply, request.version, request.correlation_id)
+                request.timer.observe(now - request.began)
         finally:
             if not unanswered:
                 assert not self._unanswered_bytes, "an answered request still counts as waiting"
@@ -391,18 +423,19 @@ class Connection(asyncio.Protocol):
             self._drop_replies()
             raise
 
-    def _unblock(self, handler: asyncio.Task[Any]) -> None:
+    def _unblock(self, handler: asyncio.Future[Any]) -> None:
         """Let the next request begin, if this one has had its effects but has no reply yet."""
         if handler.cancelled() or handler.exception():
             return
         if not isinstance(reply := handler.result(), Response):
             self._blocking = None
-            _, version, correlation_id, size, timer, began = self._unanswered.pop()
+            request = self._unanswered[-1]
             if reply is None:
-                self._unanswered_bytes -= size
-                timer.observe(self._now() - began)
+                self._unanswered.pop()
+                self._unanswered_bytes -= request.size
+                request.timer.observe(self._now() - request.began)
             else:
-                self._unanswered.append((reply, version, correlation_id, size, timer, began))
+                request.reply = reply
 
     # Budgets
 
@@ -423,17 +456,14 @@ class Connection(asyncio.Protocol):
         if self._reply_share or self._send_buffer.is_stuck:
             self._count_replies()
         held = self._splitter.buffered + self._unanswered_bytes
-        if backlog := self._backlog:
-            # A frame keeps alive all that was received with it.
-            held += max(self._backlog_bytes, len(cast(bytearray, backlog[0].obj)))
-            held += _FRAME_OVERHEAD_BYTES * len(backlog)
+        held += self._backlog_bytes + _FRAME_OVERHEAD_BYTES * len(self._backlog)
         may_read = self._backlog_bytes < BACKLOG_BYTES_MAX
         if held > FREE_BYTES or self._request_share:
             self._request_share = held if held > FREE_BYTES else 0
             self._requests.hold(self, held)
             may_read = self._requests.may_read(self, self._splitter.missing) and may_read
         if self._is_ending:
-            if not (backlog or self._unanswered or self._send_buffer.has_pieces):
+            if not (self._backlog or self._unanswered or self._send_buffer.has_pieces):
                 transport.close()
         elif self._is_reading != may_read:
             self._is_reading = may_read
@@ -474,7 +504,7 @@ class Connection(asyncio.Protocol):
     def _hang_up(self, error: Exception) -> None:
         """Drop the later requests. The earlier ones were sound, and still get their replies."""
         host = self.session.host
-        if isinstance(error, framing.FrameTooLarge):
+        if isinstance(error, FrameTooLarge):
             self._limits.report(host, "request_bytes", f"{error} (socket.request.max.bytes)")
         elif str(error):
             is_too_long = isinstance(error, TooManyElements)
@@ -502,3 +532,8 @@ class Connection(asyncio.Protocol):
         self._unanswered.clear()
         self._unanswered_bytes = 0
         self._awaited = None
+
+
+def _is_self_bounded(api_key: int) -> bool:
+    """A Produce's reply is no longer than its request, and a Fetch asks the budget first."""
+    return api_key in (_PRODUCE, _FETCH)

@@ -17,7 +17,7 @@ from floodmark.partition.produce_order import ProduceOrderBudget
 from floodmark.runtime.environment import Environment
 from floodmark.runtime.log_limiter import LogLimiter
 from floodmark.runtime.meters import Limit
-from floodmark.runtime.tasks import Deadlines
+from floodmark.runtime.waiting import Deadlines
 from floodmark.server.network.budgets import Holder, ReplyBudget, RequestBudget
 from floodmark.server.network.long_work import LongWork
 from floodmark.server.network.slow_queue import SlowQueue

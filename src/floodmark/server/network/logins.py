@@ -4,7 +4,7 @@ Until a client has logged in, it is answered only ApiVersions, SaslHandshake and
 """
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from floodmark.cluster.records import User
@@ -69,7 +69,7 @@ class Logins:
 
 
 class FrameStream(Protocol):
-    async def read_frame(self) -> memoryview: ...
+    async def read_frame(self) -> bytearray: ...
 
     def write(self, data: bytes) -> None: ...
 
@@ -129,8 +129,8 @@ class SaslLogin:
         self._stream.write(self._framed(SaslHandshakeResponse(ErrorCode.NONE, offered)))
         return name
 
-    def _list_versions(self, frame: memoryview) -> None:
-        key, version, _, client_id, _ = self._header
+    def _list_versions(self, frame: bytearray) -> None:
+        key, version, client_id = self._header.api_key, self._header.version, self._header.client_id
         route = self._logins.routes[key]
         if version in route.versions:
             call = Call(self._logins.authorizer, version, client_id, self._session)
@@ -138,7 +138,7 @@ class SaslLogin:
             assert isinstance(response, Response)
         else:
             response = refuse_version(self._logins.routes, key, version)
-            self._header = self._header._replace(version=0)
+            self._header = replace(self._header, version=0)
         self._stream.write(self._framed(response))
 
     async def _check_plain(self) -> None:
@@ -172,19 +172,19 @@ class SaslLogin:
         else:
             self._stream.write(self._framed(SaslAuthenticateResponse(auth_bytes=token)))
 
-    async def _next_request(self) -> memoryview:
+    async def _next_request(self) -> bytearray:
         frame = await self._stream.read_frame()
         self._header = framing.read_request_header(frame)
         return frame
 
-    def _read(self, kind: type[Request], frame: memoryview) -> Any:
+    def _read(self, kind: type[Request], frame: bytearray) -> Any:
         if self._header.api_key != kind.API_KEY or self._header.version not in kind.VERSIONS:
-            self._header = self._header._replace(api_key=-1)
+            self._header = replace(self._header, api_key=-1)
             raise Refused(
                 f"it did not log in; its security.protocol must be {self._listener.protocol}"
             )
         return framing.read_request(kind, self._header, frame)
 
     def _framed(self, response: Response) -> bytes:
-        _, version, correlation_id, _, _ = self._header
+        version, correlation_id = self._header.version, self._header.correlation_id
         return b"".join(framing.write_response(response, version, correlation_id))

@@ -46,7 +46,7 @@ class LongWork:
         self._is_scheduled = False
 
     async def serve(
-        self, route: Route, call: Call, header: framing.RequestHeader, frame: memoryview
+        self, route: Route, call: Call, header: framing.RequestHeader, frame: bytearray
     ) -> Any:
         """Decode a long request, and wait for its response."""
         request = await self.finish(framing.read_request_in_steps(route.request, header, frame))

@@ -70,7 +70,7 @@ class PendingConnection(asyncio.Protocol):
         self._received += data[: self._bytes_max]
         self._arrived.set()
 
-    async def read_frame(self) -> memoryview:
+    async def read_frame(self) -> bytearray:
         received, limit = self._received, self._bytes_max
         while True:
             end = 4 + int.from_bytes(received[:4]) if len(received) >= 4 else 4
@@ -82,7 +82,7 @@ class PendingConnection(asyncio.Protocol):
                 self._logins.environment.meters.refusals["unauthenticated_bytes"] += 1
                 raise Refused(f"its login is longer than sasl.server.max.receive.size={limit}")
             if len(received) >= end:
-                frame = memoryview(received[4:end])
+                frame = received[4:end]
                 del received[:end]
                 return frame
             await wait_for_event(self._arrived, None)
@@ -163,7 +163,7 @@ class PendingConnection(asyncio.Protocol):
             session = dataclasses.replace(session, principal=principal, user=user)
         connection = self._connect(session)
         self._is_handed_over = True
-        transport.set_protocol(connection)
+        transport.set_protocol(cast(asyncio.Protocol, connection))
         connection.connection_made(transport)
         if self._received:
             connection.data_received(bytes(self._received))

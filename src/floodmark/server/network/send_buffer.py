@@ -3,13 +3,15 @@
 import asyncio
 import collections
 import contextlib
+from typing import Final
 
-from floodmark.protocol.schema import Buffer, Response
+from floodmark.protocol.schema import Buffer, Response, interpreted
 from floodmark.server.network.budgets import FREE_BYTES
 
-_JOIN_BYTES_MAX = 64 << 10
+_JOIN_BYTES_MAX: Final = 64 << 10
 
 
+@interpreted
 class EncodedResponse(Response):
     """A reply that is already a frame, and so has a known size."""
 
@@ -59,7 +61,7 @@ class SendBuffer:
             # TLS would encrypt all at once, never shrink that buffer, and not report it as full.
             for part in _gathered(parts, size):
                 view, starts = memoryview(part), range(0, len(part), _JOIN_BYTES_MAX)
-                self._pieces.extend(view[at : at + _JOIN_BYTES_MAX] for at in starts)
+                self._pieces.extend([view[at : at + _JOIN_BYTES_MAX] for at in starts])
             self.flush()
         if self.is_stuck:
             self.stuck_bytes += size

@@ -7,9 +7,12 @@ shares its time evenly, so work that was only a little slow passes work that was
 import asyncio
 import heapq
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from typing import TypeVar
 
 from floodmark.runtime.environment import Clock
+
+T = TypeVar("T")
 
 #: A connection's turn ends after this long, and its next one waits in the queue.
 TURN_S = 0.02
@@ -35,25 +38,19 @@ class SlowQueue:
             self._is_running = True
             asyncio.get_running_loop().call_soon(self._run_one)
 
-    async def run_steps(self, steps: Iterator[None]) -> None:
-        """Take the remaining steps, one in each turn. Cancelling stops between two."""
-        done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+    async def run(self, piece: Callable[[], T]) -> T:
+        """Run a piece that takes a whole turn, unless this is cancelled first."""
+        done: asyncio.Future[T] = asyncio.get_running_loop().create_future()
 
-        def step() -> None:
-            if done.cancelled():
-                return
-            began = self._now()
+        def run_piece() -> None:
             try:
-                next(steps)
-            except StopIteration:
-                done.set_result(None)
+                if not done.cancelled():
+                    done.set_result(piece())
             except Exception as error:
                 done.set_exception(error)
-            else:
-                self.add(step, self._now() - began)
 
-        self.add(step, TURN_S)
-        await done
+        self.add(run_piece, TURN_S)
+        return await done
 
     def _run_one(self) -> None:
         if not self._queue:

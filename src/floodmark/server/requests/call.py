@@ -1,7 +1,7 @@
 """Who sent a request, and on which connection. Kafka calls this the RequestContext."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from floodmark.cluster.records import User
 from floodmark.partition.fetch.delayed_fetch import Reader
@@ -38,22 +38,29 @@ class Session:
     user: User | None = None
 
 
-@dataclass(slots=True)
 class Call:
-    authorizer: Authorizer
-    version: int
-    client_id: str
-    session: Session
-    #: A connection that this broker accepted later has a higher number.
-    connection: int = 0
-    produce_order: ProduceOrder = field(
-        default_factory=lambda: ProduceOrder(ProduceOrderBudget(), 0.0)
-    )
-    #: The connection, for a handler that must ask for memory before it makes its reply.
-    reader: Reader | None = None
-    #: Whether another request waits behind this one, and whom to tell when one arrives.
-    is_followed: bool = False
-    on_followed: Callable[[], None] | None = None
+    def __init__(
+        self,
+        authorizer: Authorizer,
+        version: int,
+        client_id: str,
+        session: Session,
+        connection: int = 0,
+        produce_order: ProduceOrder | None = None,
+        reader: Reader | None = None,
+    ) -> None:
+        self.authorizer = authorizer
+        self.version = version
+        self.client_id = client_id
+        self.session = session
+        #: A connection that this broker accepted later has a higher number.
+        self.connection = connection
+        self.produce_order = produce_order or ProduceOrder(ProduceOrderBudget(), 0.0)
+        #: The connection, for a handler that must ask for memory before it makes its reply.
+        self.reader = reader
+        #: Whether another request waits behind this one, and whom to tell when one arrives.
+        self.is_followed = False
+        self.on_followed: Callable[[], None] | None = None
 
     def may(
         self,

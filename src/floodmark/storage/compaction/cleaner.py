@@ -210,7 +210,8 @@ class LogCleaner:
         while offset < end_offset:
             self._check(offset)
             span = ReadRange(offset, end_offset, _CHUNK_BYTES)
-            records, after = await self._reader.read(log, span)
+            found = await self._reader.read(log, span)
+            records, after = found.records, found.next_offset
             self._check(offset)
             aborted: dict[int, list[range]] = {}
             for marker_offset, producer_id, first, _ in log.aborted.overlapping(offset, after):

@@ -9,7 +9,7 @@ import asyncio
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Final, TypeVar
 
 from floodmark.runtime.disk import File, is_out_of_space, is_shortage
 from floodmark.runtime.environment import Environment
@@ -21,17 +21,18 @@ from floodmark.storage.log.journal_entry import EntryKind, JournalEntry
 from floodmark.storage.log.log import Log
 from floodmark.storage.log.manifest import Catalog
 from floodmark.storage.log.open_files import OpenFiles
+from floodmark.storage.log.tails import Tails
 from floodmark.storage.space import SpaceReserve
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-DIRECT_SYNC_BYTES = 256 << 10
+DIRECT_SYNC_BYTES: Final = 256 << 10
 
-_BACKLOG_BYTES_MAX = 1 << 20
-_SYNC_THREADS = 8
-_RETRY_INTERVAL_S = 0.5
+_BACKLOG_BYTES_MAX: Final = 1 << 20
+_SYNC_THREADS: Final = 8
+_RETRY_INTERVAL_S: Final = 0.5
 
 
 @dataclass
@@ -62,7 +63,8 @@ class LogFlusher:
         self._workers = environment.workers("sync", _SYNC_THREADS)
         self.catalog = catalog
         self.space = space
-        self.files = OpenFiles(environment.disk, space.ran_out, self.fail)
+        self.files = OpenFiles(environment.disk)
+        self.tails = Tails(environment.clock, self.files, space, self.fail)
         self.tasks = TaskScope(self.fail)
         self.checkpoint_wanted = asyncio.Event()
         self.has_rolled = False
@@ -70,7 +72,6 @@ class LogFlusher:
         self.journal = Journal(
             environment, journal_file, mark, worker, self._apply_round, wake, self.fail
         )
-        self.add: Callable[[JournalEntry], None] = self.journal.add
         self.logs: dict[int, Log] = {}
         self.failure: BaseException | None = None
         self.dirty: dict[Log, None] = {}
@@ -81,6 +82,9 @@ class LogFlusher:
     def is_syncing(self) -> bool:
         """Whether appends wait for a thread."""
         return self.journal.is_busy or bool(self._direct)
+
+    def add(self, entry: JournalEntry) -> None:
+        self.journal.add(entry)
 
     def flush_append(self, log: Log, base_offset: int, entry: JournalEntry) -> None:
         """Make the log durable up to the end of the append at `base_offset`."""
@@ -126,20 +130,18 @@ class LogFlusher:
 
     async def run(self, job: Callable[[], T]) -> T:
         """Run a job that changes files. It is tried again if it lacked space or descriptors."""
-        self.files.catch_up()
         while self.failure is None:
             try:
                 return await self._workers.run(job)
             except OSError as error:
                 self.note_error(error)
-                if self.failure is None:
+                if is_shortage(error):
                     logger.debug("Storage waits for room: %s", error)
                     await asyncio.sleep(_RETRY_INTERVAL_S)
         raise self.failure
 
     async def try_once(self, job: Callable[[], None]) -> bool:
         """Run a job that must not compete for space. False if it lacked space or descriptors."""
-        self.files.catch_up()
         try:
             await self._workers.run(job)
         except OSError as error:
@@ -151,7 +153,7 @@ class LogFlusher:
     async def sync(self, logs: Sequence[Log], summarize_from_bytes: int | None = None) -> None:
         """Sync the logs' own files, one sync of a log at a time: only one would see a failure."""
         async with locking_files(logs):
-            planned = (LogSync(log, summarize_from_bytes) for log in logs)
+            planned = [LogSync(log, summarize_from_bytes) for log in logs]
             syncs = [sync for sync in planned if sync.is_needed and not sync.log.manifest.deleted]
             if syncs:
                 for took_s in await self.run(lambda: self._run_syncs(syncs)):
@@ -170,6 +172,7 @@ class LogFlusher:
 
     async def close(self) -> None:
         self.journal.halt()
+        self.tails.close()
         for timer in self._timers.values():
             timer.cancel()
         await self.tasks.close()
@@ -210,14 +213,13 @@ class LogFlusher:
             if entry.offset > log.journaled_to:
                 self.flush_append(log, base_offset, entry)
 
-    def _apply_round(self, entries: Sequence[JournalEntry]) -> None:
-        logs, apply = self.logs, self.catalog.apply
+    def _apply_round(self, entries: list[JournalEntry]) -> None:
         touched: dict[int, None] = {}
         for entry in entries:
-            apply(entry)
+            self.catalog.apply(entry)
             touched[entry.log_number] = None
         for number in touched:
-            if log := logs.get(number):
+            if (log := self.logs.get(number)) is not None:
                 assert (
                     log.manifest.durable_offset <= log.journaled_to or log.is_frozen or log.damage
                 ), "a log counts as durable beyond what it has written"

@@ -10,7 +10,8 @@ Rounds that may hold deleted records are zeroed, but only once a checkpoint has 
 
 import asyncio
 import collections
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from typing import Final
 
 from floodmark.runtime.disk import File
 from floodmark.runtime.environment import Environment, Workers
@@ -18,10 +19,12 @@ from floodmark.storage.journal import rounds
 from floodmark.storage.journal.rounds import ENTRY_OVERHEAD_BYTES, ROUND_OVERHEAD_BYTES, JournalMark
 from floodmark.storage.log.journal_entry import APPEND, EntryKind, JournalEntry
 
-_ROUND_BYTES_MAX = 8 << 20
-_QUEUE_BYTES_MAX = 32 << 20
+_ROUND_BYTES_MAX: Final = 8 << 20
+_QUEUE_BYTES_MAX: Final = 32 << 20
 #: Records that were journaled before an entry of these kinds may be gone from their log.
-_REMOVALS = frozenset((EntryKind.TRUNCATE, EntryKind.START, EntryKind.DELETE, EntryKind.COMPACTING))
+_REMOVALS: Final = frozenset(
+    (EntryKind.TRUNCATE, EntryKind.START, EntryKind.DELETE, EntryKind.COMPACTING)
+)
 
 
 class Journal:
@@ -31,7 +34,7 @@ class Journal:
         file: File,
         mark: JournalMark,
         worker: Workers,
-        on_synced: Callable[[Sequence[JournalEntry]], None],
+        on_synced: Callable[[list[JournalEntry]], None],
         on_filling: Callable[[], None],
         on_failure: Callable[[BaseException], None],
     ) -> None:
@@ -152,7 +155,7 @@ class Journal:
             data = rounds.encode(self._salt, self._synced_to, self._writing)
             self._begun_to = self._synced_to + len(data)
             assert len(data) <= room, "a round would overwrite one that is still needed"
-            if any(entry.kind in _REMOVALS for entry in self._writing):
+            if any(entry.kind != APPEND and entry.kind in _REMOVALS for entry in self._writing):
                 self._removed_to = self._begun_to
             self._worker.run(lambda: self._write(data)).add_done_callback(self._end_round)
 

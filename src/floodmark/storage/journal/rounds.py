@@ -9,28 +9,28 @@ bit either does no harm or can be traced to one partition.
 
 import contextlib
 import struct
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Final, NamedTuple
 
 from floodmark.protocol.records.batches import crc32c
 from floodmark.protocol.schema import Buffer
 from floodmark.runtime.disk import File
 from floodmark.storage.log.journal_entry import APPEND, JournalEntry
 
-PAGE_BYTES = 4096
+PAGE_BYTES: Final = 4096
 
 #: The position mixed with the salt, the sizes of the table and the payloads, and the table's CRC.
-_HEADER = struct.Struct(">QIII")
-_CRC = struct.Struct(">I")
-_HEADER_BYTES = _HEADER.size + _CRC.size
+_HEADER: Final = struct.Struct(">QIII")
+_CRC: Final = struct.Struct(">I")
+_HEADER_BYTES: Final = _HEADER.size + _CRC.size
 #: The fields of an entry, then its payload's size and CRC. Only APPEND keeps its payload elsewhere.
-_ROW = struct.Struct(">BIqqIII")
-_SEARCH_BYTES = 1 << 20
+_ROW: Final = struct.Struct(">BIqqIII")
+_SEARCH_BYTES: Final = 1 << 20
 
 #: What a round takes besides its entries, at most.
-ROUND_OVERHEAD_BYTES = 2 * _HEADER_BYTES + PAGE_BYTES
+ROUND_OVERHEAD_BYTES: Final = 2 * _HEADER_BYTES + PAGE_BYTES
 #: What an entry takes besides its payload.
-ENTRY_OVERHEAD_BYTES = 2 * _ROW.size
+ENTRY_OVERHEAD_BYTES: Final = 2 * _ROW.size
 
 
 class JournalMark(NamedTuple):
@@ -53,7 +53,7 @@ class Round(NamedTuple):
     damaged: frozenset[int] = frozenset()
 
 
-def encode(salt: int, position: int, entries: Sequence[JournalEntry]) -> bytes:
+def encode(salt: int, position: int, entries: list[JournalEntry]) -> bytes:
     rows: list[Buffer] = []
     payloads: list[Buffer] = []
     payload_bytes = 0

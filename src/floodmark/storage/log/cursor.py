@@ -6,6 +6,7 @@ the batch before, the file's size and the log's leader epochs.
 
 import sys
 from collections.abc import Callable, Iterator
+from typing import Final
 
 from floodmark.protocol.records import batches
 from floodmark.protocol.records.batches import HEADER_BYTES, BatchHeader, crc32c, read_header
@@ -17,7 +18,7 @@ from floodmark.storage.log.epochs import LeaderEpochCache
 #: Reads `size` bytes at `position`.
 Read = Callable[[int, int], Buffer]
 
-CHUNK_BYTES = 1 << 20
+CHUNK_BYTES: Final = 1 << 20
 
 
 class BatchCursor:

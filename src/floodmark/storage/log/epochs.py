@@ -5,15 +5,16 @@ Only epochs that wrote something are listed, and both the epochs and their start
 
 import bisect
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import Final
 
-NO_EPOCH = -1
+NO_EPOCH: Final = -1
 
 
 class LeaderEpochCache:
     __slots__ = ("_epochs", "_starts", "latest_epoch")
 
-    def __init__(self, entries: Iterable[tuple[int, int]] = ()) -> None:
+    def __init__(self, entries: Iterable[Sequence[int]] = ()) -> None:
         self._epochs: list[int] = []
         self._starts: list[int] = []
         self.latest_epoch = NO_EPOCH

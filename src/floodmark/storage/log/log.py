@@ -14,8 +14,8 @@ import collections
 import json
 import logging
 import operator
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Callable
+from typing import Final, NamedTuple, Protocol
 
 from floodmark.protocol.errors import ErrorCode, KafkaError
 from floodmark.protocol.records.batches import CONTROL, BatchHeader
@@ -27,15 +27,16 @@ from floodmark.storage.log.manifest import LogManifest
 from floodmark.storage.log.open_files import OpenFiles
 from floodmark.storage.log.producers import ProducerStateManager
 from floodmark.storage.log.segment import INDEX_INTERVAL_BYTES, RELATIVE_MAX, Segment
+from floodmark.storage.log.tails import Tails
 from floodmark.storage.log.transaction_index import TransactionIndex
 from floodmark.storage.space import INODES_MIN, SpaceReserve, require_inodes
 
 logger = logging.getLogger(__name__)
 
-NEVER = 2**63 - 1
+NEVER: Final = 2**63 - 1
 #: A segment's time of append is journaled this far ahead, so that few appends need an entry for
 #: it. This is also the most by which a crash can make a segment look younger.
-APPEND_TIME_STEP_MS = 10_000
+APPEND_TIME_STEP_MS: Final = 10_000
 
 _base_offset = operator.attrgetter("base_offset")
 
@@ -48,6 +49,9 @@ class LogConfig(NamedTuple):
     index_interval_bytes: int = INDEX_INTERVAL_BYTES
     flush_messages: int = NEVER
     flush_ms: int = NEVER
+
+
+_DEFAULT_CONFIG: Final = LogConfig()
 
 
 class LoadedLog(NamedTuple):
@@ -70,8 +74,10 @@ class Flusher(Protocol):
     """What a log needs of the `LogFlusher`, which makes its data durable."""
 
     files: OpenFiles
+    tails: Tails
     space: SpaceReserve
-    add: Callable[[JournalEntry], None]
+
+    def add(self, entry: JournalEntry) -> None: ...
 
     def flush_append(self, log: "Log", base_offset: int, entry: JournalEntry) -> None: ...
 
@@ -90,20 +96,19 @@ class Log:
     ) -> None:
         self.manifest = manifest
         self.directory = directory
-        self.config = LogConfig()
+        self.config = _DEFAULT_CONFIG
         #: The partition moves it. Checkpoints store it.
         self.high_watermark = manifest.high_watermark
-        self.on_stored: Callable[[], None] = lambda: None
-        self.on_damage: Callable[[], None] = lambda: None
+        self.on_stored: Callable[[], None] = _ignore
+        self.on_damage: Callable[[], None] = _ignore
         #: Rises with each truncation and the deletion. Work begun in an earlier one is discarded.
         self.generation = 0
         #: While the log is being truncated, and once it is deleted, it is neither read nor written.
         self.is_frozen = True
         self.is_deleted = False
-        #: Held while another thread syncs or changes the log's files.
-        self.file_lock = asyncio.Lock()
-        #: Held by whatever removes or replaces segments, from its first journal entry to its last.
-        self.segments_lock = asyncio.Lock()
+        #: Made on first use, which for an idle log may be never.
+        self._file_lock: asyncio.Lock | None = None
+        self._segments_lock: asyncio.Lock | None = None
         #: Whether the next checkpoint has to sync or summarize it.
         self.is_dirty = False
         #: Counts the files made, and how many of them a sync of the directory has covered.
@@ -111,6 +116,7 @@ class Log:
         #: What this process last wrote to, or found in, `leader-epoch-checkpoint`.
         self.saved_epochs = ""
         self._flusher = flusher
+        self._tails, self._space = flusher.tails, flusher.space
         self._has_journaled_relaxed = False
         self.load(loaded)
         self.is_frozen = False
@@ -129,13 +135,25 @@ class Log:
         #: Journal entries that are queued or synced make the log durable up to here.
         self.journaled_to = self._flushed_to = end
         #: Under `relaxed`, the offset ranges that `flush.messages` holds back until synced.
-        self._held: collections.deque[tuple[int, int]] = collections.deque()
+        self._held: collections.deque[tuple[int, int]] | None = None
         self._stable_offset_seen = self.log_start_offset
         self._latent_damage: Damage | None = None
         # These three run ahead of the manifest, until their journal entries are synced.
         self.first_gap = manifest.first_gap
         self.purged_offset = manifest.purged_offset
         self._copied_thinned_offset = manifest.thinned_offset
+
+    @property
+    def file_lock(self) -> asyncio.Lock:
+        """Held while another thread syncs or changes the log's files."""
+        self._file_lock = self._file_lock or asyncio.Lock()
+        return self._file_lock
+
+    @property
+    def segments_lock(self) -> asyncio.Lock:
+        """Held by what removes or replaces segments, from its first journal entry to its last."""
+        self._segments_lock = self._segments_lock or asyncio.Lock()
+        return self._segments_lock
 
     @property
     def durable_end_offset(self) -> int:
@@ -194,7 +212,7 @@ class Log:
         return self.segments[bisect.bisect_right(self.segments, offset, key=_base_offset) - 1]
 
     def append(
-        self, data: Buffer, headers: Sequence[BatchHeader], now_ms: int, appended_ms: int = 0
+        self, data: Buffer, headers: list[BatchHeader], now_ms: int, appended_ms: int = 0
     ) -> None:
         """Write valid batches whose offsets begin at the log's end. On an error, none is written.
 
@@ -207,7 +225,7 @@ class Log:
             "the high watermark is outside the log"
         )
         config, flusher = self.config, self._flusher
-        if flusher.space.is_full:
+        if self._space.is_full:
             raise KafkaError(ErrorCode.KAFKA_STORAGE_ERROR, "The broker's disk is full.")
         appended_ms = appended_ms or now_ms
         segment = self.segments[-1]
@@ -215,8 +233,7 @@ class Log:
             segment = self.roll()
         position = segment.size
         # Under `strict` nothing counts before a sync, so the write can wait.
-        may_wait = config.strict and position and flusher.space.is_ample
-        if not (may_wait and flusher.files.postpone(segment.path, position, data)):
+        if not (config.strict and position and self._tails.add(segment, data)):
             self._write(segment, data)
 
         if appended_ms > segment.journaled_ms:
@@ -237,11 +254,13 @@ class Log:
         if not self.is_dirty:
             flusher.note_dirty(self)
         if config.strict or self._must_flush(base_offset):
-            entry = (APPEND, self.manifest.number, end_offset, segment.base_offset, position, data)
-            flusher.flush_append(self, base_offset, JournalEntry(*entry))
+            number = self.manifest.number
+            entry = JournalEntry(APPEND, number, end_offset, segment.base_offset, position, data)
+            flusher.flush_append(self, base_offset, entry)
 
     def roll(self) -> Segment:
         """Seal the last segment. The new one gets its file with its first batch."""
+        self.write_tail()
         self.segments[-1].seal(self.producers.encode())
         self.segments.append(segment := Segment(self.directory, self.log_end_offset))
         self._flusher.note_dirty(self)
@@ -250,14 +269,17 @@ class Log:
 
     def configure(self, config: LogConfig) -> None:
         self.config = config
+        if not config.strict:
+            self.write_tail()  # A relaxed log counts on its appends to outlive the process.
         if config.strict and self.journaled_to < self.log_end_offset:
             self._flusher.flush_later(self, 0)
 
     def write_tail(self) -> None:
         """Put in its file what has been appended and is only in memory."""
-        self._flusher.files.catch_up()
+        self._tails.write(self.segments[-1])
 
     def freeze(self) -> None:
+        self.write_tail()
         self.generation += 1
         self.is_frozen = True
 
@@ -300,7 +322,8 @@ class Log:
         logger.error(
             "Partition %s is corrupt in %s. It is offline here until it is copied from another"
             " replica, or mended with `floodmark log repair`",
-            *(self, damage.describe(self.directory)),
+            self,
+            damage.describe(self.directory),
         )
         self.on_damage()
 
@@ -321,6 +344,7 @@ class Log:
             self.journal(EntryKind.RELAXED)
         if self.log_end_offset - self._flushed_to >= config.flush_messages or not config.flush_ms:
             self._flushed_to = self.log_end_offset
+            self._held = self._held or collections.deque()
             self._held.append((base_offset, self.log_end_offset))
             return True
         if config.flush_ms != NEVER:
@@ -329,6 +353,7 @@ class Log:
 
     def _write(self, segment: Segment, data: Buffer) -> None:
         flusher, files = self._flusher, self._flusher.files
+        self.write_tail()
         file = None
         try:
             if not segment.size:
@@ -346,3 +371,7 @@ class Log:
                 flusher.note_error(second)
             reason = f"The broker cannot write to its disk: {error.strerror}."
             raise KafkaError(ErrorCode.KAFKA_STORAGE_ERROR, reason) from None
+
+
+def _ignore() -> None:
+    pass

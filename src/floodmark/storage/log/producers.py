@@ -7,7 +7,7 @@ so its success proves that all earlier ones were written.
 
 import collections
 import struct
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from floodmark.protocol.errors import ErrorCode, KafkaError
 from floodmark.protocol.records import batches
@@ -17,19 +17,19 @@ from floodmark.protocol.schema import Buffer
 from floodmark.storage.log.transaction_index import AbortedTransaction, TransactionIndex
 
 #: Clients keep at most this many requests in flight.
-BATCHES_KEPT = 5
+BATCHES_KEPT: Final = 5
 #: Beyond this, the producer that has been silent for longest is forgotten.
 PRODUCERS_MAX = 100_000
 #: So many producers are remembered past their expiry, since one may come back after weeks.
 EXPIRED_MAX = 1000
 
-_SEQUENCE_MASK = 2**31 - 1
-_COUNTS = struct.Struct(">II")
+_SEQUENCE_MASK: Final = 2**31 - 1
+_COUNTS: Final = struct.Struct(">II")
 #: Set in the first count. Format 1 forgot producers without a trace, and never has it.
-_KNOWS_ALL = 2**31
-_PAIR = struct.Struct(">qq")
-_PRODUCER = struct.Struct(">qhqqqiiB")
-_BATCH = struct.Struct(">iiqq")
+_KNOWS_ALL: Final = 2**31
+_PAIR: Final = struct.Struct(">qq")
+_PRODUCER: Final = struct.Struct(">qhqqqiiB")
+_BATCH: Final = struct.Struct(">iiqq")
 
 
 class BatchMetadata(NamedTuple):
@@ -55,7 +55,7 @@ class _LastMarker(NamedTuple):
     serial: int = NO_SERIAL
 
 
-_NO_MARKER = _LastMarker()
+_NO_MARKER: Final = _LastMarker()
 
 
 class _Producer:
@@ -85,7 +85,7 @@ class _Producer:
         )
 
     def describe(self, producer_id: int, first_offset: int) -> ProducerDescription:
-        _, timestamp = max([self.marker[:2], *(written[2:] for written in self.batches)])
+        _, timestamp = max([self.marker[:2], *[written[2:] for written in self.batches]])
         latest = self.epoch, self.last_sequence, timestamp, self.marker.coordinator_epoch
         return ProducerDescription(producer_id, *latest, first_offset)
 
@@ -260,11 +260,11 @@ class ProducerStateManager:
     def encode(self) -> bytes:
         ending = self._ending or ()
         parts = [_COUNTS.pack(len(self.open) | _KNOWS_ALL * self._knows_all, len(ending))]
-        parts += (_PAIR.pack(*pair) for pair in (*self.open.items(), *ending))
+        parts += [_PAIR.pack(*pair) for pair in (*self.open.items(), *ending)]
         for producer_id, producer in self._producers.items():
             fields = producer_id, producer.epoch, producer.seen_ms, *producer.marker
             parts.append(_PRODUCER.pack(*fields, len(producer.batches)))
-            parts += (_BATCH.pack(*written) for written in producer.batches)
+            parts += [_BATCH.pack(*written) for written in producer.batches]
         return b"".join(parts)
 
     @classmethod

@@ -7,7 +7,7 @@ Every batch is verified before it is served, and a log in which one fails goes o
 import contextlib
 import errno
 from collections.abc import Awaitable, Callable, Iterator
-from typing import NamedTuple, TypeVar
+from typing import Final, NamedTuple, TypeVar
 
 from floodmark.protocol.errors import ErrorCode, KafkaError
 from floodmark.protocol.records import batches
@@ -28,23 +28,27 @@ T = TypeVar("T")
 OnDamage = Callable[[Log, Damage], None]
 
 
-_READ_THREADS = 4
-_EMPTY_BATCHES_MAX = 256
+_READ_THREADS: Final = 4
+_EMPTY_BATCHES_MAX: Final = 256
 
 
-class ReadRange(NamedTuple):
+class ReadRange:
     """What to read: whole batches from the one that holds `offset`, within one segment."""
 
-    offset: int
-    end_offset: int
-    bytes_max: int
-    #: Take the first batch even if it is larger, or its reader would be stuck.
-    at_least_one: bool = True
+    def __init__(
+        self, offset: int, end_offset: int, bytes_max: int, at_least_one: bool = True
+    ) -> None:
+        self.offset = offset
+        self.end_offset = end_offset
+        self.bytes_max = bytes_max
+        #: Take the first batch even if it is larger, or its reader would be stuck.
+        self.at_least_one = at_least_one
 
 
-class ReadResult(NamedTuple):
-    records: Buffer
-    next_offset: int
+class ReadResult:
+    def __init__(self, records: Buffer, next_offset: int) -> None:
+        self.records = records
+        self.next_offset = next_offset
 
 
 class TimestampAndOffset(NamedTuple):
@@ -65,7 +69,6 @@ class LogReader:
     def __init__(self, environment: Environment, files: OpenFiles) -> None:
         self._disk = environment.disk
         self._files = files
-
         self.workers = environment.workers("read", _READ_THREADS)
 
     def read_cached(self, log: Log, span: ReadRange) -> ReadResult | None:
@@ -77,14 +80,7 @@ class LogReader:
             return None
         segment.index_in_use = True
         try:
-            file = self._files.get(segment.path)
-
-            def read(position: int, size: int) -> Buffer:
-                data = file.read_cached(position, size)
-                if data is None:
-                    raise _NotCached
-                return data
-
+            read = _CachedFile(self._files, segment).read
             return _SegmentView(read, segment, segment.index, segment.size, log.epochs).take(span)
         except (_NotCached, DamageFound, OSError):
             return None
@@ -141,10 +137,9 @@ class LogReader:
         action: Callable[["_SegmentView"], T],
         on_damage: OnDamage = Log.note_damage,
     ) -> T:
-
         generation, size, known_index = log.generation, segment.size, segment.index
         epochs = log.epochs.copy()
-        self._files.catch_up()
+        log.write_tail()
 
         def job() -> tuple[SegmentIndex, T]:
             with contextlib.closing(self._disk.open(segment.path)) as file:
@@ -159,7 +154,8 @@ class LogReader:
         problem: DamageFound | OSError | None = None
         try:
             if not segment.replaced:
-                segment.index, result = await self.workers.run(job)
+                index, result = await self.workers.run(job)
+                segment.index = segment.index or index  # An append may have begun its own.
                 segment.index_in_use = True
         except (DamageFound, OSError) as error:
             problem = error
@@ -207,14 +203,42 @@ def start_of_batch(disk: Disk, segment: Segment, offset: int) -> int | Damage:
         return cursor.offset
 
 
-class _SegmentView(NamedTuple):
+class _CachedFile:
+    """Reads a segment's file and its tail as one, or raises `_NotCached`."""
+
+    def __init__(self, files: OpenFiles, segment: Segment) -> None:
+        self._files = files
+        self._segment = segment
+
+    def read(self, position: int, size: int) -> Buffer:
+        tail = self._segment.tail
+        if tail is not None and position >= tail.position:
+            return tail.read(position, size)
+        in_file = size if tail is None else min(size, tail.position - position)
+        data = self._files.get(self._segment.path).read_cached(position, in_file)
+        if data is None:
+            raise _NotCached
+        if tail is not None and in_file < size:
+            return b"".join((data, tail.read(tail.position, size - in_file)))
+        return data
+
+
+class _SegmentView:
     """The first `size` bytes of a segment, and a way to read them."""
 
-    read: Read
-    segment: Segment
-    index_: SegmentIndex
-    size: int
-    epochs: LeaderEpochCache | None
+    def __init__(
+        self,
+        read: Read,
+        segment: Segment,
+        index: SegmentIndex,
+        size: int,
+        epochs: LeaderEpochCache | None,
+    ) -> None:
+        self.read = read
+        self.segment = segment
+        self.index = index
+        self.size = size
+        self.epochs = epochs
 
     def first_damage(self, suspected: DamageFound) -> DamageFound:
         """Scan from the start: a seek trusts the headers it passes, so it may find damage late."""
@@ -229,13 +253,13 @@ class _SegmentView(NamedTuple):
     def cursor_at(self, offset: int) -> BatchCursor:
         base_offset = self.segment.base_offset
         cursor = BatchCursor(self.read, base_offset, self.size, self.epochs)
-        last_offset, position = self.index_.before(offset - base_offset)
+        last_offset, position = self.index.before(offset - base_offset)
         cursor.seek(offset, base_offset + last_offset, position)
         return cursor
 
     def take(self, span: ReadRange) -> ReadResult:
         cursor = self.cursor_at(span.offset)
-        stop = self.index_.position_after(span.end_offset - self.segment.base_offset, self.size)
+        stop = self.index.position_after(span.end_offset - self.segment.base_offset, self.size)
         bytes_max = min(span.bytes_max, stop - cursor.position)
         records = cursor.take(bytes_max, span.end_offset, at_least_one=span.at_least_one)
         # A reader that is given only batches without records would take them for the end.
@@ -249,7 +273,7 @@ class _SegmentView(NamedTuple):
         return ReadResult(records, cursor.offset if records else span.offset)
 
     def find(self, timestamp: int, offsets: range) -> TimestampAndOffset | None:
-        floor = self.segment.base_offset + self.index_.offset_before_time(timestamp)
+        floor = self.segment.base_offset + self.index.offset_before_time(timestamp)
         for header, batch in self.cursor_at(max(floor, offsets.start)).scan(offsets.stop):
             if header.max_timestamp >= timestamp:
                 for stamp in _stamps(header, batch, offsets.start):
@@ -259,7 +283,7 @@ class _SegmentView(NamedTuple):
 
     def newest(self, offsets: range) -> TimestampAndOffset | None:
         base_offset = self.segment.base_offset
-        floor = base_offset + self.index_.offset_of_latest_below(offsets.stop - base_offset)
+        floor = base_offset + self.index.offset_of_latest_below(offsets.stop - base_offset)
         best: TimestampAndOffset | None = None
         for header, batch in self.cursor_at(max(floor, offsets.start)).scan(offsets.stop):
             if header.max_timestamp > (best.timestamp if best else batches.NO_TIMESTAMP):
@@ -276,10 +300,13 @@ def _overlapping(log: Log, offsets: range) -> list[Segment]:
 
 
 def _has_records(records: Buffer) -> bool:
-    return any(
-        header.record_count and not header.attributes & batches.CONTROL
-        for header, _ in batches.split(records)
-    )
+    position = 0
+    while position < len(records):
+        header = batches.read_header(records, position)
+        if header.record_count and not header.attributes & batches.CONTROL:
+            return True
+        position += header.size
+    return False
 
 
 def _stamps(header: BatchHeader, batch: Buffer, start_offset: int) -> Iterator[TimestampAndOffset]:

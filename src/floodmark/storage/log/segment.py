@@ -8,16 +8,17 @@ import bisect
 import struct
 import sys
 from array import array
-from dataclasses import dataclass, field
+from typing import Final
 
 from floodmark.protocol.records.batches import NO_TIMESTAMP, PREFIX_BYTES, BatchHeader
+from floodmark.protocol.schema import Buffer
 from floodmark.storage.layout import LOG, file_name
 
 #: The indexes hold offsets and positions in 31 bits.
-RELATIVE_MAX = 2**31 - 1
-INDEX_INTERVAL_BYTES = 4096
+RELATIVE_MAX: Final = 2**31 - 1
+INDEX_INTERVAL_BYTES: Final = 4096
 
-_TIME_ENTRY = struct.Struct(">qI")
+_TIME_ENTRY: Final = struct.Struct(">qI")
 
 
 class SegmentIndex:
@@ -84,37 +85,65 @@ class SegmentIndex:
         return index
 
 
-@dataclass(slots=True, eq=False, repr=False)
-class Segment:
-    directory: str
-    base_offset: int
-    path: str = field(init=False)
-    end_offset: int = field(init=False)
-    #: The last offset of the first batch that has `max_timestamp`.
-    max_timestamp_offset: int = field(init=False)
-    max_timestamp: int = NO_TIMESTAMP
-    size: int = 0
-    synced_size: int = 0
-    summarized_size: int = 0
-    #: When the partition's leader appended the first batch and the last, or a little later.
-    first_appended_ms: int = 0
-    appended_ms: int = 0
-    #: An append after this time needs a new entry in the journal, to say when it was.
-    journaled_ms: int = -1
-    #: None while a sealed segment's index is on disk only.
-    index: SegmentIndex | None = field(default_factory=SegmentIndex)
-    index_in_use: bool = False
-    indexed_position: int = 0
-    #: The count and CRC of the entries in the offset index file, then of the time index file.
-    saved_entries: tuple[int, int, int, int] = (0, 0, 0, 0)
-    #: The encoded producer state from when the segment was sealed, until its summary is saved.
-    final_producers: bytes | None = None
-    #: Made when compaction begins to remove its files, and set once the log has the new segment.
-    replaced: asyncio.Event | None = None
+#: Stands for the index of every segment that has no entry yet, and is never added to.
+_NO_ENTRIES: Final = SegmentIndex()
 
-    def __post_init__(self) -> None:
-        self.path = self.path_of(LOG)
-        self.end_offset = self.max_timestamp_offset = self.base_offset
+
+class Tail:
+    """The last appends of a segment, which are not in its file yet. See `tails.py`."""
+
+    __slots__ = ("appends", "position", "size")
+
+    def __init__(self, position: int) -> None:
+        self.position = position
+        self.size = 0
+        self.appends: list[Buffer] = []
+
+    def read(self, position: int, size: int) -> Buffer:
+        """`position` counts from the start of the file, and lies within the tail."""
+        start, first = self.position + self.size, len(self.appends)
+        while start > position:  # From the end, where nearly all readers are.
+            first -= 1
+            start -= len(self.appends[first])
+        return memoryview(b"".join(self.appends[first:]))[
+            position - start : position - start + size
+        ]
+
+
+class Segment:
+    def __init__(self, directory: str, base_offset: int) -> None:
+        self.directory = directory
+        self.base_offset = self.end_offset = base_offset
+        self.max_timestamp = NO_TIMESTAMP
+        #: The last offset of the first batch that has `max_timestamp`.
+        self.max_timestamp_offset = base_offset
+        #: Its tail counts too.
+        self.size = 0
+        self.tail: Tail | None = None
+        self.synced_size = 0
+        self.summarized_size = 0
+        #: When the partition's leader appended the first batch and the last, or a little later.
+        self.first_appended_ms = 0
+        self.appended_ms = 0
+        #: An append after this time needs a new entry in the journal, to say when it was.
+        self.journaled_ms = -1
+        #: None while a sealed segment's index is on disk only.
+        self.index: SegmentIndex | None = _NO_ENTRIES
+        self.index_in_use = False
+        self.indexed_position = 0
+        #: The count and CRC of the entries in the offset index file, then of the time index file.
+        self.saved_entries: tuple[int, ...] = (0, 0, 0, 0)
+        #: The encoded producer state from when the segment was sealed, until its summary is saved.
+        self.final_producers: bytes | None = None
+        #: Made when compaction begins to remove its files, and set once the log has the new one.
+        self.replaced: asyncio.Event | None = None
+        self._path = ""
+
+    @property
+    def path(self) -> str:
+        if not self._path:
+            self._path = self.path_of(LOG)
+        return self._path
 
     def path_of(self, extension: str) -> str:
         return f"{self.directory}/{file_name(self.base_offset, extension)}"
@@ -126,9 +155,9 @@ class Segment:
 
     def add_batch(self, header: BatchHeader, appended_ms: int, index_interval_bytes: int) -> None:
         """Account for a batch that has been written at the end of the file."""
-        index, position = self.index, self.size
+        position = self.size
         assert header.base_offset == self.end_offset, "a batch does not follow the one before it"
-        assert index is not None, "a batch was added to a sealed segment"
+        assert self.index is not None, "a batch was added to a sealed segment"
         last_offset = header.base_offset + header.last_offset_delta
         if not position:
             self.first_appended_ms = appended_ms
@@ -136,6 +165,7 @@ class Segment:
             self.max_timestamp = header.max_timestamp
             self.max_timestamp_offset = last_offset
         if position - self.indexed_position > index_interval_bytes:
+            index = self._own_index()
             index.add(last_offset - self.base_offset, position)
             index.add_time(self.max_timestamp, self.max_timestamp_offset - self.base_offset)
             self.indexed_position = position
@@ -146,8 +176,13 @@ class Segment:
 
     def seal(self, producers: bytes) -> None:
         assert self.index is not None, "a segment was sealed twice"
-        self.index.add_time(self.max_timestamp, self.max_timestamp_offset - self.base_offset)
+        self._own_index().add_time(self.max_timestamp, self.max_timestamp_offset - self.base_offset)
         self.final_producers = producers
+
+    def _own_index(self) -> SegmentIndex:
+        if self.index is None or self.index is _NO_ENTRIES:
+            self.index = SegmentIndex()
+        return self.index
 
 
 def _big_endian(numbers: "array[int]") -> "array[int]":

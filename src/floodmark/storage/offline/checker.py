@@ -6,7 +6,7 @@ every offset from the log's first to its durable one, once.
 
 import contextlib
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from floodmark.protocol.records.thinning import is_repair_gap
@@ -173,7 +173,7 @@ class LogChecker:
         if header.leader_epoch == expected:
             return batch
         problem = batch.problem or f"the leader epoch is {header.leader_epoch}, not {expected}"
-        return Batch(batch.position, header._replace(leader_epoch=expected), problem)
+        return Batch(batch.position, replace(header, leader_epoch=expected), problem)
 
     def _keep(self, plan: SegmentPlan, batch: Batch) -> None:
         found, header, pieces = self._found, batch.header, plan.pieces

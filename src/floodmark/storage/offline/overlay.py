@@ -74,6 +74,9 @@ class OverlayDisk:
         #: Where a renamed file is below, or None for a name that is gone.
         self._origins: dict[str, str | None] = {}
 
+    def open_journal(self, path: str) -> File:
+        return self.open(path)
+
     def open(self, path: str, *, create: bool = False) -> File:
         origin = self._origins.get(path, path)
         is_new = (create or path in self._files) and not (origin and self._below.exists(origin))

@@ -171,7 +171,7 @@ def _content(disk: Disk, path: str, plan: SegmentPlan) -> Iterator[bytes]:
             if isinstance(piece, SoundBatches):
                 yield from _chunks(file, piece.position, piece.position + piece.size)
             else:
-                yield batches.HEADER.pack(*piece.header)
+                yield piece.header.pack()
                 start = piece.position + batches.HEADER_BYTES
                 yield from _chunks(file, start, piece.position + piece.header.size)
 

@@ -7,6 +7,7 @@ walk steps over a damaged batch by its length where it can, and searches only wh
 import errno
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from floodmark.protocol.records import batches
@@ -91,7 +92,7 @@ class SegmentWalker:
             rest = self._size - position
             return Unreadable(position, rest, offset, problem, offset), self._size, offset
         end = position + header.size
-        claimed = header._replace(base_offset=offset, magic=MAGIC)
+        claimed = replace(header, base_offset=offset, magic=MAGIC)
         if self._matches(position, header):
             if offset < header.base_offset <= self._resume_by and self._begins(end, header):
                 # Its neighbour confirms its offset, so whole batches are missing before it.
@@ -131,7 +132,7 @@ class SegmentWalker:
         self, position: int, header: BatchHeader, lengths: list[int]
     ) -> BatchHeader | None:
         for length in lengths:
-            guess = header._replace(length=length)
+            guess = replace(header, length=length)
             end = position + guess.size
             is_likely = end == self._size or self._begins(end, guess)
             if (is_likely or length <= _BLIND_GUESS_BYTES_MAX) and self._matches(position, guess):

@@ -90,7 +90,7 @@ def begin_journal(disk: Disk, data_dir: str, catalog: Catalog, mark: JournalMark
         sync_file(disk, path)  # A start that died may not have synced its size.
     disk.sync_directory(data_dir)  # Or the next checkpoint could outlive the journal it names.
     checkpoint.write(disk, data_dir, checkpoint.capture(catalog, mark, clean=False))
-    return disk.open(path)
+    return disk.open_journal(path)
 
 
 def replay(

@@ -220,6 +220,7 @@ async def test_log_that_lost_its_checkpoint_still_knows_that_it_has_purged(pairs
     assert 2 <= after.log.purged_offset <= committed
 
 
+@pytest.mark.interpreted
 def test_pass_leaves_its_draft_to_a_deletion_that_is_under_way(tmp_path, monkeypatch):
     """On real threads, since the fake ones run each job in one piece."""
     environment, has_listed, has_ended = system_environment(), threading.Event(), threading.Event()

@@ -150,6 +150,7 @@ async def test_failed_sync_is_not_retried_and_does_not_free_the_journal(many_log
     assert await survivors(await rig.restart(rig.disk.after_process_death()))
 
 
+@pytest.mark.interpreted
 @pytest.mark.parametrize("is_cut_first", [False, True])
 @simulated
 async def test_log_that_is_cut_meanwhile_gains_nothing(many_logs, monkeypatch, is_cut_first):
@@ -170,6 +171,7 @@ async def test_log_that_is_cut_meanwhile_gains_nothing(many_logs, monkeypatch, i
     assert read_file(rig.disk, segment_path("a", 0, ".summary")) is None
 
 
+@pytest.mark.interpreted
 @simulated
 async def test_large_append_and_deletion_do_not_wait_for_the_sync(many_logs, monkeypatch):
     rig = await written_to(2)
@@ -184,6 +186,7 @@ async def test_large_append_and_deletion_do_not_wait_for_the_sync(many_logs, mon
     assert await survivors(rig)
 
 
+@pytest.mark.interpreted
 @simulated
 async def test_older_summary_does_not_replace_the_one_that_retention_keeps(many_logs, monkeypatch):
     rig = await written_to(1)
@@ -197,6 +200,7 @@ async def test_older_summary_does_not_replace_the_one_that_retention_keeps(many_
     assert read_summary(rig.disk, segment_path("t0", 0, ".summary")).end_offset == 6
 
 
+@pytest.mark.interpreted
 @simulated
 async def test_summaries_give_way_to_a_journal_that_fills_and_are_written_later(
     many_logs, monkeypatch

@@ -71,7 +71,7 @@ async def test_repair_changes_no_age():
 async def test_write_that_outlived_its_journal_entry_is_not_dated_by_an_earlier_one():
     rig = await backfilled()
     rig.append("a", LARGE // 4, timestamp=LONG_AGO_MS)
-    rig.storage._flusher.files.catch_up()
+    rig.logs["a"].write_tail()
     rig = await reopened(rig, rig.disk.after_process_death())
     assert (rig.logs["a"].log_end_offset, ages_in_days(rig)) == (30, [5, 4, 0])
     rig.clock.skipped_ms += DAY_MS

@@ -2,6 +2,8 @@
 
 import asyncio
 
+import pytest
+
 from floodmark.runtime import system
 from floodmark.storage.log import open_files
 from floodmark.storage.log.retention import new_start_offset
@@ -118,6 +120,7 @@ async def test_segments_roll_and_expire_by_time():
     assert [new_start_offset(log, ms, -1, rig.clock.wall_ms()) for ms in limits] == [0, 3, 6, 9]
 
 
+@pytest.mark.interpreted
 @simulated
 async def test_open_files_are_bounded_and_closed_at_the_end(monkeypatch):
     monkeypatch.setattr(open_files, "OPEN_FILES_MAX", 4)

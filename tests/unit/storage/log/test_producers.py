@@ -1,5 +1,7 @@
 """What a log remembers of idempotent producers, through retention, truncation and restarts."""
 
+from dataclasses import replace
+
 import pytest
 
 from floodmark.protocol.errors import ErrorCode, KafkaError
@@ -100,7 +102,7 @@ async def test_producer_is_forgotten_only_beyond_the_bound_and_then_hides_no_gap
     header = rig.batch(0, producer_id=8, producer_epoch=0, base_sequence=0).header
     for others, expected in ((EXPIRED_MAX - 1, NEW), (EXPIRED_MAX, UNKNOWN)):
         for producer_id in range(8, 8 + others):
-            producers.apply_data(header._replace(producer_id=producer_id), 0)
+            producers.apply_data(replace(header, producer_id=producer_id), 0)
         producers.expire(2**62)
         assert verdict(rig, 3) == expected
     rig.logs["a"].producers = ProducerStateManager.decode(producers.encode())

@@ -1,6 +1,7 @@
 """A flipped bit is harmless or reported. It is never served, nor taken for a torn write."""
 
 import asyncio
+import dataclasses
 import struct
 
 import pytest
@@ -17,15 +18,18 @@ from tests.unit.storage.rig import DATA_DIR, JOURNAL, LARGE, segment_path, simul
 ROUND_FRAME_BYTES = 48 + ENTRY_OVERHEAD_BYTES
 
 
+FIELDS = [field.name for field in dataclasses.fields(BatchHeader)]
+
+
 def places_in(field):
     if field == "records":
         return [(HEADER_BYTES + 20, 3)]
-    index = BatchHeader._fields.index(field)
+    index = FIELDS.index(field)
     start, end = (struct.calcsize(HEADER.format[: index + extra]) for extra in (1, 2))
     return [(start, 7), (start, 0), (end - 1, 0), (end - 1, 1), (end - 1, 6)]
 
 
-each_field = pytest.mark.parametrize("field", [*BatchHeader._fields, "records"])
+each_field = pytest.mark.parametrize("field", [*FIELDS, "records"])
 
 
 def assert_damaged_at(log, offset, position):
@@ -62,7 +66,7 @@ async def test_flip_that_a_start_does_not_scan_is_never_served(field, offset):
         after = await rig.restart(disk, check=False)
         log = after.logs["a"]
         try:
-            records, _ = await after.storage.reader.read(log, ReadRange(offset, 12, 1 << 20))
+            records = (await after.storage.reader.read(log, ReadRange(offset, 12, 1 << 20))).records
             assert bytes(records) == {0: written[0], 7: written[2] + written[3]}[offset]
         except KafkaError as error:
             assert error.code == ErrorCode.KAFKA_STORAGE_ERROR
@@ -89,6 +93,7 @@ async def test_damage_is_remembered_until_a_truncation_heals_it():
     assert await (await rig.power_cut()).read("a") == written[0] + again.data
 
 
+@pytest.mark.interpreted
 @simulated
 async def test_damage_that_a_cut_finds_is_reported_as_soon_as_the_log_ends_early():
     rig = await started("a")
