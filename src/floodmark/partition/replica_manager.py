@@ -187,6 +187,9 @@ class ReplicaManager:
         for listener in self.listeners:
             listener(partition)
 
+    def review_all(self) -> None:
+        self._sweeps.add(Registration, list(self.local), self._review_each)
+
     def _shows_who_survived(self, state: PartitionState) -> bool:
         """True once a controller has taken this broker out of the ISRs, or the others' leases end.
 
@@ -213,7 +216,7 @@ class ReplicaManager:
                 deleted[record.topic_id] = None
                 self._has_deletions.set()
             elif isinstance(record, Registration):
-                self._sweeps.add(Registration, list(self.local), self._review_each)
+                self.review_all()
             elif isinstance(record, Overrides):
                 self._sweeps.add(Overrides, list(self.local), self._reconcile)
         for topic_id, topic in topics.items():

@@ -272,6 +272,8 @@ class LogManager:
     def _remove_log(self, log: Log) -> None:
         log.freeze()
         log.is_deleted = True
+        # Its partition refers to it too, and a cycle of old objects is collected only rarely.
+        log.on_stored = log.on_damage = lambda: None
         key = log.manifest.partition_id
         del self.logs[key]
         self.log_counts[key.topic_id] -= 1

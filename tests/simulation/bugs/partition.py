@@ -41,7 +41,8 @@ BUGS = {
     ),
     "truncation to the high watermark": Edit(
         ReplicaFetcherManager.__init__,
-        "        self._assign(partition)",
+        "    replicas.review_all()",
+        "    for partition in replicas.local.values():\n"
         "        state = PartitionFetchState(partition, view.node_id)\n"
         "        self.truncate(state, Truncation(partition.high_watermark))",
     ),

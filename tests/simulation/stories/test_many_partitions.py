@@ -1,5 +1,6 @@
 """Stories of many partitions, in which the work must grow no faster than their number."""
 
+import gc
 from collections import Counter
 from unittest import mock
 
@@ -136,17 +137,21 @@ async def test_settings_of_a_wide_topic_spread_in_slices_and_retention_waits_for
 @story(replicas=(A,))
 async def test_wide_topic_gives_up_its_name_at_once_and_its_partitions_in_slices(play):
     count = sweeps.AT_ONCE_MAX + 20
-    await play.create_topic("wide", [(A,)] * count)
+    await play.create_topic("doomed", [(A,)] * count)
     await play.settle()
     replicas, image = play.machines[A].broker.replicas, play.cluster.image
 
     def look():
         with pytest.raises(KafkaError):
-            replicas.named("wide", count - 1)
+            replicas.named("doomed", count - 1)
         return len(replicas.local)
 
-    held = seen_at_change(play, look)
-    await play.administer(lambda admin: admin.delete_topic(admin.topic("wide").topic_id))
+    last = replicas.named("doomed", count - 1)
+    held, topic_id = seen_at_change(play, look), image.topics["doomed"].topic_id
+    await play.administer(lambda admin: admin.delete_topic(topic_id))
     await play.until(lambda: len(image.partitions) == 1 and not image.deletions)
     assert held[0] == 1 + 20
+    assert not any(
+        last in gc.get_referents(hook) for hook in (last.log.on_stored, last.log.on_damage)
+    )
     assert len(replicas.local) == len(replicas.storage.logs) == len(replicas.by_topic) / 2 == 1

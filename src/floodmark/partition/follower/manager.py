@@ -46,8 +46,7 @@ class ReplicaFetcherManager:
         self._assigned: dict[Partition, tuple[PartitionFetchState, ReplicaFetcher]] = {}
         self._deleting: set[Partition] = set()
         replicas.listeners.append(self._assign)
-        for partition in replicas.local.values():
-            self._assign(partition)
+        replicas.review_all()
 
     async def connect(self, leader: Registration) -> Peer:
         client_id = f"floodmark-{self.replicas.node_id}"
