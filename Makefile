@@ -33,6 +33,7 @@ lint: $(READY)  ## Check style, types and layers.
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/python -m tools.narrowing
 	$(BIN)/lint-imports
 
 kafka: .kafka/.ready  ## Fetch Apache Kafka's jars. Needs Java 17 and Maven.
@@ -55,6 +56,7 @@ simulate: compile  ## Run a cluster under faults on virtual time: ARGS="--seeds 
 
 fuzz: compile .venv/.fuzz-ready  ## Fuzz the parsers and recovery, on both builds and under AddressSanitizer.
 	$(BIN)/python -m tests.fuzz requests $(ARGS)
+	$(BIN)/python -m tests.fuzz data_codecs $(ARGS)
 	$(BIN)/python -m tests.fuzz batches $(ARGS)
 	$(BIN)/python -m tests.fuzz recovery $(ARGS)
 

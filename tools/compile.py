@@ -33,6 +33,7 @@ MYPY_OPTIONS = [
     "--no-site-packages",
     "--ignore-missing-imports",
     "--follow-imports=silent",
+    "--warn-unreachable",  # mypyc leaves out what mypy wrongly takes for dead code.
     f"--cache-dir={os.devnull}",
 ]
 SANITIZER_FLAGS = ["-fsanitize=address", "-fno-omit-frame-pointer"]
@@ -112,22 +113,26 @@ def files_read() -> list[str]:
     return sorted(str(file.relative_to(SOURCES / "floodmark")) for file in found)
 
 
-def translate(work: Path, options: argparse.Namespace) -> list:
-    """Write the C files. A warning is an error, since some say that the meaning has changed."""
-    from mypyc.build import mypycify
-
+def compiled_paths() -> list[str]:
     paths = []
     for module in COMPILED_MODULES:
         file = source_of(module)
         if file is None or file.name == "__init__.py":
             sys.exit(f"{module} is listed as compiled, but is not a module of one file.")
         paths.append(str(file.relative_to(SOURCES)))
+    return paths
+
+
+def translate(work: Path, options: argparse.Namespace) -> list:
+    """Write the C files. A warning is an error, since some say that the meaning has changed."""
+    from mypyc.build import mypycify
+
     said = io.StringIO()
     try:
         # Tracebacks show these paths, which must not name the place of the build.
         with contextlib.chdir(SOURCES), contextlib.redirect_stdout(said):
             extensions = mypycify(
-                [*MYPY_OPTIONS, *paths],
+                [*MYPY_OPTIONS, *compiled_paths()],
                 opt_level=options.level,
                 debug_level="1" if options.debug else "0",
                 strip_asserts=False,

@@ -8,6 +8,7 @@
 #: For each target, the packages whose branches guide it, and the longest input.
 TARGETS = {
     "requests": (["floodmark.protocol"], 40_000),
+    "data_codecs": (["floodmark.protocol"], 40_000),
     "batches": (["floodmark.protocol"], 4096),
     "recovery": (["floodmark.storage", "floodmark.protocol.records.markers"], 37),
 }

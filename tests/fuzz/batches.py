@@ -10,8 +10,9 @@ from collections.abc import Iterator
 
 from floodmark.protocol.errors import KafkaError
 from floodmark.protocol.records import batches, compression, thinning, validation
-from floodmark.protocol.records.batches import HEADER_BYTES, Record
+from floodmark.protocol.records.batches import HEADER_BYTES, BatchHeader, Record
 from floodmark.protocol.records.compression import Compression
+from floodmark.protocol.records.validation import RecordScan
 
 _AS_IT_IS, _COMPRESS, _APPEND_TIME, _NEEDS_KEYS, _ANY_TIME = 1, 2, 4, 8, 16
 _NOW_MS = 1_767_225_600_000
@@ -41,10 +42,13 @@ def check(data: bytes) -> object:
     rules = validation.BatchRules(
         2048, bool(flags & _APPEND_TIME), span_ms, span_ms, bool(flags & _NEEDS_KEYS)
     )
-    try:
-        header = validation.validate_batch(batch, rules, _NOW_MS)
-    except KafkaError as error:
-        return error.code, str(error)
+    # The broker may scan the records ahead, before anything of the header has been checked.
+    ahead = bytearray(batch)
+    scan = validation.scan_if_quick(ahead) if len(ahead) >= HEADER_BYTES else None
+    header = _validated(batch, rules, None)
+    assert (header, batch) == (_validated(ahead, rules, scan), ahead), "a scan ahead changes it"
+    if not isinstance(header, BatchHeader):
+        return header
     assert header == batches.read_header(batch) and header.size == len(batch)
     assert header.crc == batches.crc32c(batch[batches.CRC_START :])
 
@@ -65,13 +69,21 @@ def check(data: bytes) -> object:
     return bytes(batch), outlines
 
 
-def _prepared(flags: int, data: bytes) -> memoryview:
+def _validated(batch: bytearray, rules: validation.BatchRules, scan: RecordScan | None) -> object:
+    try:
+        return validation.validate_batch(batch, rules, _NOW_MS, scan)
+    except KafkaError as error:
+        return int(error.code), str(error)
+
+
+def _prepared(flags: int, data: bytes) -> bytearray:
     if flags & _AS_IT_IS or len(data) < HEADER_BYTES:
-        return memoryview(bytearray(data))
+        return bytearray(data)
     header, payload = batches.read_header(data), data[HEADER_BYTES:]
     codec = header.attributes & batches.COMPRESSION_MASK
     if flags & _COMPRESS and codec <= Compression.ZSTD:
         payload = compression.compress(Compression(codec), payload)
-    batch = memoryview(bytearray(HEADER_BYTES) + payload)
-    batches.rewrite_header(batch, header._replace(length=len(batch) - batches.PREFIX_BYTES))
+    batch = bytearray(HEADER_BYTES) + payload
+    header.length = len(batch) - batches.PREFIX_BYTES
+    batches.rewrite_header(batch, header)
     return batch

@@ -28,7 +28,7 @@ def seeds() -> Iterator[bytes]:
     random = Random(0)
     for kind in REQUESTS.values():
         for version in kind.VERSIONS:
-            frame = framing.write_request(_sample(kind, random), version, 7, "fuzz")
+            frame = framing.write_request(sample(kind, random), version, 7, "fuzz")
             yield b"\1\0" + frame[4:]
         yield b"\0\5" + frame + frame
 
@@ -50,7 +50,7 @@ def check(data: bytes) -> object:
     return read
 
 
-def _check_frame(frame: memoryview) -> bytes | None:
+def _check_frame(frame: bytearray) -> bytes | None:
     header = framing.read_request_header(frame)
     kind = REQUESTS.get(header.api_key)
     if kind is None or header.version not in kind.VERSIONS:
@@ -64,13 +64,13 @@ def _check_frame(frame: memoryview) -> bytes | None:
     except MalformedMessage as error:
         raise AssertionError("what was read cannot be read again") from error
     assert codec.encode(again, header.version) == body
-    return bytes(written)
+    return written
 
 
-def _sample(kind: Kind, random: Random) -> Any:
+def sample(kind: Kind, random: Random) -> Any:
     if isinstance(kind, list):
-        return [_sample(kind[0], random) for _ in range(random.randint(1, 2))]
+        return [sample(kind[0], random) for _ in range(random.randint(1, 2))]
     if isinstance(kind, type):
-        return kind(**{name: _sample(layout.kind, random) for name, layout, _ in fields_of(kind)})
+        return kind(**{name: sample(layout.kind, random) for name, layout, _ in fields_of(kind)})
     special = {"string": "né", "bytes": b"\1\2", "records": b"\3\4", "uuid": random.randbytes(16)}
     return special.get(kind, True if kind == "bool" else random.randrange(100))

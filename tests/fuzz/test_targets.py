@@ -7,14 +7,14 @@ from random import Random
 
 import pytest
 
-from floodmark.protocol import codec, framing
+from floodmark.protocol import codec, framing, wire
 from floodmark.protocol.codec import MalformedMessage
 from floodmark.protocol.messages.fetch import FetchRequest
 from floodmark.protocol.records import batches as batch_format
 from floodmark.protocol.records import compression
 from floodmark.server import registry
 from floodmark.storage.log import cursor
-from tests.fuzz import batches, recovery, requests
+from tests.fuzz import batches, data_codecs, recovery, requests
 
 FAILURES = Path(requests.__file__).with_name("failures")
 
@@ -30,7 +30,9 @@ def run(target, changes):
             target.check(bytes(changed))
 
 
-@pytest.mark.parametrize(("target", "changes"), [(requests, 10), (batches, 100), (recovery, 1)])
+@pytest.mark.parametrize(
+    ("target", "changes"), [(requests, 10), (data_codecs, 50), (batches, 100), (recovery, 1)]
+)
 def test_target_accepts_what_the_broker_does(target, changes):
     run(target, changes)
 
@@ -45,6 +47,20 @@ def test_kept_input_fails_without_its_fix(monkeypatch):
     monkeypatch.setattr(framing, "CLIENT_ID_BYTES_MAX", 2**15)
     with pytest.raises(struct.error):
         requests.check((FAILURES / "requests/client-id-that-triples-when-decoded").read_bytes())
+
+
+@pytest.mark.interpreted
+@pytest.mark.parametrize(
+    ("owner", "method", "planted", "complaint"),
+    [
+        (wire.Reader, "array_length", wire.Reader.nullable_array_length, "read different things"),
+        (wire.Writer, "no_tags", lambda writer: None, "write different things"),
+    ],
+)
+def test_codec_target_notices_codecs_that_disagree(monkeypatch, owner, method, planted, complaint):
+    monkeypatch.setattr(owner, method, planted)
+    with pytest.raises(AssertionError, match=complaint):
+        run(data_codecs, 50)
 
 
 def test_request_target_covers_every_api():
@@ -62,9 +78,9 @@ def test_request_target_notices_an_error_that_escapes_the_decoder(monkeypatch):
 def test_batch_target_gets_past_the_crc_into_each_codec(monkeypatch):
     refused, decompress = set(), compression.decompress
 
-    def watched(codec, data, **options):
+    def watched(codec, data, *limit, **options):
         try:
-            return decompress(codec, data, **options)
+            return decompress(codec, data, *limit, **options)
         except Exception:
             refused.add(codec)
             raise
@@ -98,4 +114,4 @@ def test_tagged_field_may_not_reach_beyond_its_size():
 def test_client_id_that_could_not_be_sent_back_is_refused():
     frame = bytes(8) + (20_000).to_bytes(2) + b"\xff" * 20_000
     with pytest.raises(MalformedMessage, match="client id has more than"):
-        framing.read_request_header(memoryview(frame))
+        framing.read_request_header(bytearray(frame))

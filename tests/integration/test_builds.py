@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -113,6 +114,34 @@ def test_the_compiler_keeps_asserts_and_stops_at_a_warning(copy):
     warned = python(copy, "-m", "tools.compile", "-O0")
     assert warned.returncode == 1 and "generator comprehension as list" in warned.stdout
     assert python(copy, "-c", COUNT_COMPILED).stdout.startswith("0\n")
+
+
+NARROWED = """
+class Flusher:
+    failure: str | None = None
+
+    def flush(self) -> None:
+        self.failure = "full"
+
+    def run(self) -> object:
+        if self.failure is None:
+            self.flush()
+            if self.failure is not None:
+                return 1
+            return self.failure
+        self.failure = None
+        return None
+"""
+
+
+def test_what_mypy_wrongly_remembers_of_an_attribute_is_refused(copy):
+    package = copy / "src" / "floodmark"
+    (package / "compiled" / "modules.py").write_text('COMPILED_MODULES = ("floodmark.sample",)')
+    (package / "sample.py").write_text(NARROWED)
+    checked = python(copy, "-m", "tools.narrowing")
+    found = re.findall(r"sample.py:(\d+): error: .*?(unreachable|for None)", checked.stdout)
+    assert checked.returncode == 1
+    assert sorted(found) == [("11", "for None"), ("12", "unreachable"), ("13", "for None")]
 
 
 def test_an_install_uses_the_compiler_that_is_tested():
