@@ -5,7 +5,7 @@ segment's own file may lag, as its page cache would. A fetch on the event loop r
 the file. Whatever else uses that file, such as a sync, calls `Log.write_tail` first.
 
 An append that has been taken cannot be refused later, so tails are kept only while the disk is far
-from full, and only as many as its reserve could take.
+from full, and only as many as its reserve could take. A spare descriptor is held for them too.
 """
 
 import asyncio
@@ -14,8 +14,9 @@ from collections.abc import Callable
 from typing import Final
 
 from floodmark.protocol.schema import Buffer
-from floodmark.runtime.disk import is_out_of_space, is_shortage
+from floodmark.runtime.disk import File, is_out_of_space, is_shortage
 from floodmark.runtime.environment import Clock
+from floodmark.storage.directory import JOURNAL_FILE
 from floodmark.storage.log.open_files import OpenFiles
 from floodmark.storage.log.segment import Segment, Tail
 from floodmark.storage.space import SpaceReserve
@@ -47,6 +48,8 @@ class Tails:
         self._due: collections.OrderedDict[Segment, float] = collections.OrderedDict()
         self._held_bytes = 0
         self._timer: asyncio.TimerHandle | None = None
+        #: Open only to be closed when descriptors have run out. Without it, no append waits.
+        self._spare: File | None = None
 
     def add(self, segment: Segment, data: Buffer) -> bool:
         """Take what follows the segment's last batch, or return False. Its file exists."""
@@ -61,6 +64,8 @@ class Tails:
             self.write(segment)
             tail = segment.tail
         if not space.is_ample:  # Only now, since one of those writes may have found it full.
+            return False
+        if self._spare is None and not self._take_spare():
             return False
         if tail is None:
             tail = segment.tail = Tail(segment.size)
@@ -88,7 +93,7 @@ class Tails:
             except OSError as error:
                 if not is_shortage(error):
                     raise
-                self._space.ran_out() if is_out_of_space(error) else self._files.close_all()
+                self._space.ran_out() if is_out_of_space(error) else self._free_descriptors()
                 self._files.get(segment.path).write(tail.position, data)
         except OSError as failure:
             self._on_failure(failure)
@@ -100,6 +105,20 @@ class Tails:
             self.write(segment)
         if self._timer is not None:
             self._timer.cancel()
+        self._free_descriptors()
+
+    def _take_spare(self) -> bool:
+        try:
+            self._spare = self._files.disk.open(f"{self._space.data_dir}/{JOURNAL_FILE}")
+        except OSError:
+            return False  # The append is written at once, and so can still be refused.
+        return True
+
+    def _free_descriptors(self) -> None:
+        self._files.close_all()
+        if self._spare is not None:
+            self._spare.close()
+            self._spare = None
 
     def _plan_sweep(self, delay_s: float) -> None:
         self._timer = asyncio.get_running_loop().call_later(delay_s, self._sweep)
@@ -111,7 +130,7 @@ class Tails:
             if not self._due:
                 return
             segment = next(iter(self._due))
-            if self._due[segment] > now and self._space.is_ample:
+            if self._due[segment] > now and self._space.is_ample and self._spare is not None:
                 self._plan_sweep(_SWEEP_INTERVAL_S)
                 return
             self.write(segment)

@@ -1,6 +1,7 @@
 """Small appends wait in memory on the way to their segment, and nothing can tell that they did."""
 
 import asyncio
+import contextlib
 import errno
 
 import pytest
@@ -12,7 +13,7 @@ from floodmark.storage.log.open_files import OPEN_FILES_MAX, OpenFiles
 from floodmark.storage.log.reader import ReadRange
 from floodmark.storage.log.tails import TAIL_AGE_MAX_S, TAIL_BYTES_MAX
 from floodmark.storage.space import FEW_TAILS_BYTES
-from tests.simulation.disk import FakeDisk
+from tests.simulation.disk import FakeDisk, FakeFile
 from tests.simulation.environment import FakeWorkers
 from tests.unit.storage.rig import DATA_DIR, POLICY, segment_path, simulated, started, survivors
 
@@ -173,6 +174,35 @@ async def test_tail_is_written_even_if_descriptors_have_run_out(monkeypatch):
     monkeypatch.setattr(FakeDisk, "open", open_at_the_second_try)
     log.write_tail()
     assert not (errors or rig.failures or unwritten(rig))
+
+
+@pytest.mark.parametrize("runs_out", ["before the append", "after the append"])
+@simulated
+async def test_storage_goes_on_if_descriptors_run_out_while_no_segment_is_open(
+    monkeypatch, runs_out
+):
+    rig, _ = await with_a_batch()
+    rig.storage._flusher.files.close_all()  # As after a start.
+    free, open_file, close_file = [1], FakeDisk.open, FakeFile.close
+
+    def open_if_one_is_free(*arguments, **options):
+        if not free:
+            raise OSError(errno.EMFILE, "Too many open files")
+        free.pop()
+        return open_file(*arguments, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(FakeDisk, "open", open_if_one_is_free)
+        patch.setattr(FakeFile, "close", lambda file: free.append(1) or close_file(file))
+        if runs_out == "after the append":
+            rig.append("a")
+        free.clear()
+        with contextlib.suppress(KafkaError):
+            rig.append("a")
+        await asyncio.sleep(TAIL_AGE_MAX_S + 0.1)
+    assert not (rig.failures or unwritten(rig))
+    batch = await rig.write("a")
+    assert await rig.read("a", rig.logs["a"].log_end_offset - 3) == batch.data
 
 
 def test_one_log_more_than_there_are_descriptors_costs_few_opens():
