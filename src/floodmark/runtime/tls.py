@@ -29,7 +29,7 @@ class TlsTransport(asyncio.Transport, asyncio.Protocol):
         self._protocol = protocol
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         self._ssl = context.wrap_bio(self._incoming, self._outgoing, server_side=True)
-        self._is_connected = self._is_lost = False
+        self._is_connected = self._is_at_eof = self._is_lost = False
         #: During the handshake, what OpenSSL has yet to be given. Reading pauses behind it.
         self._early = b""
         self._arrived: asyncio.Future[None] | None = None
@@ -84,6 +84,8 @@ class TlsTransport(asyncio.Transport, asyncio.Protocol):
             self._tcp.pause_reading()
             self._wake()
             return
+        if self._is_at_eof:
+            return
         pieces: list[bytes] = []
         try:
             is_open = self._decrypt(data, pieces)
@@ -98,10 +100,12 @@ class TlsTransport(asyncio.Transport, asyncio.Protocol):
             self.eof_received()
 
     def eof_received(self) -> bool:
-        if self._is_connected and not self._tcp.is_closing():
-            self._protocol.eof_received()
-            self.close()
-        return False
+        """As over plain TCP, the protocol may keep it open, to finish what it has received."""
+        if self._is_connected and not (self._is_at_eof or self._tcp.is_closing()):
+            self._is_at_eof = True
+            if not self._protocol.eof_received():
+                self.close()
+        return self._is_at_eof
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._is_lost = True

@@ -33,6 +33,7 @@ class Link:
         tcp.writelines = lambda parts: self.to_client.write(b"".join(parts))
         tcp.is_closing = lambda: tcp.close.called or tcp.abort.called
         self.protocol = mock.Mock(spec=asyncio.Protocol)
+        self.protocol.eof_received.return_value = False
         self.workers = mock.Mock(run=mock.AsyncMock(side_effect=lambda job: job()))
         self.server = TlsTransport(tcp, self.protocol, contexts[0])
         self.accepting = asyncio.create_task(self.server.accept(self.workers))
@@ -96,6 +97,22 @@ async def test_data_before_a_goodbye_is_delivered_and_the_goodbye_is_returned(co
     assert events == ["connection_made", "data_received", "eof_received"]
     assert link.received == b"last" and link.tcp.close.called
     link.client.unwrap()
+
+
+@simulated
+async def test_protocol_may_still_answer_after_a_goodbye_and_is_given_nothing_more(contexts):
+    link = Link(contexts)
+    link.protocol.eof_received.return_value = True
+    await link.shake_hands()
+    await link.deliver()
+    with pytest.raises(ssl.SSLWantReadError):
+        link.client.unwrap()
+    await link.deliver()
+    link.server.data_received(b"stray bytes")
+    assert link.server.eof_received() and not link.server.is_closing()
+    assert [call[0] for call in link.protocol.method_calls] == ["connection_made", "eof_received"]
+    link.server.write(b"answer")
+    assert link.client.read() == b"answer"
 
 
 @simulated

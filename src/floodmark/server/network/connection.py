@@ -199,8 +199,8 @@ class Connection:
         # A producer with acks=0 may leave as soon as it has sent, and its requests still count.
         # Another client may have closed only its own side, and still be reading.
         self._is_ending = True
-        if self._send_buffer.is_encrypted or not (self._backlog or self._unanswered):
-            return False  # TLS has no connection that is half closed.
+        if not (self._backlog or self._unanswered):
+            return False
         self._limits.deadlines.add(self, LINGER_S)
         return True
 

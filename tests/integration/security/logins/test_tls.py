@@ -6,12 +6,14 @@ import pytest
 
 from floodmark.config import StaticSettings
 from floodmark.protocol.messages.metadata import MetadataRequest
+from floodmark.protocol.records.compression import Compression
 from floodmark.runtime.peer import Peer
 from floodmark.runtime.system import system_environment
 from floodmark.server.auth.client import ClientIdentity, LoginFailed, SecuredNetwork
 from floodmark.server.auth.tls import Tls
 from floodmark.testing.wire import Connection
 from tests.integration.server.commands import run
+from tests.integration.wire.driver import Driver, batch_of
 from tests.support import free_port, wait_until
 from tests.support.security import ACLS, Authority
 
@@ -44,6 +46,25 @@ def test_a_required_certificate_must_be_from_the_authority(secured, tmp_path):
             ask_over(secured, "SSL", context)
     wait_until(lambda: "did not return a certificate" in secured.output(), 60, "the log")
     assert "its certificate was not accepted" in secured.output()
+
+
+@pytest.mark.parametrize("says_goodbye", [False, True])
+def test_a_producer_with_acks_0_may_leave_as_soon_as_it_has_sent(secured, says_goodbye):
+    def dial():
+        wire, context = Driver(secured.addresses["SSL"]), secured.authority.context("alice")
+        wire.socket = context.wrap_socket(wire.socket, server_hostname=secured.host)
+        return wire
+
+    scanned_on_a_thread = batch_of(bytes(8 << 20), codec=Compression.GZIP)
+    with dial() as wire:
+        name = wire.create(f"left-{says_goodbye}")
+        for _ in range(3):
+            request = wire.produce_request(name, scanned_on_a_thread, acks=0)
+            wire.send(request, 12, expect_reply=False)
+        if says_goodbye:
+            wire.socket = wire.socket.unwrap()
+    with dial() as wire:
+        wait_until(lambda: wire.end_offset(name) == 3, 10, "the three batches")
 
 
 def test_a_client_of_the_wrong_protocol_is_explained_in_the_log(secured):
