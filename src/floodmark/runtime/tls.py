@@ -9,7 +9,7 @@ import asyncio
 import contextlib
 import ssl
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, cast
 
 from floodmark.runtime.environment import Workers
 
@@ -191,8 +191,7 @@ class TlsTransport(asyncio.Transport, asyncio.Protocol):
         return self._tcp.get_write_buffer_size()
 
     def set_protocol(self, protocol: asyncio.BaseProtocol) -> None:
-        assert isinstance(protocol, asyncio.Protocol)
-        self._protocol = protocol
+        self._protocol = cast(asyncio.Protocol, protocol)  # A compiled class lacks that base.
 
     def get_extra_info(self, name: str, default: Any = None) -> Any:
         return self._ssl if name == "ssl_object" else self._tcp.get_extra_info(name, default)

@@ -73,6 +73,17 @@ async def test_data_passes_both_ways_however_it_is_cut(contexts, size):
 
 
 @simulated
+async def test_it_can_be_handed_to_a_protocol_without_asyncios_base(contexts):
+    link = Link(contexts)
+    await link.shake_hands()
+    await link.deliver()
+    link.server.set_protocol(successor := mock.Mock())
+    link.client.write(b"next")
+    await link.deliver()
+    successor.data_received.assert_called_once_with(b"next")
+
+
+@simulated
 async def test_handshake_runs_on_the_workers_and_reading_waits_for_it(contexts):
     link = Link(contexts)
     link.workers.run = lambda job: asyncio.Future()
