@@ -53,15 +53,18 @@ class FakeWorkers:
     So the loop moves on between a sync and its completion, as it does with a real thread.
     """
 
-    def __init__(self, latency: Latency) -> None:
+    def __init__(self, latency: Latency, threads: int) -> None:
         self._latency = latency
+        self._is_ordered = threads == 1
+        self._worked_at = self._reported_at = 0.0
         self._loop = asyncio.get_running_loop()
         self._unfinished = 0
 
     def run(self, job: Callable[[], T]) -> asyncio.Future[T]:
         future: asyncio.Future[T] = self._loop.create_future()
         self._unfinished += 1
-        self._loop.call_later(self._latency.delay_s(), self._work, job, future)
+        self._worked_at = self._time_after(self._worked_at)
+        self._loop.call_at(self._worked_at, self._work, job, future)
         return future
 
     async def close(self) -> None:
@@ -74,7 +77,12 @@ class FakeWorkers:
             report, outcome = future.set_result, job()
         except Exception as error:
             report, outcome = future.set_exception, error
-        self._loop.call_later(self._latency.delay_s(), self._finish, future, report, outcome)
+        self._reported_at = self._time_after(self._reported_at)
+        self._loop.call_at(self._reported_at, self._finish, future, report, outcome)
+
+    def _time_after(self, previous: float) -> float:
+        time = self._loop.time() + self._latency.delay_s()
+        return max(time, previous) if self._is_ordered else time
 
     def _finish(
         self, future: asyncio.Future[Any], report: Callable[[Any], None], outcome: Any
@@ -99,5 +107,5 @@ def fake_environment(
         disk,
         cast(Network, network),
         random,
-        lambda name, threads: FakeWorkers(pace),
+        lambda name, threads: FakeWorkers(pace, threads),
     )

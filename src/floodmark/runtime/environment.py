@@ -28,7 +28,7 @@ class Clock(Protocol):
 
 
 class Workers(Protocol):
-    """Runs blocking calls away from the event loop."""
+    """Runs blocking calls away from the event loop. With one thread, it keeps their order."""
 
     def run(self, job: Callable[[], T]) -> asyncio.Future[T]:
         """Start `job`. Cancelling the future does not stop it."""

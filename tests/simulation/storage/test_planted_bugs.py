@@ -78,14 +78,15 @@ def sync_retried(monkeypatch):
 
 
 def journal_freed_early(monkeypatch):
-    real = Journal._begin_round
+    real = Journal._write
 
-    def begin_round(journal):
-        needed_from, journal._needed_from = journal._needed_from, journal._synced_to
-        real(journal)
+    def write(journal):
+        needed_from, journal._needed_from = journal._needed_from, journal._written_to
+        written = real(journal)
         journal._needed_from = needed_from
+        return written
 
-    monkeypatch.setattr(Journal, "_begin_round", begin_round)
+    monkeypatch.setattr(Journal, "_write", write)
 
 
 def power_cuts(script):

@@ -73,12 +73,6 @@ def free_unsynced_rounds(rig, log):
     journal.release(journal.mark._replace(position=journal.mark.position + 1))
 
 
-def begin_two_rounds_at_once(rig, log):
-    for _ in range(2):
-        rig.append("a")
-        rig.storage._flusher.journal._begin_round()
-
-
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [
@@ -92,7 +86,6 @@ def begin_two_rounds_at_once(rig, log):
         (keep_a_truncated_transaction, "begins beyond the log's end"),
         (abort_a_truncated_transaction, "ends before it begins"),
         (free_unsynced_rounds, "not synced"),
-        (begin_two_rounds_at_once, "before the last was synced"),
     ],
 )
 @simulated
@@ -100,6 +93,14 @@ async def test_mistake_is_caught(mistake, message):
     rig, log = await with_two_batches()
     with pytest.raises(AssertionError, match=message):
         mistake(rig, log)
+
+
+@simulated
+async def test_round_that_does_not_follow_the_last_stops_the_storage_unacknowledged():
+    rig, log = await with_two_batches()
+    rig.storage._flusher.journal._written_to += 4096
+    await rig.write("a")
+    assert "out of order" in str(*rig.failures) and log.stored_end_offset == 6
 
 
 @simulated

@@ -270,3 +270,22 @@ async def test_log_start_does_not_go_back_when_two_advances_overlap():
     assert (
         rig.logs["a"].log_start_offset == (await rig.power_cut()).logs["a"].log_start_offset == 13
     )
+
+
+@simulated
+async def test_no_round_follows_one_that_failed_even_before_the_loop_knows():
+    rig, syncs = await started("a"), []
+    rig.latency.typical_s = 0
+    rig.disk.fails_sync = lambda path: path == JOURNAL and not syncs.append(path)
+    journal = rig.storage._flusher.journal
+
+    def append_during_the_write(call, path):
+        if (call, path) == ("write", JOURNAL):
+            rig.disk.step = lambda *_: None
+            rig.append("a")
+            journal._begin_round()
+
+    rig.disk.step = append_during_the_write
+    await rig.write("a")
+    await asyncio.sleep(1)
+    assert (len(syncs), len(rig.failures), rig.logs["a"].stored_end_offset) == (1, 1, 0)
