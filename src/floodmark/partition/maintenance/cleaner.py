@@ -53,6 +53,8 @@ async def _compact(
     log, settings, now_ms = partition.log, partition.settings, replicas.clock.wall_ms()
     if not (partition.is_online and settings.compacts) or log.is_frozen:
         return False
+    if not replicas.has_current_settings(partition):
+        return False
     # A pass would read latent damage, and so take the only copy offline.
     if replicas.storage.is_full or log.latent_damage:
         return False
