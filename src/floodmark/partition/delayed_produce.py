@@ -132,7 +132,7 @@ class DelayedProduce:
         """Call once all is appended. An answer can turn into an error until the future is done."""
         if not self.waiting:
             return self.response
-        self.future = asyncio.get_running_loop().create_future()
+        self.future = self.deadlines.loop.create_future()
         self.deadlines.add(self, self._timeout_s)
         return self.future
 

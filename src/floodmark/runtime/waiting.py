@@ -59,13 +59,15 @@ class Deadlines:
 
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
+        #: Kept, since asking asyncio for it takes a system call.
+        self.loop = asyncio.get_running_loop()
         self._due: dict[Expirable, float] = {}
         self._timer: asyncio.TimerHandle | None = None
 
     def add(self, waiting: Expirable, timeout_s: float) -> None:
         self._due[waiting] = self._clock.monotonic() + timeout_s
         if self._timer is None:
-            self._timer = asyncio.get_running_loop().call_later(_SWEEP_INTERVAL_S, self._sweep)
+            self._timer = self.loop.call_later(_SWEEP_INTERVAL_S, self._sweep)
 
     def discard(self, waiting: Expirable) -> None:
         self._due.pop(waiting, None)
@@ -79,5 +81,4 @@ class Deadlines:
         for waiting in [waiting for waiting, due in self._due.items() if due <= now]:
             del self._due[waiting]
             waiting.expire()
-        loop = asyncio.get_running_loop()
-        self._timer = loop.call_later(_SWEEP_INTERVAL_S, self._sweep) if self._due else None
+        self._timer = self.loop.call_later(_SWEEP_INTERVAL_S, self._sweep) if self._due else None

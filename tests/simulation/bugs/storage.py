@@ -9,7 +9,7 @@ from floodmark.storage.journal.journal import Journal
 from floodmark.storage.journal.log_sync import LogSync
 from floodmark.storage.log import retention
 from floodmark.storage.log.log import Log
-from floodmark.storage.log.producers import ProducerStateManager
+from floodmark.storage.log.producers import ProducerStateManager, _Producer
 from floodmark.storage.log_manager import LogManager
 from floodmark.storage.recovery import log_loader, startup
 from tests.simulation.bugs.edits import Edit
@@ -39,9 +39,7 @@ BUGS = {
         Edit(retention.new_start_offset, "log.high_watermark", "log.log_end_offset"),
         Edit(LogManager.advance_log_start_offset, "log.high_watermark", "log.log_end_offset"),
     ],
-    "four batches remembered": Edit(
-        ProducerStateManager.apply_data, "> BATCHES_KEPT", ">= BATCHES_KEPT"
-    ),
+    "four batches remembered": Edit(_Producer.remember, "> BATCHES_KEPT", ">= BATCHES_KEPT"),
     "producer state survives truncation": Edit(
         truncation._remove_end,
         "damage=None",

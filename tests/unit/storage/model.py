@@ -92,7 +92,7 @@ async def _verify_look_ups(storage, log, held, random):
 
 def _remembered(producers):
     return {
-        producer_id: [(sequence, offset) for sequence, _, offset, _ in producer.batches]
+        producer_id: [(kept.base_sequence, kept.base_offset) for kept in producer.batches]
         for producer_id, producer in producers._producers.items()
     }
 

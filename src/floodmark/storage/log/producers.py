@@ -32,11 +32,20 @@ _PRODUCER: Final = struct.Struct(">qhqqqiiB")
 _BATCH: Final = struct.Struct(">iiqq")
 
 
-class BatchMetadata(NamedTuple):
-    base_sequence: int
-    last_offset_delta: int
-    base_offset: int
-    max_timestamp: int
+class BatchMetadata:
+    """One of a producer's last batches."""
+
+    __slots__ = ("base_offset", "base_sequence", "last_offset_delta", "max_timestamp")
+
+    def __init__(self, sequence: int, last_delta: int, offset: int, max_timestamp: int) -> None:
+        self.base_sequence = sequence
+        self.last_offset_delta = last_delta
+        self.base_offset = offset
+        self.max_timestamp = max_timestamp
+
+    def encode(self) -> bytes:
+        sequence, last_delta = self.base_sequence, self.last_offset_delta
+        return _BATCH.pack(sequence, last_delta, self.base_offset, self.max_timestamp)
 
 
 class ProducerDescription(NamedTuple):
@@ -59,33 +68,35 @@ _NO_MARKER: Final = _LastMarker()
 
 
 class _Producer:
-    __slots__ = ("batches", "epoch", "marker", "seen_ms")
+    __slots__ = ("batches", "epoch", "last_sequence", "marker", "seen_ms")
 
     def __init__(self, epoch: int, seen_ms: int, marker: _LastMarker) -> None:
         self.epoch = epoch
         #: By the broker's clock, since clients may send any timestamp, or none.
         self.seen_ms = seen_ms
         self.marker = marker
-        #: The fields of `BatchMetadata`, oldest first. Empty if a marker began the epoch.
-        self.batches: list[tuple[int, int, int, int]] = []
+        #: Oldest first. Empty if a marker began the epoch.
+        self.batches: list[BatchMetadata] = []
+        self.last_sequence = -1
 
-    @property
-    def last_sequence(self) -> int:
-        if not self.batches:
-            return -1
-        sequence, last_delta, _, _ = self.batches[-1]
-        return (sequence + last_delta) & _SEQUENCE_MASK
+    def remember(self, written: BatchMetadata) -> None:
+        self.batches.append(written)
+        if len(self.batches) > BATCHES_KEPT:
+            del self.batches[0]
+        self.last_sequence = (written.base_sequence + written.last_offset_delta) & _SEQUENCE_MASK
 
     def has_ended(self, sequence: int) -> bool:
         """Whether the sequence is known to have been used before the last marker."""
         return any(
-            offset < self.marker.offset
-            and batches.sequences_apart(sequence, first + last_delta) >= 0
-            for first, last_delta, offset, _ in self.batches
+            written.base_offset < self.marker.offset
+            and batches.sequences_apart(sequence, written.base_sequence + written.last_offset_delta)
+            >= 0
+            for written in self.batches
         )
 
     def describe(self, producer_id: int, first_offset: int) -> ProducerDescription:
-        _, timestamp = max([self.marker[:2], *[written[2:] for written in self.batches]])
+        times = [(written.base_offset, written.max_timestamp) for written in self.batches]
+        _, timestamp = max([(self.marker.offset, self.marker.timestamp), *times])
         latest = self.epoch, self.last_sequence, timestamp, self.marker.coordinator_epoch
         return ProducerDescription(producer_id, *latest, first_offset)
 
@@ -122,7 +133,7 @@ class ProducerStateManager:
         expected = 0
         if producer is not None and header.producer_epoch != producer.epoch:
             self.check_epoch(producer_id, header.producer_epoch)
-        elif producer is not None and producer.batches:
+        elif producer is not None and producer.last_sequence >= 0:
             expected = (producer.last_sequence + 1) & _SEQUENCE_MASK
             if sequence == expected:
                 return None
@@ -132,8 +143,9 @@ class ProducerStateManager:
                 reason = f"Producer {producer_id} used sequence {sequence} in an ended transaction."
                 raise KafkaError(ErrorCode.UNKNOWN_PRODUCER_ID, reason)
             for written in producer.batches:
-                if written[:2] == (sequence, header.last_offset_delta):
-                    return BatchMetadata(*written)
+                is_as_long = written.last_offset_delta == header.last_offset_delta
+                if written.base_sequence == sequence and is_as_long:
+                    return written
         elif sequence and (is_compacted or not self._knows_all):
             # Forgotten, or new and with its first batch missing (KAFKA-15591). Either way a new
             # epoch mends it, and this is the error on which clients take one (KIP-360).
@@ -195,7 +207,7 @@ class ProducerStateManager:
         producer = self._producers.get(producer_id)
         if producer is None:
             return None
-        offsets = [written[2] for written in producer.batches[:1]]
+        offsets = [written.base_offset for written in producer.batches[:1]]
         offsets += [producer.marker.offset] if producer.marker.offset >= 0 else []
         return min(offsets) if offsets and max(offsets) < high_watermark else 0
 
@@ -207,10 +219,10 @@ class ProducerStateManager:
             assert first_offset <= header.base_offset, "a transaction begins beyond the log's end"
         if header.base_sequence < 0:
             return  # A coordinator wrote it for the producer, and does not retry.
-        written, sequence, offset = producer.batches, header.base_sequence, header.base_offset
-        written.append((sequence, header.last_offset_delta, offset, header.max_timestamp))
-        if len(written) > BATCHES_KEPT:
-            del written[0]
+        sequence, last_delta = header.base_sequence, header.last_offset_delta
+        producer.remember(
+            BatchMetadata(sequence, last_delta, header.base_offset, header.max_timestamp)
+        )
 
     def replay(
         self, header: BatchHeader, batch: Buffer, now_ms: int, aborted: TransactionIndex
@@ -264,7 +276,7 @@ class ProducerStateManager:
         for producer_id, producer in self._producers.items():
             fields = producer_id, producer.epoch, producer.seen_ms, *producer.marker
             parts.append(_PRODUCER.pack(*fields, len(producer.batches)))
-            parts += [_BATCH.pack(*written) for written in producer.batches]
+            parts += [written.encode() for written in producer.batches]
         return b"".join(parts)
 
     @classmethod
@@ -282,7 +294,8 @@ class ProducerStateManager:
             start = position + _PRODUCER.size
             position = start + count * _BATCH.size
             producer = _Producer(epoch, seen_ms, _LastMarker(*marker))
-            producer.batches = list(_BATCH.iter_unpack(data[start:position]))
+            for written in _BATCH.iter_unpack(data[start:position]):
+                producer.remember(BatchMetadata(*written))
             states._producers[producer_id] = producer
         return states
 

@@ -47,6 +47,7 @@ class Tails:
         #: Oldest first, each with the time at which it must be written.
         self._due: collections.OrderedDict[Segment, float] = collections.OrderedDict()
         self._held_bytes = 0
+        self._has_failed = False
         self._timer: asyncio.TimerHandle | None = None
         #: Open only to be closed when descriptors have run out. Without it, no append waits.
         self._spare: File | None = None
@@ -63,7 +64,8 @@ class Tails:
         if tail is not None and tail.size + size > TAIL_BYTES_MAX:
             self.write(segment)
             tail = segment.tail
-        if not space.is_ample:  # Only now, since one of those writes may have found it full.
+        # Only now, since one of those writes may have failed, or found the disk full.
+        if self._has_failed or not space.is_ample:
             return False
         if self._spare is None and not self._take_spare():
             return False
@@ -96,6 +98,7 @@ class Tails:
                 self._space.ran_out() if is_out_of_space(error) else self._free_descriptors()
                 self._files.get(segment.path).write(tail.position, data)
         except OSError as failure:
+            self._has_failed = True
             self._on_failure(failure)
         else:
             segment.tail = None
