@@ -101,3 +101,12 @@ def test_lock_has_one_holder_at_a_time(disk, root):
 def test_space_is_a_total_and_a_free_part_of_it(disk, root):
     total, free = disk.space(root)
     assert 0 < free <= total
+
+
+def test_journal_holds_what_is_written_and_synced(disk, root):
+    write_file(disk, path := f"{root}/journal", bytes(8192))
+    with contextlib.closing(disk.open_journal(path)) as file:
+        file.write(4096, memoryview(b"round"))
+        file.sync()
+        assert file.read(4096, 6) == b"round\0"
+    assert read_file(disk, path).strip(b"\0") == b"round"

@@ -8,6 +8,7 @@ import pytest
 from floodmark.runtime import system
 from floodmark.runtime.system import ThreadWorkers
 from floodmark.runtime.tasks import TaskScope, wait_for_event
+from floodmark.runtime.waiting import Signal
 from tests.simulation import loop
 
 both_loops = pytest.mark.parametrize("run", [system.run, loop.run], ids=["real", "virtual"])
@@ -96,3 +97,52 @@ def test_close_waits_for_a_job_whose_future_was_cancelled():
         return list(done)
 
     assert system.run(main()) == [True]
+
+
+@both_loops
+def test_started_work_gets_a_task_only_if_it_waits(run):
+    async def work(delays):
+        for delay_s in delays:
+            await asyncio.sleep(delay_s)
+        return len(delays)
+
+    async def main():
+        scope = TaskScope(pytest.fail)
+        started = [scope.start(work(delays)) for delays in ([], [0], [0.001, 0])]
+        assert [isinstance(each, asyncio.Task) for each in started] == [False, True, True]
+        return await asyncio.gather(*started)
+
+    assert run(main()) == [0, 1, 2]
+
+
+@both_loops
+def test_started_work_that_is_cancelled_before_its_task_begins_still_cleans_up(run):
+    ended = []
+
+    async def work(awaited):
+        try:
+            await awaited
+        finally:
+            ended.append(awaited.cancelled())
+
+    async def main():
+        scope = TaskScope(pytest.fail)
+        scope.start(work(asyncio.get_running_loop().create_future()))
+        await scope.close()
+
+    run(main())
+    assert ended == [True]
+
+
+@both_loops
+def test_signal_wakes_all_who_wait_and_is_kept_for_one_who_comes_later(run):
+    async def main():
+        signal = Signal()
+        waiting = [asyncio.ensure_future(signal.wait(timeout_s)) for timeout_s in (None, 60)]
+        await asyncio.sleep(0)
+        signal.set()
+        outcomes = [*await asyncio.gather(*waiting), await signal.wait(0.001)]
+        signal.set()
+        return [*outcomes, await signal.wait(0), await signal.wait(0)]
+
+    assert run(main()) == [True, True, False, True, False]
