@@ -11,7 +11,7 @@ from typing import Any
 
 from floodmark.cluster.image import MetadataImage
 from floodmark.coordinator.group.classic.group import ClassicGroup
-from floodmark.partition.follower.fetcher import ReplicaFetcher
+from floodmark.partition.follower.manager import LeaderConnection
 from floodmark.protocol.errors import ErrorCode, KafkaError
 from floodmark.protocol.messages.describe_log_dirs import (
     DescribeLogDirsRequest,
@@ -42,12 +42,6 @@ from floodmark.testing.control import OWN_CLIENT_ID, Channel, Fault
 logger = logging.getLogger("floodmark.testing")
 
 
-def _is_called_by_fetcher() -> bool:
-    """Transaction coordinators connect to the same addresses, under the same client id."""
-    task = asyncio.current_task()
-    return getattr(task and task.get_coro(), "cr_code", None) is ReplicaFetcher.run.__code__
-
-
 class StallingNetwork(OsNetwork):
     """While it is stalled, the broker's fetchers have no connection. Everything else does."""
 
@@ -65,7 +59,7 @@ class StallingNetwork(OsNetwork):
             peer.close("the test has stalled replication")
 
     async def connect(self, host: str, port: int, protocol: asyncio.Protocol) -> None:
-        if not (isinstance(protocol, Peer) and _is_called_by_fetcher()):
+        if not isinstance(protocol, LeaderConnection):
             await super().connect(host, port, protocol)
             return
         await self._flowing.wait()

@@ -24,6 +24,10 @@ _RESPONSE_OVERHEAD_BYTES = 64 << 20
 _TIMEOUT_MIN_S = 2.0
 
 
+class LeaderConnection(Peer):
+    """Its type tells it from a coordinator's, which has the same address and client id."""
+
+
 class ReplicaFetcherManager:
     def __init__(
         self,
@@ -51,7 +55,9 @@ class ReplicaFetcherManager:
     async def connect(self, leader: Registration) -> Peer:
         client_id = f"floodmark-{self.replicas.node_id}"
         bytes_max = self._view.settings.socket_request_max_bytes + _RESPONSE_OVERHEAD_BYTES
-        return await Peer.connect(self._network, leader.host, leader.port, client_id, bytes_max)
+        return await LeaderConnection.connect(
+            self._network, leader.host, leader.port, client_id, bytes_max
+        )
 
     def truncate(self, state: PartitionFetchState, truncation: Truncation) -> None:
         partition, log, offset = state.partition, state.partition.log, truncation.offset
