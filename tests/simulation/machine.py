@@ -173,6 +173,8 @@ class Machine:
             self._process.resume()
 
     def _note_recovery(self) -> None:
+        # No run is as busy as a real broker must be to keep tails. At 10, they come and go.
+        self.broker.storage._flusher.tails.busy_appends = 10 if self.node_id == 2 else 0
         for listener in self._world.on_recovery:
             listener(self)
 

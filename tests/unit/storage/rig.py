@@ -70,6 +70,7 @@ class Rig:
         )
         options = StorageOptions(DATA_DIR, 1, self.journal_bytes, many_logs=self.many_logs)
         self.storage = await open_storage(environment, options, self.failures.append)
+        self.storage._flusher.tails.busy_appends = 0  # So that the shortest test has tails.
         self.logs = {log.manifest.topic_name: log for log in self.storage.logs.values()}
         for log in self.logs.values():
             log.configure(self.policy)

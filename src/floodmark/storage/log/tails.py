@@ -6,6 +6,7 @@ the file. Whatever else uses that file, such as a sync, calls `Log.write_tail` f
 
 An append that has been taken cannot be refused later, so tails are kept only while the disk is far
 from full, and only as many as its reserve could take. A spare descriptor is held for them too.
+A quiet broker keeps none: it would save nothing, and whoever looks should find its files current.
 """
 
 import asyncio
@@ -24,6 +25,8 @@ from floodmark.storage.space import SpaceReserve
 #: A tail is written once it is this large or this old. A larger append is written at once.
 TAIL_BYTES_MAX: Final = 64 << 10
 TAIL_AGE_MAX_S: Final = 1.0
+#: A broker is busy from this many appends in a second, until a whole second has fewer.
+BUSY_APPENDS: Final = 500
 
 #: Besides its bytes, a tail counts the page that it may begin on disk, and an append its object.
 _TAIL_OVERHEAD_BYTES: Final = 4096
@@ -47,6 +50,10 @@ class Tails:
         #: Oldest first, each with the time at which it must be written.
         self._due: collections.OrderedDict[Segment, float] = collections.OrderedDict()
         self._held_bytes = 0
+        self.busy_appends = BUSY_APPENDS
+        #: The appends of the second that ends at this time, and of the one before it.
+        self._second_ends_at = 0.0
+        self._appends = self._earlier_appends = 0
         self._has_failed = False
         self._timer: asyncio.TimerHandle | None = None
         #: Open only to be closed when descriptors have run out. Without it, no append waits.
@@ -55,7 +62,7 @@ class Tails:
     def add(self, segment: Segment, data: Buffer) -> bool:
         """Take what follows the segment's last batch, or return False. Its file exists."""
         size, space = len(data), self._space
-        if size >= TAIL_BYTES_MAX:
+        if size >= TAIL_BYTES_MAX or self._count_append() <= self.busy_appends:
             return False
         while self._held_bytes > space.tail_bytes_max:
             space.is_short_of_tails = True
@@ -109,6 +116,15 @@ class Tails:
         if self._timer is not None:
             self._timer.cancel()
         self._free_descriptors()
+
+    def _count_append(self) -> int:
+        """Return the appends of this second or of the one before, whichever had more."""
+        now: float = self._now()
+        if now >= self._second_ends_at:
+            self._earlier_appends = self._appends if now < self._second_ends_at + 1 else 0
+            self._second_ends_at, self._appends = now + 1, 0
+        self._appends += 1
+        return max(self._appends, self._earlier_appends)
 
     def _take_spare(self) -> bool:
         try:

@@ -11,7 +11,7 @@ from floodmark.runtime.disk import is_out_of_space, read_file
 from floodmark.storage.log.log import Log
 from floodmark.storage.log.open_files import OPEN_FILES_MAX, OpenFiles
 from floodmark.storage.log.reader import ReadRange
-from floodmark.storage.log.tails import TAIL_AGE_MAX_S, TAIL_BYTES_MAX
+from floodmark.storage.log.tails import BUSY_APPENDS, TAIL_AGE_MAX_S, TAIL_BYTES_MAX
 from floodmark.storage.space import FEW_TAILS_BYTES
 from tests.simulation.disk import FakeDisk, FakeFile
 from tests.simulation.environment import FakeWorkers
@@ -50,6 +50,19 @@ async def test_appends_share_a_write_until_their_tail_is_full_or_old():
     assert calls.count(("write", segment_path("a"))) == 3
     await asyncio.sleep(TAIL_AGE_MAX_S + 0.1)
     assert not unwritten(rig)
+
+
+@simulated
+async def test_only_a_busy_broker_keeps_tails():
+    rig, _ = await with_a_batch(**ROOMY)
+    rig.storage._flusher.tails.busy_appends = BUSY_APPENDS
+    waited = []
+    for pause_s, count in ((2, BUSY_APPENDS), (0, 1), (1.5, 1), (1.5, 1)):
+        await asyncio.sleep(pause_s)
+        for _ in range(count):
+            rig.append("a")
+        waited.append(bool(unwritten(rig)))
+    assert waited == [False, True, True, False]
 
 
 @simulated
