@@ -62,7 +62,7 @@ def test_a_listed_module_is_machine_code_here(name):
 
 @pytest.mark.compiled
 def test_the_brokers_of_the_tests_are_compiled_and_say_so(broker):
-    assert broker.output().splitlines()[0].endswith(f"{__version__} is starting, compiled")
+    assert f"{__version__} runs compiled\n" in broker.output()
     assert has_loaded_the_library(broker)
     said = python(CHECKOUT, "-m", "floodmark", "--version").stdout
     assert said == f"floodmark, version {__version__} (compiled)\n"
@@ -71,7 +71,7 @@ def test_the_brokers_of_the_tests_are_compiled_and_say_so(broker):
 def test_a_variable_runs_the_source_instead(start_broker, monkeypatch):
     monkeypatch.setenv(SWITCH, "1")
     broker = start_broker()
-    assert f"interpreted, since {SWITCH} is set" in broker.output().splitlines()[0]
+    assert f"interpreted, since {SWITCH} is set" in broker.output()
     assert "name no setting" not in broker.output()
     assert not has_loaded_the_library(broker)
     said = python(CHECKOUT, "-m", "floodmark", "--version", **{SWITCH: "1"}).stdout

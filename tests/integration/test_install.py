@@ -153,7 +153,7 @@ def test_an_installed_floodmark_works(python, source, sdist, tmp_path, start_bro
     build = "interpreted" if source == "no-compiler" else "compiled"
     assert run(floodmark, "--version").stdout.endswith(f"({build})\n")
     broker = start_broker(program=[str(floodmark)], http=True)
-    assert f"is starting, {build}" in broker.output()
+    assert f"runs {build}" in broker.output()
     produced = run(floodmark, "produce", "orders", "-b", broker.bootstrap, stdin="order 17 paid\n")
     consumed = run(
         floodmark, "consume", "orders", "-b", broker.bootstrap, "--group", "billing", "--until-end"

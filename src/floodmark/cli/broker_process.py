@@ -50,9 +50,6 @@ def _run(static: StaticSettings) -> None:
             "Python's -O would turn off the checks of the broker's invariants. Drop the flag, and"
             " unset PYTHONOPTIMIZE."
         )
-    reason = why_interpreted()
-    build = f"interpreted, since {reason}" if reason else "compiled"
-    logger.info("Floodmark %s is starting, %s", __version__, build)
     for notice in static.notices:
         logger.warning("%s", notice)
     system.raise_file_limit()
@@ -119,6 +116,9 @@ async def _serve(static: StaticSettings) -> None:
                 "--metadata" if settings.metadata_store else f"--data-dir {data_dir}",
             )
         collector.start()
+        reason = why_interpreted()
+        build = f"interpreted, since {reason}" if reason else "compiled"
+        logger.info("Floodmark %s runs %s", __version__, build)
         line = f"Floodmark node {broker.node_id} is ready: {places}, data in {data_dir}"
         if settings.log_format == "json":
             logger.info("%s", line)
