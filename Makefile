@@ -6,11 +6,13 @@ BLACK_BOX := wire clients client cli verify/test_command.py audit/test_live.py
 # The tests start hundreds of processes, each of which would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-# Runs each test once: compiled, unless it is marked `interpreted`. ARGS may leave one of the two
-# runs with nothing to do, for which pytest exits with 5.
-PYTEST_ON_BOTH = $(BIN)/pytest --build=compiled $(1); compiled=$$?; \
-	FLOODMARK_INTERPRETED=1 $(BIN)/pytest --build=interpreted $(1); \
-	case $$compiled$$? in 00 | 05 | 50) ;; *) exit 1 ;; esac
+# Runs each test once: compiled, unless it is marked `interpreted`. Those run while the compiler
+# works. ARGS may leave one of the two runs with nothing to do, for which pytest exits with 5.
+PYTEST_ON_BOTH = $(BIN)/python -m tools.compile $(COMPILE) & \
+	FLOODMARK_INTERPRETED=1 $(BIN)/pytest --build=interpreted $(1); interpreted=$$?; \
+	wait $$! || exit 1; \
+	$(BIN)/pytest --build=compiled $(1); \
+	case $$interpreted$$? in 00 | 05 | 50) ;; *) exit 1 ;; esac
 
 # Only `make compile` compiles, since it shows what went wrong.
 INSTALL := FLOODMARK_INTERPRETED=1 $(BIN)/python -m pip install --quiet --constraint constraints.txt
@@ -23,10 +25,10 @@ run: compile  ## Start a broker. Pass flags with ARGS="...".
 compile: $(READY)  ## Compile the data path in place, if it has changed: COMPILE="-O0" or COMPILE="-g".
 	$(BIN)/python -m tools.compile $(COMPILE)
 
-unit: compile  ## Test the pure cores, with no server, in under a minute.
+unit: $(READY)  ## Test the pure cores, with no server, in under a minute.
 	$(call PYTEST_ON_BOTH,-n 2 --dist worksteal tests/unit $(ARGS))
 
-test: compile  ## Run the tests.
+test: $(READY)  ## Run the tests.
 	$(call PYTEST_ON_BOTH,-n 3 --dist worksteal $(ARGS))
 
 lint: $(READY)  ## Check style, types and layers.

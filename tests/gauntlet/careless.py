@@ -8,6 +8,9 @@ from tests.support import FloodmarkProcess
 
 #: It takes a new producer at any sequence, any repeated sequence for a retry, and late requests.
 _PROGRAM = """
+import os
+os.environ["FLOODMARK_INTERPRETED"] = "1"  # Compiled code cannot be patched.
+
 from floodmark.cli.main import main
 from floodmark.coordinator.transaction.shard import TransactionCoordinatorShard
 from floodmark.partition.produce_order import ProduceOrder

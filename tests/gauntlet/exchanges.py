@@ -75,8 +75,10 @@ class Exchange:
     def request_frame(self) -> bytes:
         if not isinstance(self.request, ProduceRequest):
             return len(self._frame).to_bytes(4) + self._frame
-        _, version, correlation_id, client_id, _ = self._header
-        return framing.write_request(self.request, version, correlation_id, client_id)
+        header = self._header
+        return framing.write_request(
+            self.request, header.version, header.correlation_id, header.client_id
+        )
 
     def take_response(self, frame: bytes, ports: Mapping[int, int], retriable: ErrorCode) -> None:
         """`ports` has the proxy's port for each broker's, so that no client goes around it."""

@@ -11,6 +11,9 @@ from tests.support import free_port
 pytestmark = pytest.mark.floodmark_only
 
 _PROGRAM = """
+import os
+os.environ["FLOODMARK_INTERPRETED"] = "1"  # Compiled code cannot be patched.
+
 import asyncio
 from floodmark.cli.main import main
 from floodmark.storage.log.segment import Segment

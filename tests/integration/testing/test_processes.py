@@ -19,7 +19,8 @@ left = []
 
 def test_nothing_is_imported_until_a_fixture_is_used():
     loaded = {name for name in sys.modules if name.startswith(("floodmark", "confluent"))}
-    assert loaded == {"floodmark", "floodmark.testing", "floodmark.testing.plugin"}
+    finder = {"floodmark.compiled", "floodmark.compiled.modules"}
+    assert loaded == {"floodmark", "floodmark.testing", "floodmark.testing.plugin", *finder}
 
 @usable
 def test_fails(floodmark_broker):
