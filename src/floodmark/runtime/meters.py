@@ -33,6 +33,10 @@ LoginMethod = Literal["sasl", "tls", "http"]
 ElectionKind = Literal["clean", "longest_log", "unclean"]
 #: The `quota` label of `floodmark_client_throttle_seconds_total`.
 QuotaKind = Literal["produce", "fetch", "request", "controller_mutation"]
+#: The `event` label of `floodmark_queue_records_total`.
+QueueEvent = Literal[
+    "accepted", "released", "rejected", "expired", "redelivered", "dead_lettered", "deleted"
+]
 
 #: The pairs of user and client id that are counted apart.
 CLIENTS_MAX: Final = 1000
@@ -142,3 +146,5 @@ class Meters:
         self.isr_shrinks = 0
         self.isr_expansions = 0
         self.elections: dict[ElectionKind, int] = dict.fromkeys(get_args(ElectionKind), 0)
+        #: Records of share groups, counted by their partition's leader.
+        self.queue_records: collections.Counter[QueueEvent] = collections.Counter()
