@@ -44,6 +44,12 @@ OWN_FIELDS = {
     ),
     ("list_groups", "ListGroupsRequest"): 'inquiry: bytes = wire("bytes", since=3, tag=10000)',
     ("list_groups", "ListGroupsResponse"): 'report: bytes = wire("bytes", since=3, tag=10000)',
+    ("share_acknowledge", "ShareAcknowledgeRequest"): (
+        'state_request: bytes = wire("bytes", tag=10000)'
+    ),
+    ("share_acknowledge", "ShareAcknowledgeResponse"): (
+        'state_response: bytes = wire("bytes", tag=10000)'
+    ),
     ("write_txn_markers", "WritableTxnMarker"): (
         'serial: int = wire("int32", tag=10000, default=-1)'
     ),

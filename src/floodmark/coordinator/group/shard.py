@@ -22,6 +22,7 @@ from floodmark.coordinator.group.groups import GroupMetadataManager
 from floodmark.coordinator.group.memory import MemberMemory
 from floodmark.coordinator.group.offset_store import OFFSET_COMMIT
 from floodmark.coordinator.group.offsets import OffsetMetadataManager
+from floodmark.coordinator.group.share.state import SHARE_STATE, ShareStateManager
 from floodmark.coordinator.runtime.records import CoordinatorRecord
 from floodmark.coordinator.runtime.shard import CoordinatorShard, ShardContext
 from floodmark.protocol.errors import ErrorCode, KafkaError
@@ -51,10 +52,13 @@ class GroupCoordinatorShard(CoordinatorShard):
         )
         self.groups.kinds += self.classic, self.consumer
         self.offsets = OffsetMetadataManager(context, self.groups, self.classic.new_group)
+        self.share_states = ShareStateManager(context)
 
     def replay(self, record: CoordinatorRecord, producer_id: int = -1) -> None:
         if OFFSET_COMMIT.matches(record):
             self.offsets.store.replay(record, producer_id)
+        elif SHARE_STATE.matches(record):
+            self.share_states.replay(record)
         else:
             self.groups.replay(record)
 
