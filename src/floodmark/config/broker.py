@@ -9,6 +9,7 @@ from typing import Any, Literal
 from floodmark.config.access import AccessSettings
 from floodmark.config.declaration import (
     DAY_MS,
+    HOUR_MS,
     LONG_MAX,
     MIB,
     MINUTE_MS,
@@ -30,6 +31,12 @@ RACK_AWARE_SELECTOR = "org.apache.kafka.common.replica.RackAwareReplicaSelector"
 _SESSION = "consumer.session.timeout.ms"
 _HEARTBEAT = "consumer.heartbeat.interval.ms"
 _ASSIGNMENT = "consumer.assignment.interval.ms"
+_SHARE_SESSION = "share.session.timeout.ms"
+_SHARE_HEARTBEAT = "share.heartbeat.interval.ms"
+_SHARE_ASSIGNMENT = "share.assignment.interval.ms"
+_LOCK = "share.record.lock.duration.ms"
+_DELIVERIES = "share.delivery.count.limit"
+_LOCKS = "share.partition.max.record.locks"
 
 
 NO_CONNECTION_RATE = 2**31 - 1
@@ -40,9 +47,9 @@ def _rate(verb: str) -> Any:
     return declare_long(LONG_MAX, doc, unit="bytes a second", dynamic=True)
 
 
-def _bound(default: int, end: str, name: str) -> Any:
+def _bound(default: int, end: str, name: str, **limits: int) -> Any:
     doc = f"The {end} `{name}` that a group may have."
-    return declare_int(default, doc, minimum=GROUP_SETTINGS[name].minimum)
+    return declare_int(default, doc, **{"minimum": GROUP_SETTINGS[name].minimum, **limits})
 
 
 def _check_one_directory(text: str) -> None:
@@ -202,6 +209,42 @@ class BrokerSettings(AccessSettings):
         "Whether a group with members may move from the classic protocol to the consumer"
         " protocol (upgrade), back (downgrade), both ways, or neither.",
     )
+    group_share_min_session_timeout_ms: int = _bound(45_000, "least", _SHARE_SESSION)
+    group_share_max_session_timeout_ms: int = _bound(60_000, "greatest", _SHARE_SESSION)
+    group_share_min_heartbeat_interval_ms: int = _bound(5000, "least", _SHARE_HEARTBEAT)
+    group_share_max_heartbeat_interval_ms: int = _bound(15_000, "greatest", _SHARE_HEARTBEAT)
+    group_share_min_assignment_interval_ms: int = _bound(0, "least", _SHARE_ASSIGNMENT)
+    group_share_max_assignment_interval_ms: int = _bound(15_000, "greatest", _SHARE_ASSIGNMENT)
+    group_share_min_record_lock_duration_ms: int = _bound(15_000, "least", _LOCK, maximum=30_000)
+    group_share_max_record_lock_duration_ms: int = _bound(
+        60_000, "greatest", _LOCK, minimum=30_000, maximum=HOUR_MS
+    )
+    group_share_min_delivery_count_limit: int = _bound(2, "least", _DELIVERIES, maximum=5)
+    group_share_max_delivery_count_limit: int = _bound(
+        10, "greatest", _DELIVERIES, minimum=5, maximum=25
+    )
+    group_share_min_partition_max_record_locks: int = _bound(100, "least", _LOCKS, maximum=2000)
+    group_share_max_partition_max_record_locks: int = _bound(
+        4000, "greatest", _LOCKS, minimum=2000, maximum=10_000
+    )
+    group_share_max_size: int = declare_int(
+        200, "The most members of one share group.", maximum=1000
+    )
+    group_share_max_share_sessions: int = declare_int(
+        2000, "The most members of share groups that may fetch from this broker at a time."
+    )
+    errors_deadletterqueue_auto_create_topics_enable: bool = declare(
+        False,
+        "Whether the broker creates a dead-letter topic that a group names. It always creates a"
+        " default one.",
+        dynamic=True,
+    )
+    errors_deadletterqueue_topic_name_prefix: str = declare(
+        "",
+        "How the name must begin of a dead-letter topic that a group names. Kafka's default is"
+        " `dlq.`.",
+        dynamic=True,
+    )
     transaction_max_timeout_ms: int = declare_int(
         15 * MINUTE_MS, "The longest transaction timeout that a producer may ask for."
     )
@@ -284,10 +327,13 @@ _TOPIC_DEFAULTS = {
     for setting in TOPIC_SETTINGS.values()
     if setting.synonym
 }
-#: These are read through a `GroupSettings`. As in Kafka, only one can change at run time.
+#: These are read through a `GroupSettings`. As in Kafka, only two can change at run time.
 _GROUP_DEFAULTS = {
-    setting.synonym: replace(setting, name=setting.synonym, synonym="", dynamic=name == _ASSIGNMENT)
+    setting.synonym: replace(
+        setting, name=setting.synonym, synonym="", dynamic=name in (_ASSIGNMENT, _SHARE_ASSIGNMENT)
+    )
     for name, setting in GROUP_SETTINGS.items()
+    if setting.synonym
 }
 BROKER_SETTINGS = (
     declared_in(AccessSettings) | _TOPIC_DEFAULTS | _GROUP_DEFAULTS | declared_in(BrokerSettings)

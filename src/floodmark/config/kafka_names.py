@@ -21,24 +21,15 @@ controller.quorum.fetch.snapshot.max.bytes controller.quorum.fetch.timeout.ms
 controller.quorum.request.timeout.ms controller.quorum.retry.backoff.ms controller.quorum.voters
 controller.socket.timeout.ms
 cordoned.log.dirs delete.records.purgatory.purge.interval.requests early.start.listeners
-errors.deadletterqueue.auto.create.topics.enable errors.deadletterqueue.topic.name.prefix
 fetch.purgatory.purge.interval.requests follower.fetch.last.tiered.offset.enable
 group.consumer.assignor.offload.enable
 group.consumer.regex.refresh.interval.ms
 group.coordinator.append.linger.ms
 group.coordinator.background.threads group.coordinator.cached.buffer.max.bytes
 group.coordinator.new.enable group.coordinator.rebalance.protocols group.coordinator.threads
-group.share.assignment.interval.ms group.share.assignor.offload.enable group.share.assignors
-group.share.delivery.count.limit group.share.dlq.manager.class.name group.share.enable
-group.share.heartbeat.interval.ms group.share.initialize.retry.interval.ms
-group.share.max.assignment.interval.ms group.share.max.delivery.count.limit
-group.share.max.heartbeat.interval.ms group.share.max.partition.max.record.locks
-group.share.max.record.lock.duration.ms group.share.max.session.timeout.ms
-group.share.max.share.sessions group.share.max.size group.share.min.assignment.interval.ms
-group.share.min.delivery.count.limit group.share.min.heartbeat.interval.ms
-group.share.min.partition.max.record.locks group.share.min.record.lock.duration.ms
-group.share.min.session.timeout.ms group.share.partition.max.record.locks
-group.share.persister.class.name group.share.record.lock.duration.ms group.share.session.timeout.ms
+group.share.assignor.offload.enable group.share.assignors group.share.dlq.manager.class.name
+group.share.enable group.share.initialize.retry.interval.ms group.share.max.groups
+group.share.persister.class.name
 group.streams.acceptable.recovery.lag group.streams.assignment.interval.ms
 group.streams.assignor.offload.enable group.streams.assignors group.streams.heartbeat.interval.ms
 group.streams.initial.rebalance.delay.ms group.streams.max.assignment.interval.ms
@@ -129,9 +120,11 @@ _REASONS = {
     r"controller\.|zookeeper\.|metadata\.|internal\.metadata|process\.roles": NO_CONTROLLERS,
     r"broker\.id\.gen|reserved\.broker": "each broker is given its node.id",
     r"remote\.|log\.local\.|log\.remote\.|rsm\.|rlmm\.|.*\.tiered\.": "there is no tiered storage",
-    r"errors\.deadletterqueue\.": "there are no share groups",
     r"cordoned\.": "a broker has one data directory, and always uses it",
-    r"share\.|group\.(share|streams)": "there are no share groups or streams groups",
+    r"share\.coordinator\.": "share groups keep their state in __consumer_offsets",
+    r"group\.share\.enable": "the feature share.version says whether share groups are on",
+    r"group\.share\.assignors": "share groups have one assignor",
+    r"group\.streams\.": "there are no streams groups",
     r"group\.consumer\.": "a group follows its topics and rights at its next heartbeat, and long"
     " assignments are always computed in the background",
     r"group\.coordinator\.(rebalance|new)": "the feature group.version says which protocols are on",
@@ -142,10 +135,9 @@ _REASONS = {
     r".*\.version$|.*downconversion": "there is one format of records and one between brokers",
 }
 _GROUP_REASONS = {
-    "share.": "there are no share groups",
-    "errors.deadletterqueue.": "there are no share groups",
     "streams.": "there are no streams groups",
     "consumer.assignor.offload.": "it is internal to Kafka",
+    "share.assignor.offload.": "it is internal to Kafka",
 }
 
 _SECURITY = re.compile(

@@ -7,14 +7,14 @@ a group.
 
 import re
 from collections.abc import Container, Mapping
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields
 from types import MappingProxyType
 from typing import Any, cast
 
 from floodmark.config import listeners, sources, validation
 from floodmark.config.broker import BROKER_NAMES, BROKER_SETTINGS, BrokerSettings
 from floodmark.config.declaration import Problems, Setting, split_list
-from floodmark.config.group import GROUP_SETTINGS, GroupSettings
+from floodmark.config.group import BOUNDED, GROUP_SETTINGS, HEARTBEATS_AND_SESSIONS, GroupSettings
 from floodmark.config.layers import (
     ConfigSource,
     Description,
@@ -143,17 +143,16 @@ class StaticSettings:
         """A group's settings, each brought within this broker's bounds."""
         broker, layers = self.broker(cluster, node), self._group_layers(overrides, cluster, node)
         values = _values(GROUP_SETTINGS, layers)
-        for name, setting in GROUP_SETTINGS.items():
-            least, most = broker.group_bounds(name)
-            values[setting.attribute] = min(max(values[setting.attribute], least), most)
-        settings = GroupSettings(**values)
-        if settings.consumer_heartbeat_interval_ms < settings.consumer_session_timeout_ms:
-            return settings
-        # Every member would time out. The broker's own pair was checked when it started.
-        defaults = self.group(_NONE, cluster, node)
-        return replace(
-            defaults, consumer_assignment_interval_ms=settings.consumer_assignment_interval_ms
-        )
+        for name in BOUNDED:
+            (least, most), attribute = broker.group_bounds(name), GROUP_SETTINGS[name].attribute
+            values[attribute] = min(max(values[attribute], least), most)
+        for pair in HEARTBEATS_AND_SESSIONS:
+            heartbeat, session = (GROUP_SETTINGS[name].attribute for name in pair)
+            if values[heartbeat] >= values[session]:
+                # Every member would time out. The broker's own pair was checked when it started.
+                defaults = _values(GROUP_SETTINGS, layers[1:])
+                values |= {heartbeat: defaults[heartbeat], session: defaults[session]}
+        return GroupSettings(**values)
 
     def describe_broker(self, cluster: Texts = _NONE, node: Texts = _NONE) -> list[Description]:
         layers = self._layers(_NONE, cluster, node)

@@ -23,9 +23,21 @@ from floodmark.config.declaration import (
     declared_in,
 )
 
+NAME_LENGTH_MAX = 249
 #: The largest array that Java can have, which is Kafka's way to say that there is no limit.
 _JAVA_ARRAY_MAX = 2**31 - 9
 _NO_TIERS = "there is no tiered storage"
+
+
+def topic_name_problem(name: str) -> str | None:
+    """Kafka's rule. Names become directory names, so it also keeps files in the data directory."""
+    if name in ("", ".", ".."):
+        return "it may not be empty, '.' or '..'"
+    if len(name) > NAME_LENGTH_MAX:
+        return f"it is longer than {NAME_LENGTH_MAX} characters"
+    if not re.fullmatch(r"[a-zA-Z0-9._-]+", name):
+        return "only ASCII letters, digits, '.', '_' and '-' are allowed"
+    return None
 
 
 def _check_replicas(text: str) -> None:
@@ -215,6 +227,9 @@ class TopicSettings:
     )
     leader_replication_throttled_replicas: str = _throttled_replicas("leader")
     follower_replication_throttled_replicas: str = _throttled_replicas("follower")
+    errors_deadletterqueue_group_enable: bool = declare(
+        False, "Whether the broker may write the dead letters of share groups here.", dynamic=True
+    )
 
     preallocate: bool = declare(
         False, synonym="log.preallocate", **_inert("a segment file grows as it is written")
@@ -247,7 +262,6 @@ class TopicSettings:
     )
     remote_log_copy_disable: bool = declare(False, **_inert(_NO_TIERS))
     remote_log_delete_on_disable: bool = declare(False, **_inert(_NO_TIERS))
-    errors_deadletterqueue_group_enable: bool = _always_off("there are no share groups")
 
     @property
     def compression_level(self) -> int:

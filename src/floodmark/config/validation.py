@@ -11,7 +11,13 @@ from typing import Any
 from floodmark.config import kafka_names, listeners
 from floodmark.config.broker import BROKER_NAMES, BROKER_SETTINGS, BrokerSettings
 from floodmark.config.declaration import Problems, SettingError, closest, shown, split_list
-from floodmark.config.group import GROUP_SETTINGS, GroupSettings, bound_names
+from floodmark.config.group import (
+    BOUNDED,
+    GROUP_SETTINGS,
+    HEARTBEATS_AND_SESSIONS,
+    GroupSettings,
+    bound_names,
+)
 from floodmark.config.layers import Layer, RawSetting, resolve
 from floodmark.config.topic import TOPIC_SETTINGS
 
@@ -109,18 +115,19 @@ def check_group_defaults(
 def _group_problems(
     broker: BrokerSettings, values: Mapping[str, Any], prefix: str = ""
 ) -> Iterator[str]:
-    for name, value in values.items():
+    for name in BOUNDED:
+        value = values[name]
         (least, most), (least_name, most_name) = broker.group_bounds(name), bound_names(name)
         if value < least:
             yield f"{prefix}{name}={value} is below {least_name}={least}; change one."
         if value > most:
             yield f"{prefix}{name}={value} is above {most_name}={most}; change one."
-    heartbeat, session = "consumer.heartbeat.interval.ms", "consumer.session.timeout.ms"
-    if values[heartbeat] >= values[session]:
-        yield (
-            f"{prefix}{heartbeat}={values[heartbeat]} is not below"
-            f" {prefix}{session}={values[session]}, so every member would time out; change one."
-        )
+    for heartbeat, session in HEARTBEATS_AND_SESSIONS:
+        if values[heartbeat] >= values[session]:
+            yield (
+                f"{prefix}{heartbeat}={values[heartbeat]} is not below {prefix}{session}="
+                f"{values[session]}, so every member would time out; change one."
+            )
 
 
 def notice_of_unused(names: Iterable[str], controller_listeners: Sequence[str]) -> list[str]:
@@ -221,6 +228,9 @@ def _broker_hint(name: str) -> str:
     if name in TOPIC_SETTINGS:
         synonym = TOPIC_SETTINGS[name].synonym
         return _hint(synonym) if synonym else "; it can only be set on a topic."
+    if name in GROUP_SETTINGS:
+        synonym = GROUP_SETTINGS[name].synonym
+        return _hint(synonym) if synonym else "; it can only be set on a group."
     return _hint(closest(name, [*BROKER_NAMES, *kafka_names.BROKER]))
 
 

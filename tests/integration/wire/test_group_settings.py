@@ -70,6 +70,6 @@ def test_a_group_whose_settings_are_all_deleted_leaves_nothing(wire, topic_name)
 
 @pytest.mark.floodmark_only
 def test_settings_of_other_kinds_of_group_are_refused_with_the_reason(wire, topic_name):
-    result = wire.alter(GROUP, topic_name, ("share.auto.offset.reset", SET, "earliest"))
+    result = wire.alter(GROUP, topic_name, ("streams.num.standby.replicas", SET, "1"))
     assert result.error_code == ErrorCode.INVALID_CONFIG
-    assert "no share groups" in result.error_message
+    assert "no streams groups" in result.error_message

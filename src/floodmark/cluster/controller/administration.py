@@ -7,7 +7,6 @@ REQUEST_TIMED_OUT means that the change may or may not have been made.
 
 import asyncio
 import contextlib
-import re
 from collections import Counter
 from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import replace
@@ -26,6 +25,7 @@ from floodmark.cluster.records import (
 )
 from floodmark.cluster.stores.interface import COMMIT_BYTES_MAX, Applied, Change, Outcome, Unknown
 from floodmark.cluster.view import ClusterView
+from floodmark.config.topic import NAME_LENGTH_MAX, topic_name_problem
 from floodmark.protocol.errors import ErrorCode, KafkaError
 from floodmark.protocol.identifiers import new_id
 from floodmark.runtime.environment import Environment
@@ -33,23 +33,11 @@ from floodmark.runtime.tasks import paced
 
 Assignment = Sequence[Sequence[int]]
 
-NAME_LENGTH_MAX = 249
 TOPIC_PARTITIONS_MAX = 100_000
 REQUEST_PARTITIONS_MAX = 10_000
 COMMIT_TIMEOUT_S = 15.0
 
 _KAFKA_METADATA_TOPIC = "__cluster_metadata"
-
-
-def topic_name_problem(name: str) -> str | None:
-    """Kafka's rule. Names become directory names, so it also keeps files in the data directory."""
-    if name in ("", ".", ".."):
-        return "it may not be empty, '.' or '..'"
-    if len(name) > NAME_LENGTH_MAX:
-        return f"it is longer than {NAME_LENGTH_MAX} characters"
-    if not re.fullmatch(r"[a-zA-Z0-9._-]+", name):
-        return "only ASCII letters, digits, '.', '_' and '-' are allowed"
-    return None
 
 
 def check_topic_name(name: str) -> None:
