@@ -13,12 +13,17 @@ from tests.support import FloodmarkProcess, KafkaProcess, require_kafka
 pytest_plugins = ["tests.support.builds"]
 
 SHORT_SESSIONS = {"group.min.session.timeout.ms": 500}
-#: Under the consumer protocol, the broker sets the members' pace.
+#: In share groups and under the consumer protocol, the broker sets the members' pace.
 BRISK_GROUPS = {
     "group.consumer.heartbeat.interval.ms": 100,
     "group.consumer.min.heartbeat.interval.ms": 100,
     "group.consumer.assignment.interval.ms": 0,
     "group.consumer.min.session.timeout.ms": 500,
+    "group.share.heartbeat.interval.ms": 100,
+    "group.share.min.heartbeat.interval.ms": 100,
+    "group.share.assignment.interval.ms": 0,
+    "group.share.min.session.timeout.ms": 500,
+    "group.share.min.record.lock.duration.ms": 1000,
     "offsets.topic.num.partitions": 3,
 }
 SMALL_JOURNAL = {"journal.bytes": 16 * 1024 * 1024}
@@ -97,7 +102,7 @@ def broker(broker_kind, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def brisk_broker(broker_kind, tmp_path_factory):
-    """As `broker`, but groups of the consumer protocol rebalance in a moment."""
+    """As `broker`, but groups rebalance in a moment, and locks may be short."""
     with new_broker(broker_kind, tmp_path_factory.mktemp("broker"), BRISK_GROUPS) as process:
         yield process
     shutil.rmtree(process.data_dir)
