@@ -7,7 +7,13 @@ from floodmark.cluster import quotas
 from floodmark.cluster.controller import administration
 from floodmark.config import BROKER_SETTINGS, TOPIC_SETTINGS
 from floodmark.coordinator.group.classic import join
-from floodmark.coordinator.group.consumer import group, heartbeat, planner, stored, subscriptions
+from floodmark.coordinator.group.consumer import (
+    heartbeat,
+    modern_group,
+    planner,
+    stored,
+    subscriptions,
+)
 from floodmark.coordinator.transaction import metadata
 from floodmark.partition.fetch import sessions
 from floodmark.protocol import compiler, framing, patterns
@@ -45,7 +51,7 @@ FIXED = {
     "A topic's name": [administration.NAME_LENGTH_MAX],
     "A member's protocols": [join.PROTOCOLS_MAX, join.PROTOCOL_BYTES_MAX],
     "Topics that such": [heartbeat.TOPIC_NAMES_MAX, heartbeat.TOPIC_CHARACTERS_MAX],
-    "The distinct lists": [group.NAMES_BYTES_MAX, stored.NAME_BYTES],
+    "The distinct lists": [modern_group.NAMES_BYTES_MAX, stored.NAME_BYTES],
     "Its assignment": [planner.SHARE_BYTES_MAX, planner.TOPIC_BYTES, planner.PARTITION_BYTES],
     "Topics in such": [planner.SUBSCRIBED_TOPICS_MAX],
     "Names that a broker": [subscriptions.MATCHES_MAX],

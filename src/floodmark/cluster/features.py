@@ -17,6 +17,8 @@ class Feature(enum.StrEnum):
     GROUP_VERSION = "group.version"
     #: Level 2 is the transaction protocol of KIP-890. Levels 0 and 1 are the same here.
     TRANSACTION_VERSION = "transaction.version"
+    #: Level 1 is the share groups of KIP-932. Levels 1 and 2 both have dead letters here.
+    SHARE_VERSION = "share.version"
     #: Tools read Kafka's release from this. Level 33 is 4.4, whose protocol Floodmark speaks.
     METADATA_VERSION = "metadata.version"
     #: Level 1 is KIP-966, without which Floodmark's elections cannot run.
@@ -30,6 +32,7 @@ SUPPORTED: Mapping[str, tuple[int, int]] = {
     Feature.FLOODMARK_VERSION: (0, 1),
     Feature.GROUP_VERSION: (0, 1),
     Feature.TRANSACTION_VERSION: (0, 2),
+    Feature.SHARE_VERSION: (0, 2),
 }
 
 

@@ -20,6 +20,7 @@ from floodmark.coordinator.group.consumer.heartbeat import Heartbeat, heartbeat_
 from floodmark.coordinator.group.consumer.planner import Planning
 from floodmark.coordinator.group.consumer.subscriptions import MayDescribe, TopicFinder
 from floodmark.coordinator.group.shard import GROUP_TYPES, GroupCoordinatorShard
+from floodmark.coordinator.group.share.heartbeat import ShareHeartbeat, share_refusal
 from floodmark.coordinator.runtime.pattern_matcher import PatternMatcher
 from floodmark.coordinator.runtime.runtime import CoordinatorRuntime, resolve
 from floodmark.coordinator.runtime.shard import ShardContext
@@ -28,6 +29,7 @@ from floodmark.protocol.messages.consumer_group_heartbeat import ConsumerGroupHe
 from floodmark.protocol.messages.heartbeat import HeartbeatRequest
 from floodmark.protocol.messages.join_group import JoinGroupResponse
 from floodmark.protocol.messages.list_groups import ListedGroup
+from floodmark.protocol.messages.share_group_heartbeat import ShareGroupHeartbeatResponse
 from floodmark.protocol.messages.sync_group import SyncGroupRequest, SyncGroupResponse
 from floodmark.runtime.tasks import paced
 
@@ -106,15 +108,27 @@ class GroupCoordinator(CoordinatorRuntime[GroupCoordinatorShard]):
                 self._count_refusal(error.code)
                 return heartbeat_refusal(error.code, error.message)
 
-        def is_routine(response: ConsumerGroupHeartbeatResponse) -> bool:
-            return response.assignment is None and not response.error_code
-
         try:
             heartbeat.validate(self._view.settings)
         except KafkaError as error:
             return heartbeat_refusal(error.code, error.message)
         index = self.partition_for(heartbeat.request.group_id)
-        return self.submit_to(index, handle, heartbeat_refusal, is_routine)
+        return self.submit_to(index, handle, heartbeat_refusal, _is_routine)
+
+    def share_heartbeat(
+        self, heartbeat: ShareHeartbeat
+    ) -> asyncio.Future[ShareGroupHeartbeatResponse]:
+        """Handle a request that has passed `ShareHeartbeat.validate`."""
+
+        def handle(shard: GroupCoordinatorShard) -> ShareGroupHeartbeatResponse:
+            try:
+                return shard.share.heartbeat(heartbeat)
+            except KafkaError as error:
+                self._count_refusal(error.code)
+                return share_refusal(error.code, error.message)
+
+        index = self.partition_for(heartbeat.request.group_id)
+        return self.submit_to(index, handle, share_refusal, _is_routine)
 
     async def list_groups(self, states: Iterable[str], types: Iterable[str]) -> list[ListedGroup]:
         """An empty filter lets every group through."""
@@ -183,10 +197,15 @@ class GroupCoordinator(CoordinatorRuntime[GroupCoordinatorShard]):
         while topic_ids := self._deleted_topics:
             self._deleted_topics = set()
             shards = self.loaded_shards()
-            groups = ((s, group_id) for s in shards for group_id in list(s.offsets.store.committed))
+            groups = (
+                (shard, group_id)
+                for shard in shards
+                for group_id in (*shard.offsets.store.committed, *shard.share_states.by_group)
+            )
             async for shard, group_id in paced(groups, self._clock):
                 with contextlib.suppress(KafkaError):
                     shard.offsets.delete_in_topics(group_id, topic_ids)
+                    shard.share_states.delete_in_topics(group_id, topic_ids.__contains__)
         self._is_deleting = False
 
     def _make_room(self) -> bool:
@@ -214,3 +233,7 @@ class GroupCoordinator(CoordinatorRuntime[GroupCoordinatorShard]):
                     )
                     return True
         return False
+
+
+def _is_routine(response: ConsumerGroupHeartbeatResponse | ShareGroupHeartbeatResponse) -> bool:
+    return response.assignment is None and not response.error_code

@@ -91,6 +91,11 @@ class Group(Protocol):
         """Raise `KafkaError` if a member asks that has to learn of a change first."""
         return
 
+    def validate_offset_delete(self) -> None:
+        """Raise `KafkaError` if none of its offsets may be deleted."""
+        if not self.is_empty and self.protocol_type != CONSUMER:
+            raise KafkaError(ErrorCode.NON_EMPTY_GROUP)
+
     def flush(self) -> None:
         """Write any change that an earlier write failed to store, or raise `KafkaError`."""
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from floodmark.cluster.records import Topic
-from floodmark.coordinator.group.groups import CONSUMER, Committer, Group, GroupMetadataManager
+from floodmark.coordinator.group.groups import Committer, Group, GroupMetadataManager
 from floodmark.coordinator.group.offset_store import (
     OFFSET_COMMIT,
     OffsetCommitKey,
@@ -112,8 +112,7 @@ class OffsetMetadataManager:
     def delete(self, group_id: str, partitions: Sequence[TopicPartition]) -> list[ErrorCode]:
         """Delete offsets, except in the topics that the group's members read (KIP-496)."""
         group = self._groups.get(group_id)
-        if not group.is_empty and group.protocol_type != CONSUMER:
-            raise KafkaError(ErrorCode.NON_EMPTY_GROUP)
+        group.validate_offset_delete()
         group.flush()
         in_use = group.subscribed_topics()
         unused = {(t, p): None for t, p in partitions if in_use is not None and t not in in_use}

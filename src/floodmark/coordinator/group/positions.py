@@ -1,7 +1,8 @@
 """How far this broker's groups have read, so that retention deletes nothing that they still need.
 
 A group with any offset in a topic, or a member subscribed to it, counts in all its partitions: it
-needs the whole of one for which it has no offset. A shard is counted only if it has answered.
+needs the whole of one for which it has no offset. A share group's offset is that of its first
+unfinished record. A shard is counted only if it has answered.
 """
 
 import asyncio
@@ -41,6 +42,7 @@ def _lowest_in(
     topics: Mapping[str, AskedTopic], shard: GroupCoordinatorShard
 ) -> dict[_Key, Position]:
     store = shard.offsets.store
+    names = {topic.topic_id: name for name, topic in topics.items()}
     lowest: dict[_Key, Position] = {}
     # One that is needed whole is not looked at again, so the work is linear in the offsets.
     undecided = {name: dict.fromkeys(topic.partitions) for name, topic in topics.items()}
@@ -52,6 +54,9 @@ def _lowest_in(
         for (name, partition), value in store.committed.get(group_id, {}).items():
             if name in topics and value.topic_id in (topics[name].topic_id, NO_UUID):
                 read.setdefault(name, {})[partition] = value.offset
+        for (topic_id, partition), state in shard.share_states.by_group.get(group_id, {}).items():
+            if topic_id in names:
+                read.setdefault(names[topic_id], {})[partition] = state.start_offset
         for name, offsets in read.items():
             for partition in list(undecided[name]):
                 key, offset = (topics[name].topic_id, partition), max(offsets.get(partition, 0), 0)

@@ -1,7 +1,8 @@
-"""One partition of `__consumer_offsets`: its groups and their offsets.
+"""One partition of `__consumer_offsets`: its groups and their offsets or delivery state.
 
 Each record goes to the manager of its type. Operations raise `KafkaError` to refuse. A group is
-deleted after its offsets, so every offset has a group, even if the deletion fails half way.
+deleted after its offsets or its delivery state, so those always have a group, even if the deletion
+fails half way. A share group never changes kind, and no other group becomes one.
 """
 
 from collections.abc import Callable, Collection, Sequence
@@ -22,6 +23,8 @@ from floodmark.coordinator.group.groups import GroupMetadataManager
 from floodmark.coordinator.group.memory import MemberMemory
 from floodmark.coordinator.group.offset_store import OFFSET_COMMIT
 from floodmark.coordinator.group.offsets import OffsetMetadataManager
+from floodmark.coordinator.group.share.group import ShareGroup
+from floodmark.coordinator.group.share.manager import ShareGroupManager
 from floodmark.coordinator.group.share.state import SHARE_STATE, ShareStateManager
 from floodmark.coordinator.runtime.records import CoordinatorRecord
 from floodmark.coordinator.runtime.shard import CoordinatorShard, ShardContext
@@ -31,7 +34,7 @@ from floodmark.protocol.messages.leave_group import MemberIdentity
 from floodmark.protocol.messages.sync_group import SyncGroupRequest, SyncGroupResponse
 from floodmark.protocol.records.markers import Marker
 
-GROUP_TYPES = {ClassicGroup.TYPE, ConsumerGroup.TYPE}
+GROUP_TYPES = {ClassicGroup.TYPE, ConsumerGroup.TYPE, ShareGroup.TYPE}
 _KAFKAS_RETENTION_MINUTES = 7 * 24 * 60
 
 
@@ -50,7 +53,8 @@ class GroupCoordinatorShard(CoordinatorShard):
         self.consumer = ConsumerGroupManager(
             context, self.groups, self.classic, planning, random_bytes
         )
-        self.groups.kinds += self.classic, self.consumer
+        self.share = ShareGroupManager(context, self.groups, planning)
+        self.groups.kinds += self.classic, self.consumer, self.share
         self.offsets = OffsetMetadataManager(context, self.groups, self.classic.new_group)
         self.share_states = ShareStateManager(context)
 
@@ -80,13 +84,22 @@ class GroupCoordinatorShard(CoordinatorShard):
         group, store = self.groups.get(key), self.offsets.store
         group.flush()
         self.offsets.expire(group)
-        if group.is_idle and key not in store.committed and key not in store.pending:
+        topics = self._context.view.image.topics_by_id
+        self.share_states.delete_in_topics(key, lambda topic_id: topic_id not in topics)
+        kept = store.committed, store.pending, self.share_states.by_group
+        if group.is_idle and not any(key in each for each in kept):
             self.delete_group(key)
 
     def join(self, join: Join, reply: JoinReply) -> None:
-        """This and the next three are the classic protocol's, which either kind of group serves."""
+        """This and the next three are the classic protocol's, which consumer groups serve too."""
         group_id, member_id = join.request.group_id, join.request.member_id
         group = self.groups.by_id.get(group_id)
+        if isinstance(group, ShareGroup):
+            response = join_refusal(ErrorCode.INCONSISTENT_GROUP_PROTOCOL)
+            self._context.when_committed(
+                lambda error: reply(join_refusal(error) if error else response)
+            )
+            return
         if isinstance(group, ConsumerGroup) and not group.is_empty:
             try:
                 response = self.consumer.join_classic_member(group, join)
@@ -126,13 +139,17 @@ class GroupCoordinatorShard(CoordinatorShard):
             raise KafkaError(ErrorCode.NON_EMPTY_GROUP)
         group.flush()
         self.offsets.delete_all(group_id)
+        self.share_states.delete_in_topics(group_id, lambda topic_id: True)
         group.delete()
         del self.groups.by_id[group_id]
 
     def evictable_since_ms(self, group_id: str) -> int | None:
-        """When the group was last active, if Kafka would have expired all its offsets by now."""
+        """When the group was last active, if Kafka would have expired all its offsets by now.
+
+        Kafka never forgets delivery state, without which finished records would come again.
+        """
         group, store = self.groups.get(group_id), self.offsets.store
-        if not group.is_idle or group_id in store.pending:
+        if not group.is_idle or group_id in store.pending or group_id in self.share_states.by_group:
             return None
         offsets = store.committed.get(group_id, {})
         since_ms = max([group.state_timestamp, *(v.commit_timestamp for v in offsets.values())])

@@ -1,11 +1,14 @@
 """The APIs of the consumer group protocol (KIP-848), which the feature `group.version` turns on."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 
 from floodmark.cluster.features import Feature
 from floodmark.cluster.view import ClusterView
 from floodmark.coordinator.group.consumer.description import Description
 from floodmark.coordinator.group.consumer.heartbeat import Heartbeat, heartbeat_refusal
+from floodmark.coordinator.group.consumer.modern_group import ModernGroup
 from floodmark.coordinator.group.coordinator import GroupCoordinator
 from floodmark.coordinator.group.shard import GroupCoordinatorShard
 from floodmark.protocol.errors import ErrorCode, KafkaError
@@ -15,6 +18,7 @@ from floodmark.protocol.messages.consumer_group_describe import (
     DescribedGroup,
 )
 from floodmark.protocol.messages.consumer_group_heartbeat import ConsumerGroupHeartbeatRequest
+from floodmark.protocol.messages.share_group_describe import ShareGroupDescribeRequest
 from floodmark.server.auth.acls import Operation, ResourceType
 from floodmark.server.network.long_work import LongWork, Steps
 from floodmark.server.requests.api import Api, Reply, check_repeats
@@ -65,25 +69,52 @@ class ConsumerGroupDescribeApi(Api):
         if not _is_on(self.view):
             refused = [DescribedGroup(ErrorCode.UNSUPPORTED_VERSION, _OFF, name) for name in names]
             return ConsumerGroupDescribeResponse(groups=refused)
-        found = await self.long_work.gather(
-            self.groups.submit(name, partial(_describe, name), KafkaError) for name in names
+        describer = Describer(self.view, self.groups, self.long_work, call)
+        groups = await describer.describe(request, lambda shard, name: shard.consumer.group(name))
+        return ConsumerGroupDescribeResponse(groups=groups)
+
+
+@dataclass(frozen=True)
+class Describer:
+    """Describes consumer groups or share groups to one client."""
+
+    _view: ClusterView
+    _groups: GroupCoordinator
+    _long_work: LongWork
+    _call: Call
+
+    async def describe(
+        self,
+        request: ConsumerGroupDescribeRequest | ShareGroupDescribeRequest,
+        find: Callable[[GroupCoordinatorShard, str], ModernGroup],
+    ) -> list[DescribedGroup]:
+        def read(name: str, shard: GroupCoordinatorShard) -> Description | KafkaError:
+            try:
+                return Description(find(shard, name))
+            except KafkaError as error:
+                return error
+
+        names = request.group_ids
+        found = await self._long_work.gather(
+            self._groups.submit(name, partial(read, name), KafkaError) for name in names
         )
         groups = []
-        async for name, each in self.long_work.each(zip(names, found, strict=True)):
+        async for name, each in self._long_work.each(zip(names, found, strict=True)):
             if not name:
                 group = DescribedGroup(ErrorCode.INVALID_GROUP_ID)
             elif isinstance(each, KafkaError):
                 group = DescribedGroup(each.code, each.message, name)
             else:
-                group = await self.long_work.run(self._spell_out(call, each))
+                group = await self._long_work.run(self._spell_out(each))
             if request.include_authorized_operations and not group.error_code:
-                group.authorized_operations = call.operations(ResourceType.GROUP, name)
+                group.authorized_operations = self._call.operations(ResourceType.GROUP, name)
             groups.append(group)
-        return ConsumerGroupDescribeResponse(groups=groups)
+        return groups
 
-    def _spell_out(self, call: Call, description: Description) -> Steps[DescribedGroup]:
+    def _spell_out(self, description: Description) -> Steps[DescribedGroup]:
         """As in Kafka, a group that has a topic which the client may not see is refused whole."""
-        group = yield from description.spell_out(self.view.image)
+        call = self._call
+        group = yield from description.spell_out(self._view.image)
         for member in group.members if call.authorizer.is_on else ():
             for assignment in filter(None, (member.assignment, member.target_assignment)):
                 for topic in assignment.topic_partitions:
@@ -93,10 +124,3 @@ class ConsumerGroupDescribeApi(Api):
                         return DescribedGroup(error, reason, group.group_id)
                     yield
         return group
-
-
-def _describe(group_id: str, shard: GroupCoordinatorShard) -> Description | KafkaError:
-    try:
-        return Description(shard.consumer.group(group_id))
-    except KafkaError as error:
-        return error

@@ -31,7 +31,7 @@ class GroupSpec(NamedTuple):
     partition_counts: dict[bytes, int]
 
 
-class _Pool(NamedTuple):
+class Pool(NamedTuple):
     """Topics that the same members read. Where all subscribe alike, there is one."""
 
     topic_ids: list[bytes]
@@ -50,7 +50,7 @@ def assign_ranges(spec: GroupSpec) -> Work[list[Target]]:
     members = spec.members
     ranks = [(m.instance_id is None, m.instance_id or m.member_id) for m in members]
     targets: list[dict[bytes, tuple[int, ...]]] = [{} for _ in members]
-    for pool in (yield from _pools(spec)):
+    for pool in (yield from find_pools(spec)):
         readers = sorted(pool.members(), key=ranks.__getitem__)
         yield 3 * len(readers)
         for topic_id in pool.topic_ids:
@@ -69,7 +69,7 @@ def assign_uniformly(spec: GroupSpec) -> Work[list[Target]]:
 
     A partition moves only to a member that reads its topic and has at least two fewer.
     """
-    pools = yield from _pools(spec)
+    pools = yield from find_pools(spec)
     # Those that few members can take go first, so that the others fill in around them.
     pools.sort(key=lambda pool: sum(map(len, pool.readers)))
     shares = _Shares(spec, pools)
@@ -91,7 +91,7 @@ ASSIGNORS: dict[str, Callable[[GroupSpec], Work[list[Target]]]] = {
 }
 
 
-def _pools(spec: GroupSpec) -> Work[list[_Pool]]:
+def find_pools(spec: GroupSpec) -> Work[list[Pool]]:
     readers: list[list[int]] = [[] for _ in spec.subscriptions]
     for position, member in enumerate(spec.members):
         readers[member.subscription].append(position)
@@ -100,10 +100,10 @@ def _pools(spec: GroupSpec) -> Work[list[_Pool]]:
         for topic_id in topic_ids:
             subscriptions.setdefault(topic_id, []).append(number)
             yield 1
-    pools: dict[tuple[int, ...], _Pool] = {}
+    pools: dict[tuple[int, ...], Pool] = {}
     for topic_id, numbers in subscriptions.items():
         if (key := tuple(numbers)) not in pools:
-            pools[key] = _Pool([], [readers[number] for number in numbers])
+            pools[key] = Pool([], [readers[number] for number in numbers])
         pools[key].topic_ids.append(topic_id)
         yield 1 + len(numbers) // 8
     return list(pools.values())
@@ -112,7 +112,7 @@ def _pools(spec: GroupSpec) -> Work[list[_Pool]]:
 class _Shares:
     """The uniform assignor's work in progress. Members and pools go by their positions."""
 
-    def __init__(self, spec: GroupSpec, pools: list[_Pool]) -> None:
+    def __init__(self, spec: GroupSpec, pools: list[Pool]) -> None:
         self._spec = spec
         self._pools = pools
         self._loads = [0] * len(spec.members)

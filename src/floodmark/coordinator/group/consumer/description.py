@@ -1,10 +1,10 @@
-"""A consumer group as ConsumerGroupDescribe shows it."""
+"""A group as ConsumerGroupDescribe shows it. ShareGroupDescribe shows a part of the same."""
 
 from collections.abc import Generator
 from dataclasses import replace
 
 from floodmark.cluster.image import MetadataImage
-from floodmark.coordinator.group.consumer.group import ConsumerGroup
+from floodmark.coordinator.group.consumer.modern_group import ModernGroup
 from floodmark.coordinator.group.consumer.reconciliation import Partitions
 from floodmark.coordinator.group.consumer.stored import NOTHING_ASSIGNED
 from floodmark.protocol.messages.consumer_group_describe import (
@@ -20,7 +20,7 @@ _CLASSIC_MEMBER, _CONSUMER_MEMBER = 0, 1
 class Description:
     """The group at one moment, which is quick to take. Spelling it out may be long work."""
 
-    def __init__(self, group: ConsumerGroup) -> None:
+    def __init__(self, group: ModernGroup) -> None:
         stored = group.stored
         self._summary = DescribedGroup(
             group_id=group.group_id,

@@ -4,16 +4,15 @@ All that it decides goes through the log, and only its timers are in memory. A m
 partitions from every other member until it has given them up or is removed.
 """
 
-import logging
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from enum import StrEnum
 from functools import partial
 
 from floodmark.coordinator.group.classic.join import PENDING_MEMBERS_MAX
-from floodmark.coordinator.group.consumer.planner import Planner, Planning
+from floodmark.coordinator.group.consumer.modern_group import ModernGroup
+from floodmark.coordinator.group.consumer.planner import Planning
 from floodmark.coordinator.group.consumer.reconciliation import (
-    JOIN_EPOCH,
     STABLE,
     STATIC_LEAVE_EPOCH,
     UNRELEASED,
@@ -24,20 +23,12 @@ from floodmark.coordinator.group.consumer.reconciliation import (
     flatten,
     reconcile,
 )
-from floodmark.coordinator.group.consumer.records import MemberMetadataValue, TargetEpochValue
+from floodmark.coordinator.group.consumer.records import MemberMetadataValue
 from floodmark.coordinator.group.consumer.stored import StoredGroup
-from floodmark.coordinator.group.groups import CONSUMER, Committer, Group, MemberConnections
+from floodmark.coordinator.group.groups import CONSUMER, Committer
 from floodmark.coordinator.group.memory import MemberMemory, pending_bytes
 from floodmark.coordinator.runtime.shard import ShardContext
 from floodmark.protocol.errors import ErrorCode, KafkaError
-from floodmark.protocol.records.batches import NO_TIMESTAMP
-
-logger = logging.getLogger(__name__)
-
-#: How soon the removal of a member is tried again, if it could not be written.
-_RETRY_MS = 1000
-#: For the distinct lists of topics that members name, which `subscribed_topics` unites in one step.
-NAMES_BYTES_MAX = 32 << 20
 
 
 class ConsumerGroupState(StrEnum):
@@ -57,7 +48,7 @@ class Duty(StrEnum):
     SYNC = "ask for its assignment"
 
 
-class ConsumerGroup(Group):
+class ConsumerGroup(ModernGroup):
     TYPE = "consumer"
     protocol_type = CONSUMER
 
@@ -69,15 +60,9 @@ class ConsumerGroup(Group):
         memory: MemberMemory,
         on_removal: Callable[["ConsumerGroup"], object],
     ) -> None:
-        self.group_id = stored.group_id
-        self.stored = stored
-        self.context = context
-        self.topics = planning.topics
-        self.planner = Planner(stored, context, planning, memory)
-        self.connections = MemberConnections()
+        super().__init__(stored, context, planning, memory)
         #: Ids that classic members were given with MEMBER_ID_REQUIRED, and have yet to use.
         self.pending: dict[str, None] = {}
-        self._memory = memory
         self._on_removal = on_removal
         self._duties: dict[str, Duty] = {}
         for member_id, member in stored.members.items():
@@ -97,28 +82,6 @@ class ConsumerGroup(Group):
         if all(stored.assignment(each).is_reconciled_to(epoch) for each in stored.members):
             return ConsumerGroupState.STABLE
         return ConsumerGroupState.RECONCILING
-
-    @property
-    def state_timestamp(self) -> int:  # type: ignore[override]
-        return self.stored.group.timestamp if self.is_empty else NO_TIMESTAMP
-
-    @property
-    def is_empty(self) -> bool:
-        return not self.stored.members
-
-    @property
-    def is_idle(self) -> bool:
-        return self.is_empty
-
-    @property
-    def is_rebalancing(self) -> bool:
-        return self.stored.is_target_stale and not self.is_empty
-
-    def subscribed_topics(self) -> Collection[str]:
-        """The topics that its patterns match are those of the target assignment."""
-        topics = self.context.view.image.topics_by_id
-        assigned = (t for target in self.stored.targets.values() for t in target)
-        return {topics[t].name for t in assigned if t in topics}.union(*self.stored.subscribers)
 
     def validate_offset_commit(
         self, committer: Committer, partitions: Iterable[PartitionKey], *, in_transaction: bool
@@ -143,27 +106,12 @@ class ConsumerGroup(Group):
             if epoch != self.stored.assignment(member_id or "").epoch:
                 raise _wrong_epoch(member)
 
-    def flush(self) -> None:
-        """It has no state that the log lacks."""
-
-    def delete(self) -> None:
-        self.context.write([*self.stored.leftover_tombstones(), self.stored.epoch_record(None)])
-        self.close()
-
     def close(self) -> None:
-        self.planner.cancel()
         for member_id in list(self.pending):
             self.drop_pending(member_id)
-        for member_id in self.stored.members:
-            self._forget(member_id)
+        super().close()
 
     # Members.
-
-    def member(self, member_id: str) -> MemberMetadataValue:
-        if member := self.stored.members.get(member_id):
-            return member
-        reason = f"Member {member_id[:1000]} is not a member of group {self.group_id[:1000]}."
-        raise KafkaError(ErrorCode.UNKNOWN_MEMBER_ID, reason)
 
     def identify(self, member_id: str, instance_id: str | None) -> MemberMetadataValue:
         """The member that a request speaks for, unless it has been removed or replaced."""
@@ -244,77 +192,15 @@ class ConsumerGroup(Group):
         self.context.write([self.stored.assignment_record(member_id, away)])
         self.excuse(member_id)
 
-    def remove(self, member_ids: Collection[str], reason: str) -> None:
-        """The new epoch goes first, so that a write which is cut short leaves nothing unread."""
-        stored = self.stored
-        records = [stored.next_epoch_record(self.context.wall_ms())]
-        records += [record for each in member_ids for record in stored.member_tombstones(each)]
-        try:
-            self.context.write(records, atomic=False)
-        finally:
-            for member_id in member_ids:
-                if member_id not in stored.members:
-                    logger.info("Group %r loses member %r: %s", self.group_id, member_id, reason)
-                    self._forget(member_id)
-        if stored.members:
-            self._on_removal(self)
-        else:
-            self.planner.cancel()
-            self.context.write([stored.target_epoch_record(TargetEpochValue(stored.group.epoch))])
-
-    def _write_member(
-        self, member_id: str, member: MemberMetadataValue, predecessor_id: str | None
-    ) -> bool:
-        """Say whether its subscription has changed."""
-        stored, records = self.stored, []
-        former_id = member_id if predecessor_id is None else predecessor_id
-        self._check_names(member.topic_names, former_id)
-        if size := stored.room_needed(member_id, member, former_id):
-            self._memory.check_room(size)
-        former = stored.members.get(former_id) or MemberMetadataValue()
-        target = former_target = stored.targets.get(former_id, {})
-        subscription = self.topics.subscription(member)
-        if subscription != self.topics.subscription(former):
-            # The next target may be a while, and it must not be given other topics meanwhile.
-            target = self.topics.narrow(target, subscription)
-        has_resubscribed = (member.topic_names, member.pattern) != (
-            former.topic_names,
-            former.pattern,
-        ) or len(target) < len(former_target)
-        assignor = self.planner.assignor(former.assignor, member.assignor)
-        if has_resubscribed or assignor != self.planner.assignor():
-            records.append(stored.next_epoch_record(self.context.wall_ms()))
-        if former_id != member_id:
-            if member_id in stored.members:
-                reason = f"The member id {member_id[:1000]} belongs to another instance."
-                raise KafkaError(ErrorCode.FENCED_INSTANCE_ID, reason)
-            records += stored.member_tombstones(former_id)
-        records.append(stored.member_record(member_id, member))
-        if target != stored.targets.get(member_id, {}):
-            records.append(stored.target_record(member_id, target))
-        if predecessor_id is not None:
-            fresh = replace(stored.assignment(former_id), epoch=JOIN_EPOCH, previous_epoch=0)
-            records.append(stored.assignment_record(member_id, fresh))
-        self.context.write(records)
-        if former_id != member_id:
-            self._forget(former_id)
-        self.planner.recheck()
-        return has_resubscribed
-
-    def _check_names(self, names: tuple[str, ...], former_id: str) -> None:
-        is_new = names not in self.stored.subscribers
-        if is_new and self.stored.names_bytes_with(names, former_id) > NAMES_BYTES_MAX:
-            reason = f"The members' lists of topics would take over {NAMES_BYTES_MAX} bytes."
-            raise KafkaError(ErrorCode.GROUP_MAX_SIZE_REACHED, reason)
+    def _go_on_without_some(self) -> None:
+        self._on_removal(self)
 
     # Deadlines.
 
-    def keep_alive(self, member_id: str) -> None:
-        if classic := self.stored.members[member_id].classic:
-            timeout_ms = classic.session_timeout_ms
-        else:
-            timeout_ms = self.context.view.group_settings(self.group_id).consumer_session_timeout_ms
-        self._set_timer(member_id, "session", timeout_ms, "its session timed out")
+    def _session_timeout_ms(self, member: MemberMetadataValue) -> int:
+        if member.classic:
+            return member.classic.session_timeout_ms
+        return self.context.view.group_settings(self.group_id).consumer_session_timeout_ms
 
     def expect(self, member_id: str, duty: Duty) -> None:
         """Start the member's rebalance time-out, unless it is running for this duty already."""
@@ -327,24 +213,9 @@ class ConsumerGroup(Group):
         if self._duties.pop(member_id, None):
             self.context.cancel_timer((self.group_id, member_id, "duty"))
 
-    def _set_timer(self, member_id: str, name: str, timeout_ms: int, reason: str) -> None:
-        expire = partial(self._expire, member_id, name, reason)
-        self.context.set_timer((self.group_id, member_id, name), timeout_ms, expire)
-
-    def _expire(self, member_id: str, name: str, reason: str) -> None:
-        try:
-            self.remove([member_id], reason)
-        except KafkaError:
-            if member_id in self.stored.members:
-                self._set_timer(member_id, name, _RETRY_MS, reason)
-
     def _forget(self, member_id: str) -> None:
         self.excuse(member_id)
-        self.context.cancel_timer((self.group_id, member_id, "session"))
-        self.connections.forget(member_id)
-
-    def __str__(self) -> str:
-        return f"group {self.group_id!r}"
+        super()._forget(member_id)
 
 
 def check_size(size: int, context: ShardContext) -> None:

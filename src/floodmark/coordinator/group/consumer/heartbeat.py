@@ -3,6 +3,7 @@
 A member sends only what has changed since its last heartbeat, and everything after an error.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from floodmark.config import BrokerSettings
@@ -29,7 +30,7 @@ from floodmark.protocol.messages.consumer_group_heartbeat import (
 TOPIC_NAMES_MAX = 30_000
 TOPIC_CHARACTERS_MAX = 1_000_000
 #: Characters that surely fit a record's string.
-_NAME_LENGTH_MAX = 8000
+NAME_LENGTH_MAX = 8000
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,25 +57,21 @@ class Heartbeat:
         names, pattern = request.subscribed_topic_names, request.subscribed_topic_regex
         # In version 0 the coordinator names a member that joins, and later the member does.
         is_named = self.version >= 1 or epoch > JOIN_EPOCH or epoch == LEAVE_EPOCH
-        ids = {
-            "member": request.member_id if is_named or request.member_id else None,
-            "group": request.group_id,
-            "instance": request.instance_id,
-            "rack": request.rack_id,
-        }
-        for kind, text in ids.items():
-            if text is not None and not (text.strip() and fits(text)):
-                return f"The {kind} id is empty or too long."
+        if problem := ids_problem(
+            member=request.member_id if is_named or request.member_id else None,
+            group=request.group_id,
+            instance=request.instance_id,
+            rack=request.rack_id,
+        ):
+            return problem
         if epoch < STATIC_LEAVE_EPOCH:
             return f"The member epoch cannot be {epoch}."
         if epoch == STATIC_LEAVE_EPOCH and request.instance_id is None:
             return "Only a member with an instance id can leave for a while."
-        if len(names or ()) > TOPIC_NAMES_MAX:
-            return f"A member may name up to {TOPIC_NAMES_MAX} topics."
-        if sum(map(len, names or ())) > TOPIC_CHARACTERS_MAX:
-            return f"The names of a member's topics may have {TOPIC_CHARACTERS_MAX} characters."
-        if not all(map(fits, (*(names or ()), pattern or ""))):
-            return "A topic's name or the pattern is too long."
+        if problem := names_problem(names or ()):
+            return problem
+        if not fits(pattern or ""):
+            return "The pattern is too long."
         if epoch == JOIN_EPOCH:
             if request.rebalance_timeout_ms == -1:
                 return "A member that joins must give its rebalance time-out."
@@ -91,7 +88,7 @@ class Heartbeat:
             member,
             instance_id=request.instance_id or member.instance_id,
             rack_id=request.rack_id or member.rack_id,
-            client_id=self.client_id[:_NAME_LENGTH_MAX],
+            client_id=self.client_id[:NAME_LENGTH_MAX],
             client_host=f"/{self.client_host}",  # As Java prints an address.
             topic_names=member.topic_names if names is None else tuple(sorted(set(names))),
             pattern=member.pattern if pattern is None else pattern,
@@ -122,6 +119,21 @@ class Heartbeat:
             and request.rebalance_timeout_ms != -1
             and request.topic_partitions is not None
         )
+
+
+def ids_problem(**ids: str | None) -> str | None:
+    for kind, text in ids.items():
+        if text is not None and not (text.strip() and fits(text)):
+            return f"The {kind} id is empty or too long."
+    return None
+
+
+def names_problem(names: Sequence[str]) -> str | None:
+    if len(names) > TOPIC_NAMES_MAX:
+        return f"A member may name up to {TOPIC_NAMES_MAX} topics."
+    if sum(map(len, names)) > TOPIC_CHARACTERS_MAX:
+        return f"The names of a member's topics may have {TOPIC_CHARACTERS_MAX} characters."
+    return None if all(map(fits, names)) else "A topic's name is too long."
 
 
 def heartbeat_refusal(code: ErrorCode, reason: str | None = None) -> ConsumerGroupHeartbeatResponse:

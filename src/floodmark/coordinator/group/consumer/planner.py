@@ -87,10 +87,15 @@ class Planner:
             with contextlib.suppress(ValueError):
                 self._work.close()
 
-    def _is_too_soon(self) -> bool:
+    def _assign(self, assignor: str, spec: GroupSpec) -> Work[list[Target]]:
+        return ASSIGNORS[assignor](spec)
+
+    def _interval_ms(self) -> int:
         settings = self._context.view.group_settings(self._stored.group_id)
-        last_ms = self._stored.target_epoch.timestamp
-        return self._is_within(settings.consumer_assignment_interval_ms, last_ms)
+        return settings.consumer_assignment_interval_ms
+
+    def _is_too_soon(self) -> bool:
+        return self._is_within(self._interval_ms(), self._stored.target_epoch.timestamp)
 
     def _is_within(self, interval_ms: int, since_ms: int) -> bool:
         """A time in the future is from another clock, and must not make the group wait for it."""
@@ -118,7 +123,7 @@ class Planner:
             epoch = stored.group.epoch
             if self._is_too_soon():
                 return
-        targets = yield from ASSIGNORS[assignor](spec)
+        targets = yield from self._assign(assignor, spec)
         growth = 0
         for member_id, target in zip(members, targets, strict=True):
             partitions = sum(map(len, target.values()))

@@ -19,7 +19,7 @@ class MemberKey(Message):
     member_id: str = wire("string")
 
 
-class _Value(Message):
+class FlexibleValue(Message):
     __slots__ = ()
     VERSIONS = range(0, 1)
     FLEXIBLE_SINCE = 0
@@ -30,7 +30,7 @@ class GroupEpochKey(GroupKey):
 
 
 @dataclass(slots=True)
-class GroupEpochValue(_Value):
+class GroupEpochValue(FlexibleValue):
     #: Rises whenever the group needs a new assignment. As in Kafka, a new group is in epoch 1.
     epoch: int = wire("int32", default=1)
     #: Of the topics that each member could read when the target assignment was computed.
@@ -57,7 +57,7 @@ class ClassicMetadata:
 
 
 @dataclass(slots=True)
-class MemberMetadataValue(_Value):
+class MemberMetadataValue(FlexibleValue):
     instance_id: str | None = wire("string", null_since=0, default=None)
     rack_id: str | None = wire("string", null_since=0, default=None)
     client_id: str = wire("string")
@@ -78,7 +78,7 @@ class TargetEpochKey(GroupKey):
 
 
 @dataclass(slots=True)
-class TargetEpochValue(_Value):
+class TargetEpochValue(FlexibleValue):
     #: The group's epoch for which the target assignment was computed.
     epoch: int = wire("int32", default=1)
     #: When that was, or 0 if the next one need not wait.
@@ -98,7 +98,7 @@ class TopicPartitions:
 
 
 @dataclass(slots=True)
-class TargetValue(_Value):
+class TargetValue(FlexibleValue):
     topics: Sequence[TopicPartitions] = wire([TopicPartitions])
 
 
@@ -107,7 +107,7 @@ class CurrentAssignmentKey(MemberKey):
 
 
 @dataclass(slots=True)
-class CurrentAssignmentValue(_Value):
+class CurrentAssignmentValue(FlexibleValue):
     epoch: int = wire("int32")
     previous_epoch: int = wire("int32")
     state: int = wire("int8")

@@ -6,7 +6,7 @@ later leader or an operator has written, whichever metadata either broker has.
 """
 
 import enum
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from floodmark.coordinator.runtime.records import PRIVATE_TAG, CoordinatorRecord, RecordType
@@ -126,6 +126,11 @@ class ShareStateManager:
     def delete(self, group_id: str, partition_ids: Iterable[PartitionId]) -> None:
         records = [_record(group_id, key, None) for key in partition_ids]
         self._context.write(records, atomic=False)
+
+    def delete_in_topics(self, group_id: str, is_meant: Callable[[bytes], bool]) -> None:
+        """`is_meant` is given a topic's id."""
+        stored = self.by_group.get(group_id, ())
+        self.delete(group_id, [key for key in stored if is_meant(key.topic_id)])
 
 
 def _record(group_id: str, key: PartitionId, state: ShareState | None) -> CoordinatorRecord:

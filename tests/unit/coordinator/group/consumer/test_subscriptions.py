@@ -1,6 +1,6 @@
 """What members read follows their names and patterns, the topics, and their rights."""
 
-from floodmark.coordinator.group.consumer import group, planner, subscriptions
+from floodmark.coordinator.group.consumer import modern_group, planner, subscriptions
 from tests.unit.coordinator.group.consumer.members import Consumer, World, partitions, refused
 
 
@@ -165,7 +165,7 @@ def test_a_group_past_the_limit_on_subscriptions_keeps_its_assignment(monkeypatc
 
 
 def test_a_group_holds_only_so_many_names_and_equal_lists_count_once(monkeypatch):
-    monkeypatch.setattr(group, "NAMES_BYTES_MAX", 200)
+    monkeypatch.setattr(modern_group, "NAMES_BYTES_MAX", 200)
     world = World()
     a, b = (Consumer(world, name, ["t", "u"]).step() for name in "ab")
     c = Consumer(world, "c", ["v"]).step()
