@@ -47,9 +47,9 @@ def _rate(verb: str) -> Any:
     return declare_long(LONG_MAX, doc, unit="bytes a second", dynamic=True)
 
 
-def _bound(default: int, end: str, name: str, **limits: int) -> Any:
+def _bound(default: int, end: str, name: str, **limits: Any) -> Any:
     doc = f"The {end} `{name}` that a group may have."
-    return declare_int(default, doc, **{"minimum": GROUP_SETTINGS[name].minimum, **limits})
+    return declare_int(default, doc, **{"minimum": GROUP_SETTINGS[name].minimum} | limits)
 
 
 def _check_one_directory(text: str) -> None:

@@ -100,4 +100,6 @@ def test_the_declarations_agree():
     for limit in ("partitions", "groups", "group.member.bytes", "transactional.ids"):
         del dynamic[f"max.broker.{limit}"]
     del dynamic["group.consumer.assignment.interval.ms"], dynamic["max.connection.creation.rate"]
+    del dynamic["group.share.assignment.interval.ms"]
+    dynamic = {name: doc for name, doc in dynamic.items() if ".deadletterqueue." not in name}
     assert dynamic == {each.synonym: each.doc for each in TOPIC_SETTINGS.values() if each.synonym}

@@ -13,8 +13,8 @@ from floodmark.admin.kafka.errors import explain
 from floodmark.admin.kafka.retries import REQUEST_TIMEOUT_S
 from floodmark.admin.positions import Position
 from floodmark.client.records import dead_letters
-from floodmark.client.records.consumed import Headers, read_headers
-from floodmark.client.records.dead_letters import Cause, Origin
+from floodmark.client.records.message import read_headers
+from floodmark.provenance.origins import CONNECT, Cause, Headers, Origin, dialect_of
 
 _TOPIC_NAME = re.compile(r"(?!\.\.?$)[a-zA-Z0-9._-]{1,249}")
 _FIXED_SETTINGS = {
@@ -143,8 +143,8 @@ def _parse(record: Message, partition: int, offset: int) -> Letter:
 
 def _find_problem(headers: Headers) -> str:
     """Names the header at fault, by trying each in a set that is otherwise sound."""
-    dialect, found = dead_letters.dialect_of(headers), dict(reversed(headers))
-    values = [b"0"] * 3 if dialect is dead_letters.CONNECT else [b"topic", bytes(4), bytes(8)]
+    dialect, found = dialect_of(headers), dict(reversed(headers))
+    values = [b"0"] * 3 if dialect is CONNECT else [b"topic", bytes(4), bytes(8)]
     sound = dict(zip((dialect.topic, dialect.partition, dialect.offset), values, strict=True))
     if found.keys() & sound.keys():
         for name in sound:

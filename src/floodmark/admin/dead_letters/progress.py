@@ -22,7 +22,7 @@ from floodmark.admin.kafka.retries import REQUEST_TIMEOUT_S, checked, retried
 from floodmark.client import ConfigError
 from floodmark.client.dlq.topics import prepare_topic
 from floodmark.client.dlq.writer import ProducerRecord, RecordWriter
-from floodmark.client.records import dead_letters
+from floodmark.provenance.origins import replayed_origin
 
 FORMAT = 2
 
@@ -91,7 +91,7 @@ class Progress:
         if letter.offset < self.places[letter.partition].next:
             return True
         # An offset of format 1 passed, unsent, the letters whose origin its release could not read.
-        was_left_out = to_origin and dead_letters.replayed_origin(letter.headers) is None
+        was_left_out = to_origin and replayed_origin(letter.headers) is None
         return letter.offset < self._committed.get(letter.partition, 0) and not was_left_out
 
     def prepare(self) -> None:

@@ -11,9 +11,10 @@ from floodmark.admin.kafka.retries import REQUEST_TIMEOUT_S, ignoring
 from floodmark.client.errors import ConfigError
 from floodmark.client.logs import ConsumerLog
 from floodmark.client.records.commit_metadata import CommitMetadata
-from floodmark.client.records.consumed import ConsumerRecord, read_headers
+from floodmark.client.records.message import read_headers
 from floodmark.client.records.samples import Sample, Samples
 from floodmark.client.worker.truncation import READER_SETTINGS, Comparison, compare_with
+from floodmark.provenance.ids import ConsumerRecord
 
 
 class LogWatch:

@@ -15,7 +15,7 @@ from floodmark.cli.interruption import Interruption
 from floodmark.cli.options import POSITION, cluster_command
 from floodmark.cli.parameters import NAME, SEPARATOR, example, flag, number, option
 from floodmark.cli.terminal import progress, text_or_base64, visible, wants_json
-from floodmark.client.records.consumed import read_headers
+from floodmark.client.records.message import read_headers
 
 _CLOSE_TIMEOUT_S = 10
 

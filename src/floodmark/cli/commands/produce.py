@@ -24,8 +24,8 @@ from floodmark.cli.options import cluster_command
 from floodmark.cli.parameters import NAME, PAIR, PATH, SEPARATOR, example, flag, option, repeated
 from floodmark.cli.terminal import note, print_outcome, progress
 from floodmark.client import ClientError, ConfigError, OutcomeUnknown, Producer, Receipt
-from floodmark.client.records.consumed import Headers
 from floodmark.client.records.outgoing import Outgoing
+from floodmark.provenance.origins import Headers
 
 _CHUNK_BYTES = 256 * 1024
 _AUTO_CREATE_TIMEOUT_S = 3

@@ -15,8 +15,8 @@ from floodmark.client.config import Bootstrap, Config, producer_config
 from floodmark.client.dlq.topics import REQUEST_BYTES_MAX
 from floodmark.client.errors import ClientError, DeliveryFailed
 from floodmark.client.producer import Producer, Receipt
-from floodmark.client.records.consumed import Headers
 from floodmark.client.records.outgoing import Outgoing
+from floodmark.provenance.origins import Headers
 
 #: Above this, a record is compressed at the first try.
 _SMALL_BYTES = 1_000_000

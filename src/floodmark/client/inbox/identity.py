@@ -11,9 +11,9 @@ from dataclasses import dataclass, replace
 
 from floodmark.client.errors import ConfigError, DoNotRetry
 from floodmark.client.inbox.interface import Claim, Fenced, InboxMismatch, ReadRecord
-from floodmark.client.records.consumed import ConsumerRecord, hash_of
-from floodmark.client.records.dead_letters import own_headers
-from floodmark.client.records.message import Message, MessageId, id_of, place_of, record_of
+from floodmark.client.records.message import Message, record_of
+from floodmark.provenance.ids import ConsumerRecord, MessageId, hash_of, id_of, place_of
+from floodmark.provenance.origins import own_headers
 
 KeyFunction = Callable[[Message], str | bytes | int]
 

@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from floodmark.client.errors import ClientError
-from floodmark.client.records.consumed import ConsumerRecord
 from floodmark.client.records.message import Message
 from floodmark.client.records.samples import Samples
+from floodmark.provenance.ids import ConsumerRecord
 
 log = logging.getLogger("floodmark.client.inbox")
 

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 from floodmark.client.errors import ConfigError, require_extra
-from floodmark.client.records.message import ID_HEADER
 from floodmark.client.records.outgoing import Data, HeadersLike, outgoing
+from floodmark.provenance.ids import ID_HEADER
 
 if TYPE_CHECKING:
     from sqlalchemy import Connection, Engine, MetaData

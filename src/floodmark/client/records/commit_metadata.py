@@ -7,8 +7,8 @@ MirrorMaker copies it to another topic or offset, where it means nothing.
 import json
 from typing import NamedTuple
 
-from floodmark.client.records.consumed import hash_of
 from floodmark.client.records.samples import Samples
+from floodmark.provenance.ids import hash_of
 
 
 class Crashes(NamedTuple):

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from floodmark.client.config import check_topic
 from floodmark.client.errors import ConfigError
-from floodmark.client.records.consumed import Headers
-from floodmark.client.records.message import ID_BINDING, ID_HEADER, binding
+from floodmark.provenance.ids import ID_BINDING, ID_HEADER, binding
+from floodmark.provenance.origins import Headers
 
 Data = bytes | bytearray | memoryview | str | None
 HeadersLike = Mapping[str, Data] | Iterable[tuple[str, Data]] | None

@@ -8,7 +8,7 @@ The samples are dense near the end and thin out by halves, so there are at most 
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from floodmark.client.records.consumed import ConsumerRecord, hash_of
+from floodmark.provenance.ids import ConsumerRecord, hash_of
 
 
 class Sample(NamedTuple):

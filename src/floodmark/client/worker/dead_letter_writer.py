@@ -23,19 +23,18 @@ from floodmark.client.dlq.topics import prepare_topic
 from floodmark.client.dlq.writer import ProducerRecord, RecordWriter, failed_with, is_too_large
 from floodmark.client.errors import ClientError, ConfigError
 from floodmark.client.logs import librdkafka_log
-from floodmark.client.records.consumed import ConsumerRecord
 from floodmark.client.records.dead_letters import (
     FORMAT,
     LedgerEntry,
-    Origin,
     later_format_of_entry,
     ledger_topic,
     letter_headers,
 )
-from floodmark.client.records.message import for_letter, own_origin
 from floodmark.client.worker.health import Problems, describe
 from floodmark.client.worker.options import Options
 from floodmark.client.worker.schedule import Assignment, Task
+from floodmark.provenance.ids import ConsumerRecord, for_letter, letter_origin, replay_origin
+from floodmark.provenance.origins import Origin
 
 _TIMEOUT_S = 15
 #: A topic may be deleted or changed under a worker, so it is checked before a letter, this often.
@@ -57,16 +56,11 @@ def _as_logged(task: Task) -> ConsumerRecord:
 
 
 def replay_origin_of(task: Task) -> Origin | None:
-    """Where the record was first, if it is a replay into that partition."""
-    origin = own_origin(_as_logged(task))
-    return origin if origin is not None and origin[:2] == task.assignment.name else None
+    return replay_origin(_as_logged(task))
 
 
 def origin_of(task: Task, group: str) -> Origin:
-    """A replay keeps its origin. Any other record is its own, so that its replay comes here."""
-    if (origin := replay_origin_of(task)) is not None:
-        return origin._replace(group=group)
-    return Origin(*task.assignment.name, task.offset, task.record.timestamp()[1], group)
+    return letter_origin(_as_logged(task), group)
 
 
 class _Write(NamedTuple):

@@ -22,7 +22,7 @@ from confluent_kafka import (
 )
 
 from floodmark.client.errors import WorkerFailed
-from floodmark.client.records.consumed import read_headers
+from floodmark.client.records.message import read_headers
 from floodmark.client.worker.background import Background
 from floodmark.client.worker.commits import Committer
 from floodmark.client.worker.crashes import CrashWatch

@@ -14,7 +14,6 @@ from confluent_kafka import KafkaException
 from floodmark.client.errors import WorkerFailed
 from floodmark.client.inbox.interface import InboxUnavailable, TopicIdChanged
 from floodmark.client.records.commit_metadata import CommitMetadata
-from floodmark.client.records.consumed import ConsumerRecord
 from floodmark.client.records.samples import Samples
 from floodmark.client.worker.cluster import Cluster
 from floodmark.client.worker.dead_letter_writer import load_parked
@@ -22,6 +21,7 @@ from floodmark.client.worker.health import log
 from floodmark.client.worker.options import Options
 from floodmark.client.worker.schedule import Assignment, Partition
 from floodmark.client.worker.truncation import read_record
+from floodmark.provenance.ids import ConsumerRecord
 
 
 class Progress(NamedTuple):

@@ -13,10 +13,11 @@ from typing import Any, Literal, NamedTuple
 from confluent_kafka import Consumer, KafkaError, KafkaException, TopicPartition
 
 from floodmark.client.logs import librdkafka_log
-from floodmark.client.records.consumed import ConsumerRecord, read_headers
+from floodmark.client.records.message import read_headers
 from floodmark.client.records.samples import Sample, Samples
 from floodmark.client.worker.options import Options
 from floodmark.client.worker.schedule import Partition
+from floodmark.provenance.ids import ConsumerRecord
 
 _TIMEOUT_S = 10
 _READING = ("isolation.level", "check.crcs", "fetch.max.bytes", "receive.message.max.bytes")

@@ -14,16 +14,13 @@ from typing import NamedTuple
 from floodmark.cluster import transitions
 from floodmark.cluster.committer import TransitionCommitter
 from floodmark.cluster.controller import election, reassignment
-from floodmark.cluster.controller.administration import (
-    NAME_LENGTH_MAX,
-    check_replicas,
-    store_timeout,
-)
+from floodmark.cluster.controller.administration import check_replicas, store_timeout
 from floodmark.cluster.records import NO_LEADER, PartitionState
 from floodmark.cluster.stores.interface import OPERATIONS_MAX, Applied, Guard, Unknown
 from floodmark.cluster.transitions import Transition
 from floodmark.cluster.view import ClusterView
 from floodmark.config import TopicSettings
+from floodmark.config.topic import NAME_LENGTH_MAX
 from floodmark.protocol.errors import ErrorCode, KafkaError
 from floodmark.protocol.identifiers import PartitionId
 from floodmark.runtime.environment import Clock

@@ -18,6 +18,7 @@ from floodmark.console.pages.request import (
     whole_number,
 )
 from floodmark.console.text import Shown
+from floodmark.provenance.origins import own_headers
 from floodmark.runtime.tasks import Pacer
 
 MESSAGES_PER_PAGE = 25
@@ -150,7 +151,7 @@ def _row(record: pages.Record) -> Row:
     is_parked, letter = dead_letters.is_parked(heads), None
     if origin or any(cause):
         letter = DeadLetter(origin, *cause, is_parked, dead_letters.replay_count(heads))
-        own = {name for name, _ in dead_letters.own_headers(heads)}
+        own = {name for name, _ in own_headers(heads)}
         named = [header for header in named if header[0] in own]
     return Row(
         record,

@@ -11,8 +11,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from floodmark.cluster.controller.administration import topic_name_problem
 from floodmark.cluster.records import OFFSETS_TOPIC, Deletion, MetadataRecord
+from floodmark.config.topic import topic_name_problem
 from floodmark.coordinator.group.classic.group import join_refusal
 from floodmark.coordinator.group.classic.join import Join
 from floodmark.coordinator.group.consumer.backlog import Backlog

@@ -7,13 +7,10 @@ import itertools
 import logging
 from collections.abc import Container, Iterable
 
-from floodmark.cluster.controller.administration import (
-    REQUEST_PARTITIONS_MAX,
-    Administration,
-    topic_name_problem,
-)
+from floodmark.cluster.controller.administration import REQUEST_PARTITIONS_MAX, Administration
 from floodmark.cluster.records import INTERNAL_TOPICS, NO_LEADER, PartitionState
 from floodmark.cluster.view import ClusterView
+from floodmark.config.topic import topic_name_problem
 from floodmark.partition.replica_manager import ReplicaManager
 from floodmark.protocol.errors import ErrorCode, KafkaError
 from floodmark.protocol.messages.describe_cluster import (

@@ -9,7 +9,7 @@ from confluent_kafka import Producer
 from kafka import KafkaProducer
 
 from floodmark.client import ConfigError
-from floodmark.client.records.consumed import read_headers
+from floodmark.client.records.message import read_headers
 from tests.integration.client.dead_letter_steps import ANY_SIZE, refuse, round_trip, settings
 from tests.integration.client.rig import Rig
 from tests.support import clients, wait_until
