@@ -14,7 +14,7 @@ from confluent_kafka.admin import (  # type: ignore[attr-defined]
 
 from floodmark.admin.kafka.connection import Connection
 from floodmark.admin.kafka.retries import code_of
-from floodmark.server.auth import scram
+from floodmark.security import scram
 from floodmark.server.auth.users import ITERATIONS
 
 _CODES = {name: ScramMechanism(each.code) for name, each in scram.MECHANISMS.items()}

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from floodmark.cluster.stores.interface import Change, Guard
 from floodmark.protocol.identifiers import PartitionId, id_from_text, id_to_text
+from floodmark.security.scram import Credential
 
 #: The format of a new or restored cluster. One of format 1 keeps that number until its last broker
 #: has been upgraded, since release 0.1.0 does not start on a higher one.
@@ -289,16 +290,6 @@ class TopicReport(MetadataRecord):
     #: None if the directory does not know them.
     settings: Mapping[str, str] | None
     logs: tuple[HeldLog, ...]
-
-
-class Credential(NamedTuple):
-    """What SCRAM keeps of a password, in base64. The password cannot be had from it."""
-
-    mechanism: str
-    iterations: int
-    salt: str
-    stored_key: str
-    server_key: str
 
 
 @dataclass(frozen=True, slots=True, repr=False)

@@ -19,7 +19,7 @@ from floodmark.protocol.messages.offset_fetch import OffsetFetchRequest
 from floodmark.protocol.schema import Request
 from floodmark.runtime.environment import Clock
 from floodmark.runtime.peer import Peer
-from floodmark.server.auth.client import Dialer
+from floodmark.security.client import Dialer
 
 TIMEOUT_S = 2.0
 #: A broker that did not answer is left alone for this long, so that time-outs do not add up.

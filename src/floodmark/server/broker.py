@@ -43,9 +43,9 @@ from floodmark.protocol.schema import Request
 from floodmark.runtime.environment import Environment
 from floodmark.runtime.network import Listener
 from floodmark.runtime.tasks import TaskScope
+from floodmark.security.client import Dialer
 from floodmark.server import registry
 from floodmark.server.auth.authorizer import ITSELF, Authorizer
-from floodmark.server.auth.client import Dialer
 from floodmark.server.auth.passwords import Passwords
 from floodmark.server.auth.tls import keep_renewing
 from floodmark.server.network.limits import OpenConnection

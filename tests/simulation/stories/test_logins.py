@@ -16,9 +16,9 @@ from floodmark.protocol.messages.metadata import MetadataRequest
 from floodmark.protocol.messages.sasl_authenticate import SaslAuthenticateRequest
 from floodmark.protocol.messages.sasl_handshake import SaslHandshakeRequest
 from floodmark.runtime.peer import Peer
+from floodmark.security.client import ClientIdentity, SecuredNetwork
+from floodmark.security.provider import ProviderError, ProviderUrl
 from floodmark.server.auth import users
-from floodmark.server.auth.client import ClientIdentity, SecuredNetwork
-from floodmark.server.auth.provider import ProviderError, ProviderUrl
 from tests.simulation.environment import FakeClock
 from tests.simulation.machine import PORT
 from tests.simulation.stories.driver import TOPIC, A, B, batch, story

@@ -4,7 +4,7 @@ import gc
 import weakref
 from types import SimpleNamespace
 
-from floodmark.server.auth.client import ClientIdentity, Dialer, LoginFailed
+from floodmark.security.client import ClientIdentity, Dialer, LoginFailed
 
 
 class Address:

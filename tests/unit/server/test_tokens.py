@@ -14,9 +14,10 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 
 from floodmark.config import BrokerSettings, SettingError, StaticSettings
 from floodmark.runtime.tasks import TaskScope
-from floodmark.server.auth import jwks, provider
-from floodmark.server.auth.provider import ProviderError, ProviderUrl, TokenSource
-from floodmark.server.auth.scram import InvalidToken, Refused, Undecided
+from floodmark.security import provider
+from floodmark.security.provider import ProviderError, ProviderUrl, TokenSource
+from floodmark.security.scram import InvalidToken, Refused, Undecided
+from floodmark.server.auth import jwks
 from floodmark.server.auth.tokens import TokenValidator
 from floodmark.server.network.listeners import Listeners
 from tests.simulation.disk import FakeDisk

@@ -36,7 +36,7 @@ from floodmark.protocol.messages.list_partition_reassignments import (
 from floodmark.protocol.messages.metadata import MetadataRequest
 from floodmark.protocol.messages.unregister_broker import UnregisterBrokerRequest
 from floodmark.protocol.schema import Request
-from floodmark.server.auth.client import LoginFailed
+from floodmark.security.client import LoginFailed
 
 _RETRY_PAUSE_S = 0.2
 _ASK_ANOTHER = (ErrorCode.NOT_CONTROLLER, ErrorCode.REQUEST_TIMED_OUT)

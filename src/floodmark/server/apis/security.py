@@ -4,7 +4,7 @@ import logging
 from collections import Counter
 
 from floodmark.cluster.controller.administration import store_timeout
-from floodmark.cluster.records import Acl, Credential
+from floodmark.cluster.records import Acl
 from floodmark.cluster.view import ClusterView
 from floodmark.protocol.errors import ErrorCode, KafkaError
 from floodmark.protocol.messages.alter_user_scram_credentials import (
@@ -43,10 +43,10 @@ from floodmark.protocol.messages.sasl_authenticate import (
     SaslAuthenticateResponse,
 )
 from floodmark.protocol.messages.sasl_handshake import SaslHandshakeRequest, SaslHandshakeResponse
+from floodmark.security.scram import MECHANISMS, Credential
 from floodmark.server.apis.changes import apply_each, error_of
 from floodmark.server.auth import acl_changes, users
 from floodmark.server.auth.acls import AclFilter, Operation
-from floodmark.server.auth.scram import MECHANISMS
 from floodmark.server.network.long_work import LongWork
 from floodmark.server.requests.api import Api
 from floodmark.server.requests.call import Call

@@ -15,7 +15,7 @@ from floodmark.runtime.backoff import backoff_s
 from floodmark.runtime.environment import Environment, Workers
 from floodmark.runtime.log_limiter import LogLimiter
 from floodmark.runtime.tasks import wait_for_event
-from floodmark.server.auth.provider import ProviderError, ProviderUrl, parse_object
+from floodmark.security.provider import ProviderError, ProviderUrl, parse_object
 from floodmark.server.auth.tls import RENEWAL_INTERVAL_S
 
 logger = logging.getLogger(__name__)

@@ -8,10 +8,11 @@ import base64
 import hashlib
 import hmac
 
-from floodmark.cluster.records import Credential, User
+from floodmark.cluster.records import User
 from floodmark.cluster.view import ClusterView
 from floodmark.runtime.environment import Environment
-from floodmark.server.auth import scram
+from floodmark.security import scram
+from floodmark.security.scram import Credential
 from floodmark.server.auth.users import ITERATIONS, RESERVED_NAMES
 
 #: One thread, so that a flood of guesses takes one core at most. Guesses wait their turn.

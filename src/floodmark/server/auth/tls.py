@@ -10,7 +10,7 @@ from typing import NamedTuple
 from floodmark.config import BrokerSettings, SettingError
 from floodmark.config.syntax import apply_rules, parse_rules
 from floodmark.runtime.environment import Environment
-from floodmark.server.auth.pem import Pem, load_authorities, load_identity
+from floodmark.security.pem import Pem, load_authorities, load_identity
 from floodmark.server.auth.subjects import subject_of
 
 logger = logging.getLogger(__name__)
@@ -146,13 +146,3 @@ async def keep_renewing(environment: Environment, holders: Sequence[Tls]) -> Non
                 await workers.run(tls.renew)
     finally:
         await workers.close()
-
-
-def describe_failure(error: OSError) -> str:
-    """Why a handshake failed, without OpenSSL's codes."""
-    if isinstance(error, ssl.SSLCertVerificationError):
-        return f"its certificate was not accepted ({error.verify_message.rstrip('.')})"
-    reason = getattr(error, "reason", None)
-    if reason in ("WRONG_VERSION_NUMBER", "HTTP_REQUEST", "UNKNOWN_PROTOCOL"):
-        return "it does not speak TLS"
-    return reason.lower().replace("_", " ") if reason else str(error) or "it hung up"

@@ -14,9 +14,9 @@ from floodmark.config import BrokerSettings
 from floodmark.config.declaration import split_list
 from floodmark.protocol.errors import KafkaError
 from floodmark.runtime.environment import Clock
+from floodmark.security.provider import TOKEN_FORM
+from floodmark.security.scram import InvalidToken, Refused, Undecided
 from floodmark.server.auth.jwks import ALGORITHMS, KeySet
-from floodmark.server.auth.provider import TOKEN_FORM
-from floodmark.server.auth.scram import InvalidToken, Refused, Undecided
 from floodmark.server.auth.users import check_name
 
 logger = logging.getLogger(__name__)

@@ -9,11 +9,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from floodmark.cluster import quotas
-from floodmark.cluster.records import Credential, User
+from floodmark.cluster.records import User
 from floodmark.cluster.stores.interface import Applied, Unknown
 from floodmark.cluster.view import ClusterView
 from floodmark.protocol.errors import ErrorCode, KafkaError
-from floodmark.server.auth import acl_changes, scram
+from floodmark.security import scram
+from floodmark.security.scram import Credential
+from floodmark.server.auth import acl_changes
 
 ITERATIONS = 8192
 NAME_BYTES_MAX = 255

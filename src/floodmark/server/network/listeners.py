@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 from floodmark.config import Endpoint, ListenerSettings, StaticSettings
 from floodmark.config.oauth import OAUTHBEARER
 from floodmark.runtime.network import Listener, Network
-from floodmark.server.auth.client import ClientIdentity
-from floodmark.server.auth.provider import ProviderUrl, TokenSource
+from floodmark.security.client import ClientIdentity
+from floodmark.security.provider import ProviderUrl, TokenSource
 from floodmark.server.auth.tls import Tls
 
 if TYPE_CHECKING:

@@ -24,10 +24,10 @@ from floodmark.runtime.environment import Environment, Workers
 from floodmark.runtime.log_limiter import LogLimiter
 from floodmark.runtime.meters import LoginMethod
 from floodmark.runtime.tasks import TaskScope
-from floodmark.server.auth import scram
+from floodmark.security import scram
+from floodmark.security.scram import InvalidToken, Refused, Undecided
 from floodmark.server.auth.authorizer import Authorizer
 from floodmark.server.auth.passwords import Passwords
-from floodmark.server.auth.scram import InvalidToken, Refused, Undecided
 from floodmark.server.network.listeners import BoundListener, Listeners
 from floodmark.server.requests.api import Routes, refuse_version
 from floodmark.server.requests.call import Call, Session

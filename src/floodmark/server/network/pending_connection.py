@@ -12,9 +12,10 @@ from typing import cast
 from floodmark.protocol.codec import MalformedMessage
 from floodmark.runtime.tasks import wait_for_event
 from floodmark.runtime.tls import TlsTransport
-from floodmark.server.auth.scram import Refused
+from floodmark.security.pem import describe_failure
+from floodmark.security.scram import Refused
 from floodmark.server.auth.subjects import principal_of
-from floodmark.server.auth.tls import Tls, describe_failure
+from floodmark.server.auth.tls import Tls
 from floodmark.server.network.connection import Connection
 from floodmark.server.network.limits import ConnectionLimits
 from floodmark.server.network.listeners import BoundListener

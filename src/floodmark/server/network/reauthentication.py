@@ -20,7 +20,7 @@ from floodmark.protocol.messages.sasl_authenticate import (
 )
 from floodmark.protocol.messages.sasl_handshake import SaslHandshakeRequest, SaslHandshakeResponse
 from floodmark.protocol.schema import Request
-from floodmark.server.auth.scram import Refused
+from floodmark.security.scram import Refused
 from floodmark.server.network.connection import Connection
 from floodmark.server.network.listeners import BoundListener
 from floodmark.server.network.logins import Attempt, Grant, Logins

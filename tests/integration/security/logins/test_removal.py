@@ -15,7 +15,8 @@ from floodmark.protocol.messages.metadata import MetadataRequest
 from floodmark.protocol.messages.sasl_authenticate import SaslAuthenticateRequest
 from floodmark.protocol.messages.sasl_handshake import SaslHandshakeRequest
 from floodmark.runtime.system import system_environment
-from floodmark.server.auth import acl_changes, scram
+from floodmark.security import scram
+from floodmark.server.auth import acl_changes
 from floodmark.server.auth.acls import Operation, PatternType, Permission, ResourceType
 from floodmark.server.auth.authorizer import Authorizer
 from floodmark.server.auth.users import change_user, hash_password

@@ -18,8 +18,8 @@ from floodmark.protocol.messages.sasl_authenticate import SaslAuthenticateReques
 from floodmark.protocol.messages.sasl_handshake import SaslHandshakeRequest
 from floodmark.runtime.peer import Peer
 from floodmark.runtime.system import system_environment
-from floodmark.server.auth import scram
-from floodmark.server.auth.client import ClientIdentity, LoginFailed, SecuredNetwork
+from floodmark.security import scram
+from floodmark.security.client import ClientIdentity, LoginFailed, SecuredNetwork
 from floodmark.server.registry import APIS
 from floodmark.testing.broker_set import metadata_from
 from floodmark.testing.wire import Connection, HungUp

@@ -9,7 +9,7 @@ from floodmark.protocol.messages.metadata import MetadataRequest
 from floodmark.protocol.records.compression import Compression
 from floodmark.runtime.peer import Peer
 from floodmark.runtime.system import system_environment
-from floodmark.server.auth.client import ClientIdentity, LoginFailed, SecuredNetwork
+from floodmark.security.client import ClientIdentity, LoginFailed, SecuredNetwork
 from floodmark.server.auth.tls import Tls
 from floodmark.testing.wire import Connection
 from tests.integration.server.commands import run

@@ -89,3 +89,13 @@ def load_authorities(context: ssl.SSLContext, authorities: Pem) -> None:
         ) from None
     # Like Java, trust whatever is listed, even if it is not a root.
     context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+
+
+def describe_failure(error: OSError) -> str:
+    """Why a handshake failed, without OpenSSL's codes."""
+    if isinstance(error, ssl.SSLCertVerificationError):
+        return f"its certificate was not accepted ({error.verify_message.rstrip('.')})"
+    reason = getattr(error, "reason", None)
+    if reason in ("WRONG_VERSION_NUMBER", "HTTP_REQUEST", "UNKNOWN_PROTOCOL"):
+        return "it does not speak TLS"
+    return reason.lower().replace("_", " ") if reason else str(error) or "it hung up"

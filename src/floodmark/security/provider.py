@@ -24,8 +24,7 @@ from floodmark.runtime.backoff import backoff_s
 from floodmark.runtime.environment import Clock, Workers
 from floodmark.runtime.private_files import read_key_file
 from floodmark.runtime.tasks import TaskScope
-from floodmark.server.auth.pem import Pem, load_authorities
-from floodmark.server.auth.tls import describe_failure
+from floodmark.security.pem import Pem, describe_failure, load_authorities
 
 logger = logging.getLogger(__name__)
 

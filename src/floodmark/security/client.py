@@ -7,9 +7,8 @@ import asyncio
 import logging
 import ssl
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
-from floodmark.cluster.records import Registration
 from floodmark.config import Endpoint
 from floodmark.config.syntax import Login
 from floodmark.protocol.messages.api_versions import ApiVersionsRequest
@@ -20,9 +19,9 @@ from floodmark.runtime.log_limiter import LogLimiter
 from floodmark.runtime.network import Listener
 from floodmark.runtime.peer import Peer
 from floodmark.runtime.tasks import TaskScope
-from floodmark.server.auth import scram
-from floodmark.server.auth.provider import ProviderError, TokenSource
-from floodmark.server.auth.tls import describe_failure
+from floodmark.security import scram
+from floodmark.security.pem import describe_failure
+from floodmark.security.provider import ProviderError, TokenSource
 
 logger = logging.getLogger(__name__)
 
@@ -166,6 +165,14 @@ class SecuredNetwork:
         return self._hashed[1]
 
 
+class Addressed(Protocol):
+    @property
+    def host(self) -> str: ...
+
+    @property
+    def port(self) -> int: ...
+
+
 class Dialer:
     """Opens this broker's connections to the others, and logs a login that one refuses."""
 
@@ -174,7 +181,7 @@ class Dialer:
         self._clock = environment.clock
         self._log_limiter = LogLimiter(_WARNING_INTERVAL_S, keys_max=_WARNED_ADDRESSES_MAX)
 
-    async def connect(self, broker: Registration, client_id: str, response_bytes_max: int) -> Peer:
+    async def connect(self, broker: Addressed, client_id: str, response_bytes_max: int) -> Peer:
         address = broker.host, broker.port
         return await Peer.connect(self.network, *address, client_id, response_bytes_max)
 

@@ -8,8 +8,6 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from floodmark.cluster.records import Credential
-
 ITERATIONS_MIN, ITERATIONS_MAX = 4096, 16384
 SALT_BYTES = 24
 
@@ -34,6 +32,16 @@ class InvalidToken(Refused):
 
 class Undecided(Refused):
     """The broker cannot judge the login yet. It only hangs up, since clients then try again."""
+
+
+class Credential(NamedTuple):
+    """What SCRAM keeps of a password, in base64. The password cannot be had from it."""
+
+    mechanism: str
+    iterations: int
+    salt: str
+    stored_key: str
+    server_key: str
 
 
 class Mechanism(NamedTuple):
