@@ -39,7 +39,7 @@ class Talk(Driver):
     def __init__(self, broker, prefix, versions):
         super().__init__(broker.bootstrap)
         self.transcript = []
-        self._bootstrap = broker.bootstrap
+        self.bootstrap = broker.bootstrap
         self._prefix = prefix
         self._versions = versions
         self._normalizer = Normalizer(prefix, broker.port, self.topic_ids)
@@ -48,6 +48,10 @@ class Talk(Driver):
     def close(self):
         self._side_connections.close()
         super().close()
+
+    def closes(self, connection):
+        """When the play ends."""
+        return self._side_connections.enter_context(connection)
 
     def name(self, short):
         """A name that is this play's own, and the same on both brokers."""
@@ -84,7 +88,7 @@ class Talk(Driver):
 
     def ask_later(self, case, request, connection=None):
         """Send a request that blocks, on a connection of its own. Call the result to go on."""
-        connection = connection or self._side_connections.enter_context(Connection(self._bootstrap))
+        connection = connection or self._side_connections.enter_context(Connection(self.bootstrap))
         connection.send(request, self.version(request))
 
         def finish():
@@ -93,7 +97,7 @@ class Talk(Driver):
             except HungUp:
                 response = None
                 connection.socket.close()
-                Connection.__init__(connection, self._bootstrap)
+                Connection.__init__(connection, self.bootstrap)
             return self._record(case, request, self.version(request), response)
 
         return finish
@@ -101,7 +105,7 @@ class Talk(Driver):
     def ask_in_bytes(self, case, request_type, version, body):
         """For a version that has no codec. The answer, if any, is read as the oldest version."""
         frame = struct.pack(">hhih", request_type.API_KEY, version, 1, 0) + body
-        with Connection(self._bootstrap) as connection:
+        with Connection(self.bootstrap) as connection:
             connection.send_bytes(struct.pack(">i", len(frame)) + frame)
             response, kind = None, request_type.RESPONSE
             if not connection.hung_up():
@@ -111,7 +115,7 @@ class Talk(Driver):
 
     def ask_without_reply(self, case, request):
         """Record whether the connection outlives a request that gets no answer."""
-        with Driver(self._bootstrap) as connection:
+        with Driver(self.bootstrap) as connection:
             connection.send(request, self.version(request), expect_reply=False)
             try:
                 connection.metadata([])
@@ -122,7 +126,7 @@ class Talk(Driver):
 
     def ask_in_vain(self, case, request):
         """For a request that a broker may leave unanswered for good."""
-        with Connection(self._bootstrap) as connection:
+        with Connection(self.bootstrap) as connection:
             connection.send(request, self.version(request))
             if connection.has_reply(_SILENCE_S):
                 self._record(case, request, self.version(request), connection.receive())

@@ -14,6 +14,9 @@ BATCH_OPTIMIZED, RECORD_LIMIT = range(2)
 OPEN, CLOSE = 0, -1
 #: A wait that ends as soon as there are records, and one that is meant to run out.
 PATIENT_MS, BRIEF_MS = 10_000, 100
+#: The fields of a ShareFetch that renews locks, and so may ask for no records.
+RENEWAL = dict.fromkeys(("max_wait_ms", "min_bytes", "max_bytes", "max_records", "batch_size"), 0)
+RENEWAL["is_renew_ack"] = True
 #: The settings of a group with which both brokers deliver the same records, and at once.
 ALIKE = {"share.auto.offset.reset": "earliest", "share.isolation.level": "read_committed"}
 NO_BACKOFF = {"share.redelivery.backoff.ms": 0}

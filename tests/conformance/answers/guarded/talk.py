@@ -41,7 +41,7 @@ class GuardedTalk(Talk):
 
     def stranger(self):
         """A connection that has yet to log in."""
-        return self._side_connections.enter_context(Connection(self._bootstrap))
+        return self._side_connections.enter_context(Connection(self.bootstrap))
 
     def stranger_with_token(self):
         return self._side_connections.enter_context(Connection(self._token_address))

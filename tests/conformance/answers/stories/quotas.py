@@ -108,7 +108,7 @@ def throttled_clients(talk):
 
     def ask(case, request):
         """On a new connection, since the last one is not being read."""
-        with Connection(talk._bootstrap, client_id=greedy["client-id"]) as connection:
+        with Connection(talk.bootstrap, client_id=greedy["client-id"]) as connection:
             talk.ask_later(case, request, connection)()
 
     ask("a write within a quota", talk.produce_request(topic, batch_of(b"a", timestamp=1)))
