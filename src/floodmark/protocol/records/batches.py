@@ -195,12 +195,14 @@ def split(data: Buffer) -> Iterator[tuple[BatchHeader, memoryview]]:
         position += header.size
 
 
-def read_records(batch: Buffer) -> Iterator[Record]:
+def read_records(
+    batch: Buffer, bytes_max: int = compression.DECOMPRESSED_BYTES_MAX
+) -> Iterator[Record]:
     """The records of a valid batch, with their offsets and timestamps in full."""
     header = read_header(batch)
     data: Buffer = batch[HEADER_BYTES:]
     if codec := header.attributes & COMPRESSION_MASK:
-        data = compression.decompress(codec, data, is_stored=True)
+        data = compression.decompress(codec, data, bytes_max, is_stored=True)
     position = 0
     for _ in range(header.record_count):
         _, position = varints.read_signed(data, position)
