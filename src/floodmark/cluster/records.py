@@ -235,6 +235,9 @@ class GroupOverrides(MetadataRecord):
 
     group_id: str
     settings: Mapping[str, str] = field(default_factory=dict)
+    #: The principal and host that last chose where its dead letters go, or what they hold. Empty
+    #: if ACLs were off then.
+    letters_routed_by: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

@@ -49,7 +49,8 @@ def _rate(verb: str) -> Any:
 
 def _bound(default: int, end: str, name: str, **limits: Any) -> Any:
     doc = f"The {end} `{name}` that a group may have."
-    return declare_int(default, doc, **{"minimum": GROUP_SETTINGS[name].minimum} | limits)
+    limits.setdefault("minimum", GROUP_SETTINGS[name].minimum)
+    return declare_int(default, doc, **limits)
 
 
 def _check_one_directory(text: str) -> None:

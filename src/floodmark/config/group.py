@@ -4,6 +4,7 @@ Most take their default from a broker setting, and lie between two more. Brokers
 other bounds than those under which a value was stored, so the bounds are applied when it is read.
 """
 
+import hashlib
 import re
 from dataclasses import dataclass
 from decimal import Decimal
@@ -17,9 +18,11 @@ from floodmark.config.declaration import (
     declare_int,
     declared_in,
 )
-from floodmark.config.topic import topic_name_problem
+from floodmark.config.topic import NAME_LENGTH_MAX, topic_name_problem
 
 DEAD_LETTER_TOPIC = "errors.deadletterqueue.topic.name"
+COPY_RECORD = "errors.deadletterqueue.copy.record.enable"
+DEAD_LETTER_SUFFIX = ".queue.dlq"
 
 _COUNT = "([-+]?[0-9]{1,18})"
 #: The durations of ISO 8601 that Java reads: days and less, each with a sign of its own.
@@ -41,6 +44,19 @@ def reset_duration_ms(text: str) -> int:
     if (-total_ms if sign == "-" else total_ms) < 0:
         raise ValueError("use a duration that is not negative")
     return abs(int(total_ms))
+
+
+def default_dead_letter_topic(source: str) -> str:
+    """A name that would be too long is cut, and kept apart from the others by a hash."""
+    if len(name := source + DEAD_LETTER_SUFFIX) <= NAME_LENGTH_MAX:
+        return name
+    end = f"-{hashlib.sha256(source.encode()).hexdigest()[:16]}{DEAD_LETTER_SUFFIX}"
+    return source[: NAME_LENGTH_MAX - len(end)] + end
+
+
+def dead_letter_topic(named: str, source: str) -> str:
+    """Where a group with this setting sends a topic's letters. Never back into that topic."""
+    return named if named and named != source else default_dead_letter_topic(source)
 
 
 def _check_reset(text: str) -> None:

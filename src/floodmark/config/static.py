@@ -26,7 +26,13 @@ from floodmark.config.layers import (
 )
 from floodmark.config.listeners import ListenerSettings
 from floodmark.config.syntax import parse_listeners
-from floodmark.config.topic import TOPIC_SETTINGS, TopicSettings
+from floodmark.config.topic import (
+    LETTER_DEFAULTS,
+    LETTER_LIMITS,
+    TOPIC_SETTINGS,
+    TopicSettings,
+    takes_dead_letters,
+)
 
 Texts = Mapping[str, str]
 
@@ -199,12 +205,17 @@ class StaticSettings:
         return [{key: entry} for entry in entries]
 
     def _layers(self, topic: Texts, cluster: Texts, node: Texts) -> list[Layer]:
+        limits, defaults = (
+            (LETTER_LIMITS, LETTER_DEFAULTS) if takes_dead_letters(topic) else ({}, {})
+        )
         stored = (
             (topic, TOPIC_SETTINGS, "stored for the topic", ConfigSource.TOPIC),
+            (limits, TOPIC_SETTINGS, "for dead letters", ConfigSource.DEFAULT),
             (node, _DYNAMIC, "stored for this broker", ConfigSource.NODE),
             (cluster, _DYNAMIC, "stored for the cluster", ConfigSource.CLUSTER),
         )
-        return [*(_layer(*each) for each in stored if each[0]), self._written]
+        last = _layer(defaults, TOPIC_SETTINGS, "for dead letters", ConfigSource.DEFAULT)
+        return [*(_layer(*each) for each in stored if each[0]), self._written, last]
 
 
 def _layer(texts: Texts, known: Container[str], origin: str, source: ConfigSource) -> Layer:

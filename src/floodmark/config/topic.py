@@ -7,6 +7,7 @@ which is lacking is refused.
 """
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -24,6 +25,7 @@ from floodmark.config.declaration import (
 )
 
 NAME_LENGTH_MAX = 249
+TAKES_DEAD_LETTERS = "errors.deadletterqueue.group.enable"
 #: The largest array that Java can have, which is Kafka's way to say that there is no limit.
 _JAVA_ARRAY_MAX = 2**31 - 9
 _NO_TIERS = "there is no tiered storage"
@@ -38,6 +40,10 @@ def topic_name_problem(name: str) -> str | None:
     if not re.fullmatch(r"[a-zA-Z0-9._-]+", name):
         return "only ASCII letters, digits, '.', '_' and '-' are allowed"
     return None
+
+
+def takes_dead_letters(overrides: Mapping[str, str]) -> bool:
+    return overrides.get(TAKES_DEAD_LETTERS, "").strip().lower() == "true"
 
 
 def _check_replicas(text: str) -> None:
@@ -228,7 +234,11 @@ class TopicSettings:
     leader_replication_throttled_replicas: str = _throttled_replicas("leader")
     follower_replication_throttled_replicas: str = _throttled_replicas("follower")
     errors_deadletterqueue_group_enable: bool = declare(
-        False, "Whether the broker may write the dead letters of share groups here.", dynamic=True
+        False,
+        "Whether the broker may write the dead letters of share groups here. Such a topic has no"
+        " limit on a message's size unless it has one of its own, and no retention time unless one"
+        " is set.",
+        dynamic=True,
     )
 
     preallocate: bool = declare(
@@ -282,3 +292,11 @@ class TopicSettings:
 
 
 TOPIC_SETTINGS = declared_in(TopicSettings)
+#: For a topic that takes dead letters, in place of the broker's limits. A letter is larger than its
+#: record, which may have come from a topic with higher ones.
+LETTER_LIMITS = {
+    name: str(TOPIC_SETTINGS[name].maximum)
+    for name in ("max.message.bytes", "max.decompressed.message.bytes")
+}
+#: For the same, where nobody has set them.
+LETTER_DEFAULTS = {"retention.ms": "-1"}

@@ -13,8 +13,10 @@ from dataclasses import replace
 
 from floodmark.cluster.controller import config_edits
 from floodmark.cluster.controller.config_edits import ResourceType, SettingsEdit
-from floodmark.cluster.controller.placement import place
+from floodmark.cluster.controller.placement import place, took_the_default
+from floodmark.cluster.features import Feature
 from floodmark.cluster.image import MetadataImage
+from floodmark.cluster.letter_topics import source_for, with_note
 from floodmark.cluster.records import (
     INTERNAL_TOPICS,
     OFFSETS_TOPIC,
@@ -25,7 +27,7 @@ from floodmark.cluster.records import (
 )
 from floodmark.cluster.stores.interface import COMMIT_BYTES_MAX, Applied, Change, Outcome, Unknown
 from floodmark.cluster.view import ClusterView
-from floodmark.config.topic import NAME_LENGTH_MAX, topic_name_problem
+from floodmark.config.topic import NAME_LENGTH_MAX, TAKES_DEAD_LETTERS, topic_name_problem
 from floodmark.protocol.errors import ErrorCode, KafkaError
 from floodmark.protocol.identifiers import new_id
 from floodmark.runtime.environment import Environment
@@ -38,6 +40,15 @@ REQUEST_PARTITIONS_MAX = 10_000
 COMMIT_TIMEOUT_S = 15.0
 
 _KAFKA_METADATA_TOPIC = "__cluster_metadata"
+_LETTER_TOPIC_SETTINGS = {
+    TAKES_DEAD_LETTERS: "true",
+    "cleanup.policy": "delete",
+    "retention.ms": "-1",
+    "retention.bytes": "-1",
+    "durability": "strict",
+    "unclean.leader.election.enable": "false",
+    "compression.type": "producer",
+}
 
 
 def check_topic_name(name: str) -> None:
@@ -71,12 +82,16 @@ class Administration:
         assignment: Assignment | None = None,
         settings: Mapping[str, str] | None = None,
         validate_only: bool = False,
+        follows_default: bool = False,
     ) -> Topic:
-        """Return once the topic is stored. Its partitions get their leaders a moment later."""
+        """Return once the topic is stored. Its partitions get their leaders a moment later.
+
+        With `follows_default`, it gains replicas as if none had been chosen for it.
+        """
         check_topic_name(name)
         if name == _KAFKA_METADATA_TOPIC:
             raise KafkaError(ErrorCode.INVALID_REQUEST, f"The topic name {name} is reserved.")
-        is_chosen = replication_factor is not None or assignment is not None
+        is_chosen = not follows_default and (replication_factor, assignment) != (None, None)
         if name in INTERNAL_TOPICS and partitions is None and assignment is None:
             partitions, replication_factor, settings = self._internal_layout(name)
         settings = dict(settings or {})
@@ -92,11 +107,32 @@ class Administration:
                     replicas = self._checked(assignment, None)
                 else:
                     replicas = await self._place(partitions, replication_factor)
-                topic = _within_limits(Topic(name, topic_id, replicas, settings, is_chosen))
+                noted = with_note(self._view.image, name, settings, {})
+                topic = _within_limits(Topic(name, topic_id, replicas, noted, is_chosen))
                 if name not in INTERNAL_TOPICS:
                     self._check_room(replicas)
                 if validate_only or await self._put(topic):
                     return topic
+
+    async def create_on_demand(self, name: str) -> Topic:
+        """For a client that asks about it. An early reader must not take a queue's letter topic."""
+        image = self._view.image
+        if image.feature_level(Feature.FLOODMARK_VERSION) and (source := source_for(image, name)):
+            return await self.create_letter_topic(name, source)
+        return await self.create_topic(name)
+
+    async def create_letter_topic(self, name: str, source: Topic) -> Topic:
+        """A topic for dead letters, which keeps them at least as safely as `source` its records."""
+        image = self._view.image
+        # The source's own brokers, since a new placement would need them all to be up.
+        first, members = next(image.states(source)), image.members
+        replicas = [node for node in first.target or first.replicas if node in members]
+        settings = dict(_LETTER_TOPIC_SETTINGS)
+        if min_isr := source.settings.get("min.insync.replicas"):
+            settings["min.insync.replicas"] = min_isr
+        return await self.create_topic(
+            name, assignment=[replicas], settings=settings, follows_default=took_the_default(source)
+        )
 
     async def internal_topic(self, name: str) -> Topic:
         """A coordinator's topic, which is created on first use."""
@@ -161,12 +197,21 @@ class Administration:
                 await self._commit(topic, topic.delete(), deletion.put())
 
     async def configure(
-        self, resource_type: int, name: str, edit: SettingsEdit, *, validate_only: bool = False
+        self,
+        resource_type: int,
+        name: str,
+        edit: SettingsEdit,
+        *,
+        validate_only: bool = False,
+        editor: tuple[str, ...] = (),
     ) -> None:
-        """Change the settings of a resource, as Kafka's protocol names it."""
+        """Change the settings of a resource, as Kafka's protocol names it.
+
+        `editor` is the client's principal and host, if ACLs are on.
+        """
         async with store_timeout():
             while True:
-                edited = self._edited(resource_type, name, edit)
+                edited = self._edited(resource_type, name, edit, editor)
                 is_cleared = isinstance(edited, GroupOverrides) and not edited.settings
                 change = edited.delete() if is_cleared else edited.put()
                 if validate_only or isinstance(await self._commit(edited, change), Applied):
@@ -179,15 +224,18 @@ class Administration:
             raise KafkaError(ErrorCode.UNKNOWN_TOPIC_OR_PARTITION, reason)
         return topic
 
-    def _edited(self, resource_type: int, name: str, edit: SettingsEdit) -> MetadataRecord:
+    def _edited(
+        self, resource_type: int, name: str, edit: SettingsEdit, editor: tuple[str, ...]
+    ) -> MetadataRecord:
         if resource_type == ResourceType.TOPIC:
             check_topic_name(name)
             return _within_limits(config_edits.edited_topic(self._view, self.topic(name), edit))
         if resource_type == ResourceType.GROUP:
-            return config_edits.edited_group(self._view, name, edit)
-        if resource_type != ResourceType.BROKER:
+            overrides: MetadataRecord = config_edits.edited_group(self._view, name, edit, editor)
+        elif resource_type == ResourceType.BROKER:
+            overrides = config_edits.edited_broker(self._view, name, edit)
+        else:
             raise config_edits.has_no_settings(resource_type)
-        overrides = config_edits.edited_broker(self._view, name, edit)
         _check_fits_store(overrides)
         return overrides
 

@@ -10,11 +10,13 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from floodmark.cluster.image import MetadataImage
+from floodmark.cluster.letter_topics import with_note, without_note
 from floodmark.cluster.records import GroupOverrides, Overrides, Topic
 from floodmark.cluster.view import ClusterView
 from floodmark.config import TOPIC_SETTINGS, ConfigType, SettingError, validation
 from floodmark.config.broker import BROKER_NAMES
 from floodmark.config.declaration import shown, split_list
+from floodmark.config.group import COPY_RECORD, DEAD_LETTER_TOPIC
 from floodmark.protocol.errors import ErrorCode, KafkaError
 
 #: Turns the present overrides into the new ones. It may be called again after a conflict.
@@ -122,9 +124,9 @@ def check_topic_settings(
 
 
 def edited_topic(view: ClusterView, topic: Topic, edit: SettingsEdit) -> Topic:
-    settings = dict(edit(topic.settings))
+    settings = edit(without_note(topic.settings))
     check_topic_settings(view.image, settings, topic.settings)
-    return replace(topic, settings=settings)
+    return replace(topic, settings=with_note(view.image, topic.name, settings, topic.settings))
 
 
 def edited_broker(view: ClusterView, resource_name: str, edit: SettingsEdit) -> Overrides:
@@ -140,7 +142,9 @@ def edited_broker(view: ClusterView, resource_name: str, edit: SettingsEdit) -> 
     return replace(present, settings=settings)
 
 
-def edited_group(view: ClusterView, group_id: str, edit: SettingsEdit) -> GroupOverrides:
+def edited_group(
+    view: ClusterView, group_id: str, edit: SettingsEdit, editor: tuple[str, ...]
+) -> GroupOverrides:
     """If it has no settings left, it is to be deleted."""
     check_group_id(group_id)
     stored = view.image.group_overrides
@@ -157,6 +161,10 @@ def edited_group(view: ClusterView, group_id: str, edit: SettingsEdit) -> GroupO
                 " can have settings of their own."
             )
             raise KafkaError(ErrorCode.POLICY_VIOLATION, reason)
+    # To name the same topic again counts, so that someone with the right can take the choice over.
+    is_copy_changed = settings.get(COPY_RECORD) != present.settings.get(COPY_RECORD)
+    if DEAD_LETTER_TOPIC in edit({}) or is_copy_changed:
+        present = replace(present, letters_routed_by=editor)
     return replace(present, settings=settings)
 
 

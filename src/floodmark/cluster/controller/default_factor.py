@@ -9,7 +9,7 @@ import logging
 from collections import Counter
 
 from floodmark.cluster.controller.partition_requests import PartitionRequests, TopicPartition
-from floodmark.cluster.controller.placement import extend
+from floodmark.cluster.controller.placement import extend, took_the_default
 from floodmark.cluster.records import OFFSETS_TOPIC, TRANSACTIONS_TOPIC, PartitionState, Topic
 from floodmark.cluster.view import ClusterView
 from floodmark.runtime.environment import Clock
@@ -19,15 +19,6 @@ logger = logging.getLogger(__name__)
 
 #: Long enough for brokers that start together to be seen together.
 _INTERVAL_S = 1.0
-
-
-def took_the_default(topic: Topic) -> bool:
-    if topic.has_chosen_factor is not None:
-        return not topic.has_chosen_factor
-    # Format 1 does not record it. A needless copy is the lesser harm, so one replica counts as the
-    # default. But if the partitions began on different brokers, somebody chose it in a cluster.
-    first, *second = topic.assignment[:2]
-    return len(first) == 1 and (topic.is_internal or second in ([], [first]))
 
 
 class DefaultReplicationFactor:

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from floodmark.cluster.image import MetadataImage
-from floodmark.cluster.records import Registration
+from floodmark.cluster.records import Registration, Topic
 
 
 def place(
@@ -64,3 +64,12 @@ def _closeness(broker: Registration, chosen: Sequence[Registration]) -> tuple[bo
     """Once every rack has a replica, a host without one beats an even spread over the racks."""
     in_rack = sum(broker.rack is not None and broker.rack == other.rack for other in chosen)
     return in_rack > 0, sum(broker.host == other.host for other in chosen), in_rack
+
+
+def took_the_default(topic: Topic) -> bool:
+    if topic.has_chosen_factor is not None:
+        return not topic.has_chosen_factor
+    # Format 1 does not record it. A needless copy is the lesser harm, so one replica counts as the
+    # default. But if the partitions began on different brokers, somebody chose it in a cluster.
+    first, *second = topic.assignment[:2]
+    return len(first) == 1 and (topic.is_internal or second in ([], [first]))

@@ -155,7 +155,7 @@ class AlterConfigsApi(Api):
         def edit_of(resource: AlterConfigsResource) -> SettingsEdit:
             return replacing([Alteration(c.name, c.value) for c in resource.configs])
 
-        results = await _configure_each(self.long_work, self.administration, request, edit_of)
+        results = await _configure_each(self.long_work, self.administration, call, request, edit_of)
         return AlterConfigsResponse(
             responses=[AlterConfigsResourceResponse(*r) async for r in self.long_work.each(results)]
         )
@@ -176,7 +176,7 @@ class IncrementalAlterConfigsApi(Api):
         def edit_of(item: incremental.AlterConfigsResource) -> SettingsEdit:
             return amending([Alteration(c.name, c.value, c.config_operation) for c in item.configs])
 
-        results = await _configure_each(self.long_work, self.administration, request, edit_of)
+        results = await _configure_each(self.long_work, self.administration, call, request, edit_of)
         responses = [
             incremental.AlterConfigsResourceResponse(*result)
             async for result in self.long_work.each(results)
@@ -223,17 +223,21 @@ class ListConfigResourcesApi(Api):
 async def _configure_each(
     long_work: LongWork,
     administration: Administration,
+    call: Call,
     request: AlterConfigsRequest | incremental.IncrementalAlterConfigsRequest,
     edit_of: Callable[[Any], SettingsEdit],
 ) -> list[tuple[ErrorCode, str | None, int, str]]:
     """Edit each resource's settings, and give its error, message, type and name."""
+    editor = (call.session.principal, call.session.host) if call.authorizer.is_on else ()
 
     async def configure(resource: Any) -> None:
         edit = edit_of(resource)
         if _key(resource) == (ResourceType.TOPIC, ""):
             reason = "Name a topic. The defaults of all topics are settings of the brokers."
             raise KafkaError(ErrorCode.INVALID_REQUEST, reason)
-        await administration.configure(*_key(resource), edit, validate_only=request.validate_only)
+        await administration.configure(
+            *_key(resource), edit, validate_only=request.validate_only, editor=editor
+        )
 
     resource: Any
     async for resource in long_work.each(request.resources):

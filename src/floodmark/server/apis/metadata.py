@@ -136,7 +136,7 @@ class MetadataApi(Api):
                     try:
                         if call.charges:
                             call.charges.mutate(self.view.settings.num_partitions, may_refuse=True)
-                        await self.administration.create_topic(name)
+                        await self.administration.create_on_demand(name)
                     except KafkaError as error:
                         if error.code is ErrorCode.THROTTLING_QUOTA_EXCEEDED:
                             break  # The client asks again for the topics that are still unknown.

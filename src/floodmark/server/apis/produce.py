@@ -6,6 +6,7 @@ What becomes of each batch is decided in `partition/delayed_produce.py`.
 """
 
 from floodmark.cluster.view import ClusterView
+from floodmark.config.topic import takes_dead_letters
 from floodmark.coordinator.transaction.shard import TransactionalProducer
 from floodmark.coordinator.transaction.verification import TransactionVerifier, VerificationErrors
 from floodmark.partition.batch_scanner import BatchScanner
@@ -19,6 +20,7 @@ from floodmark.protocol.messages.produce import (
     PartitionProduceResponse,
     ProduceRequest,
     ProduceResponse,
+    TopicProduceData,
 )
 from floodmark.protocol.records.batches import TRANSACTIONAL
 from floodmark.runtime.waiting import Deadlines
@@ -29,6 +31,8 @@ from floodmark.server.requests.api import Api, CloseConnection, Needs, Reply
 from floodmark.server.requests.call import Call
 from floodmark.server.requests.charges import REQUEST_TIME
 from floodmark.server.requests.rules import Each, Whole, on_topic, verdict
+
+_on_write = on_topic(Operation.WRITE)
 
 
 class ProduceApi(Api):
@@ -44,8 +48,9 @@ class ProduceApi(Api):
 
     @property
     def needs(self) -> Needs:
-        write = on_topic(Operation.WRITE)
-        topics = Each("topic_data", write, "responses", self.refuse_all, self.handle)
+        topics = Each(
+            "topic_data", self._authorize_topic, "responses", self.refuse_all, self.handle
+        )
         return Whole(_authorize_transaction, self.refuse_all), topics
 
     def handle(self, call: Call, request: ProduceRequest) -> Reply:
@@ -64,6 +69,18 @@ class ProduceApi(Api):
         while not self._take_turn(call, produce, KafkaError(code)):
             pass
         return produce.response
+
+    def _authorize_topic(
+        self, call: Call, request: ProduceRequest, data: TopicProduceData
+    ) -> ErrorCode:
+        if name := data.name or call.authorizer.topic_name(data.topic_id):
+            if call.may(Operation.WRITE, ResourceType.TOPIC, name):
+                return ErrorCode.NONE
+            # Brokers bring each other dead letters, with no right but the one to replicate.
+            topic = self.view.image.topics.get(name)
+            if topic and takes_dead_letters(topic.settings) and call.may(Operation.CLUSTER_ACTION):
+                return ErrorCode.NONE
+        return _on_write(call, request, data)
 
     def _begin(self, call: Call, request: ProduceRequest) -> DelayedProduce:
         parts = self.replicas, self.read_index, self.deadlines

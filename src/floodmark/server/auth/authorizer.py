@@ -2,6 +2,9 @@
 
 A super user may do anything. Otherwise one DENY outweighs every ALLOW, and without an ALLOW the
 answer is no. Decisions are cached, and the cache is dropped in the step that changes the image.
+
+One rule is not Kafka's. Nobody chose the name of a queue's default dead-letter topic, so a pattern
+that happens to cover it opens it only to those who may read the topic that its letters came from.
 """
 
 import ipaddress
@@ -9,11 +12,14 @@ import logging
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from floodmark.cluster.records import Acl, MetadataRecord
+from floodmark.cluster.letter_topics import LETTERS_OF, source_name
+from floodmark.cluster.records import Acl, MetadataRecord, Topic
 from floodmark.cluster.view import ClusterView
+from floodmark.config.group import DEAD_LETTER_SUFFIX
 from floodmark.runtime.environment import Environment
 from floodmark.runtime.log_limiter import LogLimiter
 from floodmark.server.auth.acls import (
+    CLUSTER_NAME,
     EVERY_USER,
     WILDCARD,
     Operation,
@@ -30,6 +36,9 @@ ITSELF = "Broker:itself"
 DECISIONS_MAX = 50_000
 #: Clients choose the names, so long ones are decided afresh. Every topic's name is shorter.
 CACHED_NAME_CHARS_MAX = 255
+#: Dead letters of dead letters are followed this far to their source.
+LETTER_DEPTH_MAX = 8
+_READ_TOPIC = Operation.READ, ResourceType.TOPIC
 
 #: In each window, this many different denials are logged. A client that retries has one line.
 DENIAL_WINDOW_S = 10.0
@@ -82,7 +91,7 @@ class _Patterns:
 class Authorizer:
     def __init__(self, environment: Environment, view: ClusterView) -> None:
         self.is_on: bool = view.settings.has_acls
-        #: Rises whenever the ACLs change, for those who keep decisions of their own.
+        #: Rises whenever a decision may change, for those who keep decisions of their own.
         self.generation = 0
         self._environment = environment
         self._view = view
@@ -92,6 +101,8 @@ class Authorizer:
         self._allows_by_default: bool = view.settings.allow_everyone_if_no_acl_found
         self._index: dict[int, _Patterns] | None = None
         self._decisions: dict[tuple[str, str, int, int, str | None], bool] = {}
+        #: The topics on whose existence a decision about their dead letters rests.
+        self._sources: set[str] = set()
         self._log_limiter = LogLimiter(
             DENIAL_WINDOW_S,
             keys_max=DENIAL_LINES_MAX,
@@ -107,11 +118,10 @@ class Authorizer:
         key = principal, host, operation, kind, name
         decision = self._decisions.get(key)
         if decision is None:
-            covering = self._patterns(kind).covering(name)
             decision = principal in self._super_users or (
-                _decide(covering, principal, _canonical(host), operation)
-                if covering
-                else self._allows_by_default
+                self._may_read_topic(principal, host, name)
+                if (operation, kind) == _READ_TOPIC
+                else self._acls_allow(principal, host, operation, kind, name)
             )
             if len(name) <= CACHED_NAME_CHARS_MAX:
                 self._remember(key, decision)
@@ -119,6 +129,12 @@ class Authorizer:
 
     def may_describe_topic(self, principal: str, host: str, name: str) -> bool:
         return self.allows(principal, host, Operation.DESCRIBE, ResourceType.TOPIC, name)
+
+    def may_disclose_topic(self, principal: str, host: str, name: str) -> bool:
+        """Whether it may read the topic, or could give itself that right."""
+        return self.allows(principal, host, *_READ_TOPIC, name) or self.allows(
+            principal, host, Operation.ALTER, ResourceType.CLUSTER, CLUSTER_NAME
+        )
 
     def allows_some(
         self, principal: str, host: str, operation: Operation, kind: ResourceType
@@ -151,7 +167,43 @@ class Authorizer:
         principal, name = principal[:_SHOWN_CHARS_MAX], name[:_SHOWN_CHARS_MAX]
         denial = operation.name, kind.name, name, principal, host
         if self._log_limiter.allows(self._environment.clock.monotonic(), denial):
-            logger.warning("Denied %s on %s %r to %r from %s", *denial)
+            hint = self._hint_on_letters(name) if (operation, kind) == _READ_TOPIC else ""
+            logger.warning("Denied %s on %s %r to %r from %s%s", *denial, hint)
+
+    def _acls_allow(
+        self, principal: str, host: str, operation: Operation, kind: ResourceType, name: str
+    ) -> bool:
+        if covering := self._patterns(kind).covering(name):
+            return _decide(covering, principal, _canonical(host), operation)
+        return self._allows_by_default
+
+    def _may_read_topic(self, principal: str, host: str, name: str) -> bool:
+        image, literals = self._view.image, self._patterns(ResourceType.TOPIC).literals
+        for _ in range(LETTER_DEPTH_MAX + 1):
+            if not self._acls_allow(principal, host, *_READ_TOPIC, name):
+                return False
+            topic = image.topics.get(name)
+            if topic is None or LETTERS_OF not in topic.settings:
+                return True
+            if _decide([literals.get(name, {})], principal, _canonical(host), Operation.READ):
+                return True
+            if (source := source_name(image, topic)) is None:
+                return False
+            name = source
+            self._sources.add(name)
+        return False
+
+    def _hint_on_letters(self, name: str) -> str:
+        topic = self._view.image.topics.get(name)
+        if topic is None or LETTERS_OF not in topic.settings:
+            return ""
+        literal = "an ACL that gives its whole name"
+        if source := source_name(self._view.image, topic):
+            return (
+                f". It holds the dead letters of {source!r}, so that takes {literal}, or READ"
+                " on both topics"
+            )
+        return f". It is for the dead letters of a topic that is not there, so that takes {literal}"
 
     def _remember(self, key: tuple[str, str, int, int, str | None], decision: bool) -> None:
         if len(self._decisions) >= DECISIONS_MAX:
@@ -167,10 +219,16 @@ class Authorizer:
         return self._index[kind]
 
     def _on_change(self, changed: Sequence[MetadataRecord]) -> None:
-        if self.is_on and any(isinstance(record, Acl) for record in changed):
-            self.generation += 1
+        if not self.is_on:
+            return
+        has_acls = any(isinstance(record, Acl) for record in changed)
+        if has_acls:
             self._index = None
+        names = (record.name for record in changed if isinstance(record, Topic))
+        if has_acls or any(n.endswith(DEAD_LETTER_SUFFIX) or n in self._sources for n in names):
+            self.generation += 1
             self._decisions.clear()
+            self._sources.clear()
 
 
 def _decide(covering: list[_Entries], principal: str, host: str, operation: Operation) -> bool:
