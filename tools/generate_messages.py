@@ -33,8 +33,13 @@ APIS = sorted(
     - {"error_codes"}
 )
 
-#: Tagged fields of our own, which only brokers send to each other. Kafka's tags count up from 0.
+#: Tagged fields of our own, for brokers and our own tools. Kafka's tags count up from 0.
 OWN_FIELDS = {
+    ("describe_share_group_offsets", "DescribeShareGroupOffsetsResponsePartition"): (
+        'in_flight: int = wire("int32", tag=10000, default=-1)\n'
+        '    redelivered: int = wire("int32", tag=10001, default=-1)\n'
+        '    archiving: int = wire("int32", tag=10002, default=-1)'
+    ),
     ("fetch", "PartitionData"): (
         'purged_offset: int = wire("int64", since=12, tag=10000)\n'
         '    appended_ms: int = wire("int64", since=12, tag=10001)\n'

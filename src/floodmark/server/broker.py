@@ -28,6 +28,7 @@ from floodmark.cluster.view import ClusterView
 from floodmark.config import BrokerSettings, StaticSettings
 from floodmark.coordinator.group.coordinator import GroupCoordinator
 from floodmark.coordinator.runtime.pattern_matcher import PatternMatcher
+from floodmark.coordinator.share.high_watermarks import HighWatermarks
 from floodmark.coordinator.transaction.coordinator import TransactionCoordinator
 from floodmark.coordinator.transaction.verification import TransactionVerifier
 from floodmark.partition.batch_scanner import BatchScanner
@@ -253,6 +254,7 @@ class Broker:
             *(environment, asyncio.get_running_loop(), view, self.storage, self.listeners),
             *(self.replicas, self.read_index, FetchSessionCache(environment), reporting),
             *(self.groups, self.transactions, verifier, producer_ids),
+            HighWatermarks(among_brokers.network, *for_shards),
             *(self.administration, self.partition_requests, features),
             *(self.handlers, server.limits.deadlines, server.limits.slow_queue),
             *(server.limits.long_work, self._scanner, self._matcher),

@@ -23,6 +23,8 @@ from tests.support.security import ACLS, add_users, password_of
 SETTINGS = {
     "offsets.topic.num.partitions": 3,
     "group.consumer.assignment.interval.ms": 0,
+    "group.share.assignment.interval.ms": 0,
+    "share.coordinator.state.topic.num.partitions": 1,
     "transaction.state.log.num.partitions": 3,
     "transaction.abort.timed.out.transaction.cleanup.interval.ms": 200,
 }

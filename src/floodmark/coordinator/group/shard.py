@@ -25,6 +25,7 @@ from floodmark.coordinator.group.offset_store import OFFSET_COMMIT
 from floodmark.coordinator.group.offsets import OffsetMetadataManager
 from floodmark.coordinator.group.share.group import ShareGroup
 from floodmark.coordinator.group.share.manager import ShareGroupManager
+from floodmark.coordinator.group.share.offsets import ShareOffsetManager
 from floodmark.coordinator.group.share.state import SHARE_STATE, ShareStateManager
 from floodmark.coordinator.runtime.records import CoordinatorRecord
 from floodmark.coordinator.runtime.shard import CoordinatorShard, ShardContext
@@ -57,6 +58,7 @@ class GroupCoordinatorShard(CoordinatorShard):
         self.groups.kinds += self.classic, self.consumer, self.share
         self.offsets = OffsetMetadataManager(context, self.groups, self.classic.new_group)
         self.share_states = ShareStateManager(context)
+        self.share_offsets = ShareOffsetManager(self.groups, self.share, self.share_states)
 
     def replay(self, record: CoordinatorRecord, producer_id: int = -1) -> None:
         if OFFSET_COMMIT.matches(record):

@@ -16,6 +16,9 @@ class DescribeShareGroupOffsetsResponsePartition:
     lag: int = wire("int64", since=1, default=-1)
     error_code: int = wire("int16")
     error_message: str | None = wire("string", null_since=0, default=None)
+    in_flight: int = wire("int32", tag=10000, default=-1)
+    redelivered: int = wire("int32", tag=10001, default=-1)
+    archiving: int = wire("int32", tag=10002, default=-1)
 
 
 @dataclass(slots=True)
