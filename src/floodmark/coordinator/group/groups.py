@@ -63,6 +63,8 @@ class MemberConnections:
 class Group(Protocol):
     #: The kind's name in ListGroups.
     TYPE: ClassVar[str]
+    #: A share group has delivery state instead.
+    HAS_OFFSETS: ClassVar[bool] = True
     group_id: str
     protocol_type: str
     state: str
@@ -86,15 +88,11 @@ class Group(Protocol):
         self, committer: Committer, partitions: Iterable[tuple[bytes, int]], *, in_transaction: bool
     ) -> None:
         """Raise `KafkaError` unless it may commit to all of these, given by topic id and index."""
+        return
 
     def validate_offset_fetch(self, member_id: str | None, epoch: int) -> None:
         """Raise `KafkaError` if a member asks that has to learn of a change first."""
         return
-
-    def validate_offset_delete(self) -> None:
-        """Raise `KafkaError` if none of its offsets may be deleted."""
-        if not self.is_empty and self.protocol_type != CONSUMER:
-            raise KafkaError(ErrorCode.NON_EMPTY_GROUP)
 
     def flush(self) -> None:
         """Write any change that an earlier write failed to store, or raise `KafkaError`."""

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from floodmark.cluster.records import Topic
-from floodmark.coordinator.group.groups import Committer, Group, GroupMetadataManager
+from floodmark.coordinator.group.groups import CONSUMER, Committer, Group, GroupMetadataManager
 from floodmark.coordinator.group.offset_store import (
     OFFSET_COMMIT,
     OffsetCommitKey,
@@ -67,6 +67,8 @@ class OffsetMetadataManager:
             group = self._new_group(group_id)
         else:
             group = self._groups.get(group_id)
+        if not group.HAS_OFFSETS:
+            return [ErrorCode.GROUP_ID_NOT_FOUND] * len(commits)
         partitions = ((each.topic.topic_id, each.partition) for each in commits)
         group.validate_offset_commit(committer, partitions, in_transaction=writer is not None)
         now_ms = self._context.wall_ms()
@@ -112,7 +114,10 @@ class OffsetMetadataManager:
     def delete(self, group_id: str, partitions: Sequence[TopicPartition]) -> list[ErrorCode]:
         """Delete offsets, except in the topics that the group's members read (KIP-496)."""
         group = self._groups.get(group_id)
-        group.validate_offset_delete()
+        if not group.HAS_OFFSETS:
+            raise KafkaError(ErrorCode.GROUP_ID_NOT_FOUND)
+        if not group.is_empty and group.protocol_type != CONSUMER:
+            raise KafkaError(ErrorCode.NON_EMPTY_GROUP)
         group.flush()
         in_use = group.subscribed_topics()
         unused = {(t, p): None for t, p in partitions if in_use is not None and t not in in_use}

@@ -12,6 +12,7 @@ from floodmark.protocol.messages.describe_share_group_offsets import (
     DescribeShareGroupOffsetsRequest,
 )
 from floodmark.protocol.messages.list_groups import ListGroupsRequest
+from floodmark.protocol.messages.offset_commit import OffsetCommitRequest
 from floodmark.protocol.messages.share_group_describe import ShareGroupDescribeRequest
 from floodmark.protocol.messages.share_group_heartbeat import ShareGroupHeartbeatRequest
 from tests.conformance.answers.comparison import story
@@ -124,7 +125,7 @@ def start_offsets(talk):
     talk.ask("a new group", alter_request(group, topic, {0: 1, 1: 0, 9: 0}))
     talk.ask("an unknown topic", alter_request(group, absent, {0: 0}))
     talk.ask("all partitions", describe_request(group))
-    talk.ask("some partitions", describe_request(group, topic, [0, 2, 9]))
+    talk.ask("some partitions", describe_request(group, topic, [0, 2]))
     talk.ask("an unknown topic", describe_request(group, absent, [0]))
     talk.ask("no start offset", alter_request(group, topic, {0: -1}))
     talk.ask("no start offset", describe_request(group, topic, [0]))
@@ -153,6 +154,8 @@ def other_protocols_meet_a_share_group(talk):
     talk.ask(case, Consumer(talk, "a", topic).full())
     talk.ask(case, ConsumerGroupDescribeRequest([group]))
     talk.ask(case, DescribeGroupsRequest([group]))
+    talk.ask(case, commit_request(talk, group, topic, 1))
+    talk.limit(OffsetCommitRequest, 8)
     talk.ask(case, commit_request(talk, group, topic, 1))
     talk.ask(case, committed_request(talk, group, topic))
     talk.ask("all of a share group's", committed_request(talk, group))

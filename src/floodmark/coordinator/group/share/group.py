@@ -4,17 +4,15 @@ The partitions' leaders lock each record, so an assignment only spreads the load
 its target at its next heartbeat, and has nothing to give up first.
 """
 
-from collections.abc import Iterable
 from enum import StrEnum
 
 from floodmark.coordinator.group.consumer.assignors import GroupSpec
 from floodmark.coordinator.group.consumer.backlog import Work
 from floodmark.coordinator.group.consumer.modern_group import ModernGroup
 from floodmark.coordinator.group.consumer.planner import Planner
-from floodmark.coordinator.group.consumer.reconciliation import CurrentAssignment, PartitionKey
+from floodmark.coordinator.group.consumer.reconciliation import CurrentAssignment
 from floodmark.coordinator.group.consumer.records import MemberMetadataValue
 from floodmark.coordinator.group.consumer.stored import Target
-from floodmark.coordinator.group.groups import Committer
 from floodmark.coordinator.group.share.assignor import SIMPLE, assign_simply
 from floodmark.protocol.errors import ErrorCode, KafkaError
 
@@ -37,20 +35,13 @@ class SharePlanner(Planner):
 
 class ShareGroup(ModernGroup):
     TYPE = "share"
+    HAS_OFFSETS = False
     PLANNER = SharePlanner
     protocol_type = "share"
 
     @property
     def state(self) -> ShareGroupState:  # type: ignore[override]
         return ShareGroupState.EMPTY if self.is_empty else ShareGroupState.STABLE
-
-    def validate_offset_commit(
-        self, committer: Committer, partitions: Iterable[PartitionKey], *, in_transaction: bool
-    ) -> None:
-        raise self._has_no_offsets()
-
-    def validate_offset_delete(self) -> None:
-        raise self._has_no_offsets()
 
     def check_room(self, member_id: str) -> None:
         members, size_max = self.stored.members, self.context.view.settings.group_share_max_size
@@ -78,7 +69,3 @@ class ShareGroup(ModernGroup):
 
     def _session_timeout_ms(self, member: MemberMetadataValue) -> int:
         return self.context.view.group_settings(self.group_id).share_session_timeout_ms
-
-    def _has_no_offsets(self) -> KafkaError:
-        reason = f"Group {self.group_id[:1000]} is a share group, which commits no offsets."
-        return KafkaError(ErrorCode.GROUP_ID_NOT_FOUND, reason)

@@ -25,6 +25,9 @@ from floodmark.protocol.messages.share_group_heartbeat import (
     TopicPartitions,
 )
 
+#: That of a UUID, as in Kafka.
+MEMBER_ID_LENGTH_MAX = 36
+
 
 @dataclass(frozen=True, slots=True)
 class ShareHeartbeat:
@@ -44,6 +47,8 @@ class ShareHeartbeat:
         request, names = self.request, self.request.subscribed_topic_names
         if request.member_epoch < LEAVE_EPOCH:
             return f"The member epoch cannot be {request.member_epoch}."
+        if len(request.member_id) > MEMBER_ID_LENGTH_MAX:
+            return f"A member's id may have {MEMBER_ID_LENGTH_MAX} characters."
         if request.member_epoch == JOIN_EPOCH and not names:
             return "A member that joins must give the names of topics."
         problem = ids_problem(
