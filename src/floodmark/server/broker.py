@@ -28,7 +28,13 @@ from floodmark.cluster.view import ClusterView
 from floodmark.config import BrokerSettings, StaticSettings
 from floodmark.coordinator.group.coordinator import GroupCoordinator
 from floodmark.coordinator.runtime.pattern_matcher import PatternMatcher
+from floodmark.coordinator.share.dead_letters import DeadLetterWriter
 from floodmark.coordinator.share.high_watermarks import HighWatermarks
+from floodmark.coordinator.share.letter_router import LetterRouter
+from floodmark.coordinator.share.manager import SharePartitionManager
+from floodmark.coordinator.share.persister import Persister
+from floodmark.coordinator.share.sessions import ShareSessionCache
+from floodmark.coordinator.share.state_writer import Storing
 from floodmark.coordinator.transaction.coordinator import TransactionCoordinator
 from floodmark.coordinator.transaction.verification import TransactionVerifier
 from floodmark.partition.batch_scanner import BatchScanner
@@ -99,6 +105,7 @@ class Broker:
     partition_requests: PartitionRequests
     groups: GroupCoordinator
     transactions: TransactionCoordinator
+    share_partitions: SharePartitionManager
     retention: Retention
     authorizer: Authorizer
     dialer: Dialer
@@ -249,12 +256,22 @@ class Broker:
         )
         producer_ids = ProducerIdSource(environment, view)
         features = FeatureControl(view)
+        router = LetterRouter(view, self.administration, self.authorizer.may_disclose_topic)
+        letters = DeadLetterWriter(among_brokers, view, self.replicas, router, producer_ids, tasks)
+        persister = Persister(among_brokers.network, view, self.groups, tasks)
+        storing = Storing(view, persister, server.limits.deadlines, tasks)
+        self.share_partitions = SharePartitionManager(
+            self.replicas, self.read_index, letters, storing
+        )
+        share_sessions = ShareSessionCache(self.share_partitions)
+        server.limits.disconnect_listeners.append(share_sessions.note_disconnected)
         # What an API may declare. Each is found by its type, so no two may have the same one.
         parts = (
             *(environment, asyncio.get_running_loop(), view, self.storage, self.listeners),
             *(self.replicas, self.read_index, FetchSessionCache(environment), reporting),
             *(self.groups, self.transactions, verifier, producer_ids),
             HighWatermarks(among_brokers.network, *for_shards),
+            *(self.share_partitions, share_sessions),
             *(self.administration, self.partition_requests, features),
             *(self.handlers, server.limits.deadlines, server.limits.slow_queue),
             *(server.limits.long_work, self._scanner, self._matcher),
@@ -279,6 +296,7 @@ class Broker:
         tasks.spawn(self.retention.keep_expiring_producers())
         tasks.spawn(self.retention.run(reporting.gather))
         tasks.spawn(keep_compacting(view, self.replicas, self.retention.time))
+        tasks.spawn(self.share_partitions.keep_sweeping())
         tasks.spawn(features.run())
         await features.until_settled()
 
@@ -306,6 +324,8 @@ class Broker:
         self.listeners.close()
         if self._server:
             await self._server.close()
+        if hasattr(self, "share_partitions"):
+            self.share_partitions.close()
         if hasattr(self, "groups"):
             self.replicas.close()
             self.groups.close()

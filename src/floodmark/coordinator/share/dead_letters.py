@@ -17,10 +17,10 @@ from floodmark.cluster.producer_ids import ProducerIdSource
 from floodmark.cluster.records import NO_LEADER
 from floodmark.cluster.view import ClusterView
 from floodmark.coordinator.group.share.state import StateBatch
+from floodmark.coordinator.runtime.inter_broker import InterBrokerSender
 from floodmark.coordinator.runtime.runtime import resolve
 from floodmark.coordinator.share.letter_batch import LetterBatch
 from floodmark.coordinator.share.letter_router import Destination, LetterRouter
-from floodmark.coordinator.transaction.inter_broker import InterBrokerSender
 from floodmark.partition.partition import Partition
 from floodmark.partition.replica_manager import ReplicaManager
 from floodmark.partition.waiters import Callback

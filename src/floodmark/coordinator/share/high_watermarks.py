@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 
 from floodmark.cluster.view import ClusterView
-from floodmark.coordinator.transaction.inter_broker import InterBrokerSender
+from floodmark.coordinator.runtime.inter_broker import InterBrokerSender
 from floodmark.partition.fetch.read_index import ReadIndex
 from floodmark.partition.offsets import LATEST
 from floodmark.partition.replica_manager import ReplicaManager

@@ -11,9 +11,9 @@ from functools import partial
 
 from floodmark.cluster.records import NO_LEADER
 from floodmark.cluster.view import ClusterView
+from floodmark.coordinator.runtime.inter_broker import InterBrokerSender
 from floodmark.coordinator.runtime.runtime import resolve
 from floodmark.coordinator.transaction.inter_broker import (
-    InterBrokerSender,
     TxnMarkerEntry,
     TxnMarkersRequest,
     TxnMarkerTopic,

@@ -84,7 +84,7 @@ class TransactionMetadata(Message):
     producer_id: int = wire("int64")
     producer_epoch: int = wire("int16")
     timeout_ms: int = wire("int32")
-    status: TransactionStatus = wire("int8")  # noqa: RUF009
+    status: TransactionStatus = wire("int8")
     topics: Sequence[TopicPartitions] | None = wire([TopicPartitions], null_since=0, default=None)
     update_timestamp: int = wire("int64")
     start_timestamp: int = wire("int64", default=-1)

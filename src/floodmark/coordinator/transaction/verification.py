@@ -18,13 +18,13 @@ from typing import NamedTuple
 
 from floodmark.cluster.features import Feature
 from floodmark.cluster.view import ClusterView
+from floodmark.coordinator.runtime.inter_broker import InterBrokerSender
 from floodmark.coordinator.runtime.shard import TransactionalWriter
 from floodmark.coordinator.transaction.coordinator import MARKER_WAIT_S, TransactionCoordinator
 from floodmark.coordinator.transaction.inter_broker import (
     AddPartitionsRequest,
     AddPartitionsTopic,
     AddPartitionsTransaction,
-    InterBrokerSender,
 )
 from floodmark.coordinator.transaction.shard import TransactionalProducer
 from floodmark.partition.partition import Partition

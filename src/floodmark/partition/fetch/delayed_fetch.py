@@ -43,6 +43,9 @@ class Reader(Protocol):
     @property
     def replies(self) -> Room: ...
 
+    @property
+    def is_ending(self) -> bool: ...
+
     def hold_for_reply(self, size: int) -> None: ...
 
 

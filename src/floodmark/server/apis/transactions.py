@@ -8,10 +8,10 @@ from floodmark.cluster.controller.administration import Administration
 from floodmark.cluster.producer_ids import ProducerIdSource
 from floodmark.cluster.records import INTERNAL_TOPICS, OFFSETS_TOPIC, Topic
 from floodmark.cluster.view import ClusterView
+from floodmark.coordinator.runtime.inter_broker import ITEMS_PER_REQUEST_MAX
 from floodmark.coordinator.runtime.runtime import partition_for
 from floodmark.coordinator.transaction.coordinator import TransactionCoordinator
 from floodmark.coordinator.transaction.inter_broker import (
-    ITEMS_PER_REQUEST_MAX,
     AddPartitionsRequest,
     AddPartitionsTopic,
     AddPartitionsTransaction,

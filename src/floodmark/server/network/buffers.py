@@ -92,6 +92,11 @@ class Buffers:
         return self._transport is not None
 
     @property
+    def is_ending(self) -> bool:
+        """Whether no further request will come."""
+        return self._is_ending
+
+    @property
     def is_receiving(self) -> bool:
         has_room = self._backlog_bytes < BACKLOG_BYTES_MAX and not self._throttle.is_muted
         return self._splitter.buffered > 0 and has_room

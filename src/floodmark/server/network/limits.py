@@ -9,6 +9,7 @@ import asyncio
 import collections
 import functools
 import logging
+from collections.abc import Callable
 from typing import NamedTuple, Protocol, cast
 
 from floodmark.cluster.view import ClusterView
@@ -83,6 +84,8 @@ class ConnectionLimits:
         self._sweep_timer: asyncio.TimerHandle | None = None
         #: By their numbers.
         self.connections: dict[int, OpenConnection] = {}
+        #: Each is given the number of a connection that has ended.
+        self.disconnect_listeners: list[Callable[[int], None]] = []
         self.deadlines = Deadlines(self._clock)
         self.slow_queue = SlowQueue(self._clock)
         self.produce_order_budget = ProduceOrderBudget()
@@ -133,6 +136,8 @@ class ConnectionLimits:
         self.settle(connection)
         self.release(connection.session.host)
         del self.connections[connection.number]
+        for listener in self.disconnect_listeners:
+            listener(connection.number)
         if not self.connections and self._sweep_timer:
             self._sweep_timer.cancel()
             self._sweep_timer = None

@@ -20,6 +20,7 @@ from floodmark.protocol.messages.list_groups import ListGroupsResponse
 from floodmark.protocol.messages.produce import ProduceRequest
 from floodmark.protocol.messages.sasl_authenticate import SaslAuthenticateRequest
 from floodmark.protocol.messages.sasl_handshake import SaslHandshakeRequest
+from floodmark.protocol.messages.share_fetch import ShareFetchResponse
 from floodmark.protocol.messages.write_txn_markers import WriteTxnMarkersRequest
 from floodmark.protocol.schema import Response
 from floodmark.runtime.meters import ClientMeters
@@ -120,7 +121,9 @@ class ClientThrottle:
             return reply
         if api_key == _PRODUCE_KEY:
             charges.wait_for(PRODUCE)
-        elif isinstance(reply, FetchResponse) and (size := _records_bytes(reply)):
+        elif isinstance(reply, (FetchResponse, ShareFetchResponse)) and (
+            size := _records_bytes(reply)
+        ):
             self._has_waited = False
             charges.spend(FETCH, size)
             charges.wait_for(FETCH)
@@ -136,7 +139,7 @@ class ClientThrottle:
 
     def _is_exempt(self, call: Call, charges: Charges, api_key: int, reply: Any) -> bool:
         """Whether it is a request that only brokers may make."""
-        if api_key == _FETCH_KEY:
+        if api_key == _FETCH_KEY or charges.is_exempt:
             return charges.is_exempt
         if api_key in _UPKEEP_KEYS:
             return self._was_exempt
@@ -166,7 +169,7 @@ class ClientThrottle:
             self.on_unmuted()
 
 
-def _records_bytes(response: FetchResponse) -> int:
+def _records_bytes(response: FetchResponse | ShareFetchResponse) -> int:
     size = 0
     for topic in response.responses:
         for partition in topic.partitions:

@@ -68,7 +68,7 @@ class MemberMetadataValue(FlexibleValue):
     rebalance_timeout_ms: int = wire("int32", default=-1)
     assignor: str | None = wire("string", null_since=0, default=None)
     #: Only for a member that speaks the classic protocol.
-    classic: ClassicMetadata | None = wire(ClassicMetadata, null_since=0, tag=0)  # noqa: RUF009
+    classic: ClassicMetadata | None = wire(ClassicMetadata, null_since=0, tag=0)
     #: Whose rights decide which topics it gets. Empty until a converted member has joined again.
     principal: str = wire("string", tag=PRIVATE_TAG)
 

@@ -1,0 +1,309 @@
+"""ShareFetch and ShareAcknowledge, v1-2. What a member gets is decided in `coordinator/share/`."""
+
+import asyncio
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from floodmark.cluster.view import ClusterView
+from floodmark.coordinator.share.delayed_fetch import DelayedShareFetch, Delivery, FetchLimits
+from floodmark.coordinator.share.manager import SharePartitionManager
+from floodmark.coordinator.share.sessions import (
+    CLOSING_EPOCH,
+    OPENING_EPOCH,
+    ShareSession,
+    ShareSessionCache,
+)
+from floodmark.coordinator.share.share_partition import no_locks
+from floodmark.coordinator.share.window import Acknowledgement, AcknowledgeType
+from floodmark.protocol.errors import ErrorCode, KafkaError
+from floodmark.protocol.identifiers import PartitionId
+from floodmark.protocol.messages import share_acknowledge, share_fetch
+from floodmark.protocol.messages.share_acknowledge import (
+    ShareAcknowledgeRequest,
+    ShareAcknowledgeResponse,
+)
+from floodmark.protocol.messages.share_fetch import ShareFetchRequest, ShareFetchResponse
+from floodmark.runtime.tasks import paced
+from floodmark.server.apis.endpoints import BrokerEndpoint, current_leader
+from floodmark.server.apis.share_groups import check_is_on
+from floodmark.server.auth.acls import Operation, ResourceType
+from floodmark.server.requests.api import Api, Reply
+from floodmark.server.requests.call import Call
+from floodmark.server.requests.rules import OnCluster, When, Whole, refuse_outright, verdict
+
+ShareRequest = ShareFetchRequest | ShareAcknowledgeRequest
+#: The outcome of each partition's acknowledgements: a refusal, or their commit.
+Outcomes = dict[PartitionId, KafkaError | asyncio.Future[ErrorCode]]
+
+_BATCH_OPTIMIZED, _RECORD_LIMIT = 0, 1
+_MEMBER_ID_LENGTH_MAX = 36
+#: Twice what one partition can have locked, so that no list is walked that cannot be right.
+_ACKNOWLEDGED_MAX = 20_000
+
+
+def _may_read_group(call: Call, request: ShareRequest) -> ErrorCode:
+    if request.group_id is None:
+        return ErrorCode.INVALID_REQUEST
+    return verdict(call, Operation.READ, ResourceType.GROUP, request.group_id)
+
+
+_READS_GROUP = Whole(_may_read_group, refuse_outright)
+
+
+class ShareFetchApi(Api):
+    """A session has partitions that its request omits, so each is authorized as it is used."""
+
+    versions = range(1, 3)
+    needs = _READS_GROUP
+
+    view: ClusterView
+    manager: SharePartitionManager
+    sessions: ShareSessionCache
+
+    async def handle(self, call: Call, request: ShareFetchRequest) -> ShareFetchResponse:
+        try:
+            session = self._session(call, request)
+            if request.share_session_epoch != CLOSING_EPOCH:
+                await self._update(session, request)
+        except KafkaError as error:
+            if error.code == ErrorCode.SHARE_SESSION_LIMIT_REACHED:
+                await asyncio.sleep(request.max_wait_ms / 1000)  # Its client would ask at once.
+            return ShareFetchResponse(error_code=error.code, error_message=error.message)
+        outcomes = await _acknowledge(self.manager, self.sessions, call, session, request)
+        check_rights = functools.partial(_check_rights, call)
+        limits = self._limits(call, request)
+        fetch = DelayedShareFetch(self.manager, session, limits, call.reader, check_rights)
+        if not session.is_closed:
+            await fetch.run()
+
+        is_opening = request.share_session_epoch == OPENING_EPOCH
+        listed = (*(session.partitions if is_opening else ()), *outcomes, *fetch.refusals)
+        answers: dict[PartitionId, share_fetch.PartitionData] = {}
+        leaders: dict[int, BrokerEndpoint] = {}
+        keys = dict.fromkeys((*listed, *fetch.deliveries))
+        async for key in paced(keys, self.manager.replicas.clock):
+            answer = answers[key] = share_fetch.PartitionData(key.partition)
+            answer.error_code = _as_fetch_error(fetch.refusals.get(key, ErrorCode.NONE))
+            answer.acknowledge_error_code, answer.acknowledge_error_message = await _result(
+                outcomes.get(key)
+            )
+            errors = answer.error_code, answer.acknowledge_error_code
+            hint = _leader_hint(self.view, call, key, errors, leaders)
+            answer.current_leader = share_fetch.LeaderIdAndEpoch(*hint)
+            if delivery := fetch.deliveries.get(key):
+                answer.records = b"".join(delivery.batches)
+                answer.acquired_records = _acquired_records(delivery)
+        return ShareFetchResponse(
+            acquisition_lock_timeout_ms=_lock_ms(self.view, session),
+            responses=[share_fetch.ShareFetchableTopicResponse(*t) for t in _by_topic(answers)],
+            node_endpoints=[share_fetch.NodeEndpoint(*leader) for leader in leaders.values()],
+        )
+
+    def _session(self, call: Call, request: ShareFetchRequest) -> ShareSession:
+        names = _names(self.view, request)
+        asks = request.max_wait_ms, request.min_bytes, request.max_bytes, request.max_records
+        is_known_mode = request.share_acquire_mode in (_BATCH_OPTIMIZED, _RECORD_LIMIT)
+        if (request.is_renew_ack and any(asks)) or not is_known_mode:
+            raise KafkaError(ErrorCode.INVALID_REQUEST)
+        if request.share_session_epoch != OPENING_EPOCH:
+            return self.sessions.resume(*names, request.share_session_epoch)
+        if any(batches for _, batches in _named(request)):
+            raise KafkaError(ErrorCode.INVALID_REQUEST)
+        return self.sessions.open(*names, call.connection)
+
+    async def _update(self, session: ShareSession, request: ShareFetchRequest) -> None:
+        clock = self.manager.replicas.clock
+        async for key, _ in paced(_named(request), clock):
+            self.sessions.add(session, key)
+        if request.share_session_epoch != OPENING_EPOCH:
+            topics = request.forgotten_topics_data
+            forgotten = (PartitionId(t.topic_id, index) for t in topics for index in t.partitions)
+            async for key in paced(forgotten, clock):
+                self.sessions.forget(session, key)
+
+    def _limits(self, call: Call, request: ShareFetchRequest) -> FetchLimits:
+        bytes_max = min(request.max_bytes, self.view.settings.fetch_max_bytes)
+        if call.charges:
+            bytes_max = call.charges.fetch_bytes_max(bytes_max)
+        wait_max_s = request.max_wait_ms / 1000 if request.min_bytes > 0 else 0
+        is_exact = request.share_acquire_mode == _RECORD_LIMIT
+        return FetchLimits(wait_max_s, request.min_bytes, bytes_max, request.max_records, is_exact)
+
+
+class ShareAcknowledgeApi(Api):
+    """It also carries the delivery state that a partition's leader sends to a coordinator."""
+
+    versions = range(1, 3)
+    needs = (
+        When(
+            lambda call, request: request.state_request,
+            OnCluster(Operation.CLUSTER_ACTION, refuse=refuse_outright),
+        ),
+        When(lambda call, request: not request.state_request, _READS_GROUP),
+    )
+
+    view: ClusterView
+    manager: SharePartitionManager
+    sessions: ShareSessionCache
+
+    def handle(self, call: Call, request: ShareAcknowledgeRequest) -> Reply:
+        if not request.state_request:
+            return self._answer(call, request)
+        if call.charges:
+            call.charges.is_exempt = True
+        return self.manager.persister.serve(request)
+
+    async def _answer(
+        self, call: Call, request: ShareAcknowledgeRequest
+    ) -> ShareAcknowledgeResponse:
+        try:
+            names = _names(self.view, request)
+            if request.share_session_epoch == OPENING_EPOCH:
+                raise KafkaError(ErrorCode.INVALID_SHARE_SESSION_EPOCH)
+            session = self.sessions.resume(*names, request.share_session_epoch)
+        except KafkaError as error:
+            return ShareAcknowledgeResponse(error_code=error.code, error_message=error.message)
+        outcomes = await _acknowledge(self.manager, self.sessions, call, session, request)
+        answers: dict[PartitionId, share_acknowledge.PartitionData] = {}
+        leaders: dict[int, BrokerEndpoint] = {}
+        async for key, outcome in paced(outcomes.items(), self.manager.replicas.clock):
+            code, message = await _result(outcome)
+            hint = _leader_hint(self.view, call, key, [code], leaders)
+            answers[key] = share_acknowledge.PartitionData(
+                key.partition, code, message, share_acknowledge.LeaderIdAndEpoch(*hint)
+            )
+        topics = _by_topic(answers)
+        return ShareAcknowledgeResponse(
+            acquisition_lock_timeout_ms=_lock_ms(self.view, session),
+            responses=[share_acknowledge.ShareAcknowledgeTopicResponse(*each) for each in topics],
+            node_endpoints=[share_acknowledge.NodeEndpoint(*each) for each in leaders.values()],
+        )
+
+
+def _names(view: ClusterView, request: ShareRequest) -> tuple[str, str]:
+    """The ids of the group and the member."""
+    check_is_on(view)
+    group_id, member_id = request.group_id, request.member_id
+    if group_id is None or not member_id or len(member_id) > _MEMBER_ID_LENGTH_MAX:
+        raise KafkaError(ErrorCode.INVALID_REQUEST)
+    return group_id, member_id
+
+
+def _named(request: ShareRequest) -> Iterator[tuple[PartitionId, Sequence[Any]]]:
+    """Each partition, with its batches of acknowledgements."""
+    for topic in request.topics:
+        for each in topic.partitions:
+            yield PartitionId(topic.topic_id, each.partition_index), each.acknowledgement_batches
+
+
+def _check_rights(call: Call, partition_id: PartitionId) -> None:
+    if call.authorizer.is_on:
+        if (name := call.authorizer.topic_name(partition_id.topic_id)) is None:
+            raise KafkaError(ErrorCode.UNKNOWN_TOPIC_ID)
+        if error := verdict(call, Operation.READ, ResourceType.TOPIC, name):
+            raise KafkaError(error)
+
+
+async def _acknowledge(
+    manager: SharePartitionManager,
+    sessions: ShareSessionCache,
+    call: Call,
+    session: ShareSession,
+    request: ShareRequest,
+) -> Outcomes:
+    """Apply the acknowledgements, and then close the session if this is its last request."""
+    outcomes: Outcomes = {}
+    settings = manager.view.group_settings(session.group_id)
+    last_mentions = {key: batches for key, batches in _named(request) if batches}
+    async for key, batches in paced(last_mentions.items(), manager.replicas.clock):
+        try:
+            _check_rights(call, key)
+            manager.replicas.leader(*key)
+            acknowledgements = _acknowledgements(batches, may_renew=request.is_renew_ack)
+            is_renewal = any(each.type == AcknowledgeType.RENEW for each in acknowledgements)
+            if is_renewal and not settings.share_renew_acknowledge_enable:
+                reason = "The group has share.renew.acknowledge.enable=false."
+                raise KafkaError(ErrorCode.INVALID_RECORD_STATE, reason)
+            if (source := manager.find(session.group_id, key)) is None:
+                raise no_locks()
+            outcomes[key] = source.acknowledge(session.member_id, acknowledgements)
+        except KafkaError as error:
+            outcomes[key] = error
+    if request.share_session_epoch == CLOSING_EPOCH:
+        sessions.close(session)
+    return outcomes
+
+
+def _acknowledgements(batches: Sequence[Any], *, may_renew: bool) -> list[Acknowledgement]:
+    """A batch has one type for all its offsets, or one for each."""
+    if sum(len(batch.acknowledge_types) for batch in batches) > _ACKNOWLEDGED_MAX:
+        raise KafkaError(ErrorCode.INVALID_REQUEST, "More are acknowledged than can be locked.")
+    highest = AcknowledgeType.RENEW if may_renew else AcknowledgeType.REJECT
+    found: list[Acknowledgement] = []
+    offset = 0
+    for batch in batches:
+        first, types = batch.first_offset, batch.acknowledge_types
+        size = batch.last_offset - first + 1
+        if size < 1 or first < offset or len(types) not in (1, size):
+            reason = "The batches must ascend, and each needs one type or one for each offset."
+            raise KafkaError(ErrorCode.INVALID_REQUEST, reason)
+        offset = first
+        for kind, alike in itertools.groupby(types):
+            if not 0 <= kind <= highest:
+                raise KafkaError(
+                    ErrorCode.INVALID_REQUEST, f"This request cannot have type {kind}."
+                )
+            count = size if len(types) == 1 else len(list(alike))
+            found.append(Acknowledgement(offset, offset + count, kind))
+            offset += count
+    return found
+
+
+async def _result(outcome: KafkaError | asyncio.Future[ErrorCode] | None) -> tuple[int, str | None]:
+    if isinstance(outcome, KafkaError):
+        return outcome.code, outcome.message
+    return ErrorCode.NONE if outcome is None else await outcome, None
+
+
+def _as_fetch_error(refusal: ErrorCode) -> ErrorCode:
+    """Clients know no error for a group that has gone. On this one, Kafka's, they go on asking."""
+    return ErrorCode.UNKNOWN_SERVER_ERROR if refusal == ErrorCode.GROUP_ID_NOT_FOUND else refusal
+
+
+def _acquired_records(delivery: Delivery) -> list[share_fetch.AcquiredRecords]:
+    ranges: list[share_fetch.AcquiredRecords] = []
+    for first, end, count in delivery.ranges:
+        if ranges and (ranges[-1].last_offset + 1, ranges[-1].delivery_count) == (first, count):
+            ranges[-1].last_offset = end - 1
+        else:
+            ranges.append(share_fetch.AcquiredRecords(first, end - 1, count))
+    return ranges
+
+
+def _leader_hint(
+    view: ClusterView,
+    call: Call,
+    key: PartitionId,
+    errors: Sequence[int],
+    leaders: dict[int, BrokerEndpoint],
+) -> tuple[int, int]:
+    """The leader's id and epoch if an error calls for them. Its address is added to `leaders`."""
+    for error in errors:
+        if found := current_leader(view, call, *key, error):
+            leader, epoch = found
+            leaders[leader.node_id] = leader
+            return leader.node_id, epoch
+    return (-1, -1) if ErrorCode.NOT_LEADER_OR_FOLLOWER in errors else (0, 0)
+
+
+def _lock_ms(view: ClusterView, session: ShareSession) -> int:
+    return view.group_settings(session.group_id).share_record_lock_duration_ms
+
+
+def _by_topic(answers: dict[PartitionId, Any]) -> list[tuple[bytes, list[Any]]]:
+    topics: dict[bytes, list[Any]] = {}
+    for key, answer in answers.items():
+        topics.setdefault(key.topic_id, []).append(answer)
+    return list(topics.items())
