@@ -56,7 +56,7 @@ DIFFERENCES = [
         "Only what works is advertised.",
         [
             Place("ApiVersions", "the APIs", "api_keys/*", ABSENT),
-            Place("ApiVersions", "the APIs", "*/kraft.version|*/share.*|*/streams.*", ABSENT),
+            Place("ApiVersions", "the APIs", "*/kraft.version|*/streams.*", ABSENT),
             Place("ApiVersions", "the APIs", "*_features/floodmark.version", kafka=ABSENT),
         ],
     ),
@@ -80,13 +80,15 @@ DIFFERENCES = [
         [_outcome(_BEAT, "a static member's repeated join", "NONE", "UNRELEASED_INSTANCE_ID")],
     ),
     Difference(
-        "A JoinGroup or ConsumerGroupHeartbeat on a connection older than the member's newest",
+        "A JoinGroup, ConsumerGroupHeartbeat or ShareGroupHeartbeat on a connection older than the"
+        " member's newest",
         "`COORDINATOR_LOAD_IN_PROGRESS`, once.",
         "Accepted.",
-        "A request that the member gave up on could free a partition that it still reads.",
+        "A request that the member gave up on could free a partition that it still reads, or"
+        " bring back an older subscription.",
         [
             _outcome(api, "an older connection", "COORDINATOR_LOAD_IN_PROGRESS", "NONE")
-            for api in (_BEAT, "JoinGroup")
+            for api in (_BEAT, "JoinGroup", "ShareGroupHeartbeat")
         ],
     ),
     Difference(
@@ -97,6 +99,31 @@ DIFFERENCES = [
         " change of ACLs can take ten minutes to count.",
         "No member is assigned a topic that is hidden from it.",
         [Place(_BEAT, "a member with a pattern", "member_epoch|assignment/*")],
+    ),
+    Difference(
+        "A member of a share group that subscribes to a topic which is new to the group",
+        "Gets its partitions in the first reply.",
+        "Gets them in a later reply.",
+        "A partition's delivery state is made by its first fetch, so there is nothing to wait for.",
+        [Place("ShareGroupHeartbeat", "a topic that is new to the group", "assignment/*")],
+    ),
+    Difference(
+        "DescribeShareGroupOffsets",
+        "Counts records that are in flight, redelivered or awaiting a dead letter, in tagged"
+        " fields. Lag is never negative, and is -1 if the partition's leader does not answer.",
+        "Has no such counts. Lag can be negative, and a partition without a leader is an error.",
+        "Clients skip unknown tags, and the start offset is worth having without the lag.",
+        [
+            Place("DescribeShareGroupOffsets", "*", "*/in_flight|*/redelivered|*/archiving", 0, -1),
+            Place("DescribeShareGroupOffsets", "a start beyond the end", "*/lag", 0, -4),
+        ],
+    ),
+    Difference(
+        "A share group's start offset below -1",
+        "`INVALID_REQUEST`",
+        "Stored.",
+        "No log has such an offset.",
+        [_outcome("AlterShareGroupOffsets", "a start offset below -1", "INVALID_REQUEST", "NONE")],
     ),
     Difference(
         "InitProducerId while the id has an open transaction",

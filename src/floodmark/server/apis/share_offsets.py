@@ -1,6 +1,7 @@
 """The APIs that describe, alter and delete where a share group stands in its partitions."""
 
 import asyncio
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TypeVar
@@ -143,13 +144,14 @@ class DescribeShareGroupOffsetsApi(Api):
     def _describe(
         self, asked: DescribeShareGroupOffsetsRequestGroup, offsets: ShareOffsets, lagging: _Lagging
     ) -> Steps[list[DescribeShareGroupOffsetsResponseTopic]]:
-        topics = []
+        # A request may name a partition with a long state many times over.
+        topics, progress_in = [], functools.cache(offsets.progress)
         for wanted in (yield from self._all(offsets)) if asked.topics is None else asked.topics:
             topic = self.view.image.topics.get(wanted.topic_name)
             topic_id, partitions = topic.topic_id if topic else NO_UUID, []
             for index in wanted.partitions:
                 partitions.append(partition := _Partition(index, NO_START_OFFSET))
-                if progress := offsets.progress(key := PartitionId(topic_id, index)):
+                if progress := progress_in(key := PartitionId(topic_id, index)):
                     partition.start_offset = progress.start_offset
                     partition.leader_epoch = progress.leader_epoch
                     partition.in_flight = progress.in_flight
@@ -271,6 +273,6 @@ class DeleteShareGroupOffsetsApi(Api):
             return DeleteShareGroupOffsetsResponse(0, had.code, had.message)
         async for result in self.long_work.each(results):
             if result.topic_id not in had:
-                result.error_code = _UNKNOWN
+                result.topic_id, result.error_code = NO_UUID, _UNKNOWN
                 result.error_message = "The group has no offsets in a topic of that name."
         return DeleteShareGroupOffsetsResponse(responses=results)

@@ -77,6 +77,8 @@ def members_share_a_partition(talk):
     talk.ask("a much older epoch", first.bare(member_epoch=1))
     talk.ask("an unknown member", first.bare(member_id="c"))
     talk.ask("an unknown member leaves", first.bare(member_id="c", member_epoch=-1))
+    talk.ask_later("a newer connection", first.bare())()
+    talk.ask("an older connection", first.bare())
     first.beat("a fenced member rejoins", first.full(member_epoch=0))
     talk.ask("a share group with members", DeleteGroupsRequest([first.group]))
     talk.ask("a member leaves", second.bare(member_epoch=-1))

@@ -48,6 +48,7 @@ from floodmark.protocol.messages import (
     offset_delete,
     offset_fetch,
     offset_for_leader_epoch,
+    share_group_describe,
     sync_group,
     txn_offset_commit,
     unregister_broker,
@@ -68,7 +69,7 @@ from tests.integration.wire.driver import (
     batch_of,
     new_topic,
 )
-from tests.support import quotas
+from tests.support import quotas, share_offsets
 
 ALL_VERSIONS = range(100)
 
@@ -354,6 +355,37 @@ def a_consumer_that_joins(scene, version):
 def the_members_of_a_consumer_group(scene, version):
     assert scene.consumer
     return consumer_group_describe.ConsumerGroupDescribeRequest([scene.group], True)
+
+
+@case("ShareGroupHeartbeat", "READ GROUP", "DESCRIBE TOPIC", changes=True)
+def a_worker_that_joins(scene, version):
+    return scene.share_heartbeat_request("newcomer")
+
+
+@case("ShareGroupDescribe", "DESCRIBE GROUP", "DESCRIBE TOPIC")
+def the_members_of_a_share_group(scene, version):
+    assert scene.worker
+    return share_group_describe.ShareGroupDescribeRequest([scene.queue], True)
+
+
+@case("DescribeShareGroupOffsets", "DESCRIBE GROUP", "DESCRIBE TOPIC")
+def the_start_offsets_in_a_topic(scene, version):
+    return share_offsets.describe_request(scene.queue, scene.topic)
+
+
+@case("DescribeShareGroupOffsets", "DESCRIBE GROUP", "DESCRIBE TOPIC", shows=the_topic)
+def all_start_offsets(scene, version):
+    return share_offsets.describe_request(scene.queue)
+
+
+@case("AlterShareGroupOffsets", "READ GROUP", "READ TOPIC", changes=True)
+def a_new_start_offset(scene, version):
+    return share_offsets.alter_request(scene.queue, scene.topic, {0: 1})
+
+
+@case("DeleteShareGroupOffsets", "DELETE GROUP", "READ TOPIC", changes=True)
+def a_deletion_of_start_offsets(scene, version):
+    return share_offsets.delete_request(scene.queue, scene.topic)
 
 
 @case("ListGroups", "DESCRIBE GROUP", shows=lambda scene: scene.group)

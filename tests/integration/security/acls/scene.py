@@ -27,11 +27,13 @@ from floodmark.protocol.messages.find_coordinator import FindCoordinatorRequest
 from floodmark.protocol.messages.init_producer_id import InitProducerIdRequest
 from floodmark.protocol.messages.list_groups import ListGroupsRequest
 from floodmark.protocol.messages.list_transactions import ListTransactionsRequest
+from floodmark.protocol.messages.share_group_describe import ShareGroupDescribeRequest
+from floodmark.protocol.messages.share_group_heartbeat import ShareGroupHeartbeatRequest
 from floodmark.protocol.records import batches
 from floodmark.server.auth.acls import Operation, PatternType, Permission, ResourceType
 from tests.integration.wire.driver import BROKER, GROUP, LATEST, SESSION_TIMEOUT, TOPIC, batch_of
 from tests.integration.wire.transactor import settled
-from tests.support import quotas, wait_until
+from tests.support import quotas, share_offsets, wait_until
 
 SECRET = b"secret"
 LONG_MS = 600_000
@@ -72,6 +74,7 @@ class Absent:
     """The names of a scene, with nothing behind them."""
 
     topic_id, member, consumer, producer = UNKNOWN_ID, "member", "consumer", (7_000_000, 0)
+    worker = "worker"
 
     def __init__(self, admin, prefix):
         self.admin = admin
@@ -90,6 +93,10 @@ class Absent:
 
     @property
     def group(self):
+        return self.names[ResourceType.GROUP]
+
+    @property
+    def queue(self):
         return self.names[ResourceType.GROUP]
 
     @property
@@ -124,6 +131,9 @@ class Absent:
         request = ConsumerGroupHeartbeatRequest(self.group, member, 0, None, None, LONG_MS)
         request.subscribed_topic_names, request.topic_partitions = [self.topic], []
         return request
+
+    def share_heartbeat_request(self, member):
+        return ShareGroupHeartbeatRequest(self.queue, member, 0, None, [self.topic])
 
     def add_request(self, partition):
         topics = [AddPartitionsToTxnTopic(self.topic, [partition])]
@@ -182,6 +192,20 @@ class Scene(Absent):
         assert self.admin.call(self.heartbeat_request("consumer"), 1).assignment.topic_partitions
         return "consumer"
 
+    @cached_property
+    def queue(self):
+        """A share group under the group's name, with a start offset in both partitions."""
+        request = share_offsets.alter_request(super().queue, self.topic, {0: 0, 1: 0})
+        assert not settled(lambda: self.admin.call(request, 0).error_code)
+        return super().queue
+
+    @cached_property
+    def worker(self):
+        """The one member of the share group. It has the topic."""
+        request = self.share_heartbeat_request("worker")
+        assert self.admin.call(request, 1).assignment.topic_partitions
+        return "worker"
+
     @property
     def transaction(self):
         assert self.producer
@@ -235,6 +259,8 @@ class Scene(Absent):
             admin.describe_configs(GROUP, plain.group, [SESSION_TIMEOUT]),
             admin.call(DescribeGroupsRequest([plain.group]), 5),
             admin.call(ConsumerGroupDescribeRequest([plain.group]), 1),
+            admin.call(ShareGroupDescribeRequest([plain.group]), 1),
+            admin.call(share_offsets.describe_request(plain.group), 1),
             admin.call(offset_fetch.OffsetFetchRequest(plain.group, wanted, (), True), 7),
             admin.call(DescribeTransactionsRequest([plain.transaction]), 0),
             admin.call(DescribeUserScramCredentialsRequest([UserName(plain.user)]), 0),

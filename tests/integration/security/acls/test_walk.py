@@ -31,7 +31,7 @@ PUBLIC = {"brokers", "cluster_id", "controller_id", "api_keys", "error_message"}
 PUBLIC |= {"supported_features", "finalized_features", "finalized_features_epoch"}
 KEYS = {"name", "topic", "topic_id", "group_id", "transactional_id", "key", "user", "producer_id"}
 KEYS |= {"index", "partition", "partition_index", "partition_id", "resource_type", "resource_name"}
-KEYS |= {"allow_replication_factor_change", "entity_type", "entity_name"}
+KEYS |= {"allow_replication_factor_change", "entity_type", "entity_name", "topic_name"}
 DENIALS = {code.name for code in ErrorCode if code.name.endswith("_AUTHORIZATION_FAILED")}
 
 each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case.api}-{case.name}")
