@@ -136,10 +136,7 @@ class Restores:
         for machine in stale + [machine for machine in ahead if random.random() < 0.5]:
             _hold(machine)
         rollback = Rollback(cluster, backup)
-        # The twin's logs are set aside. With two replicas, only a rotten one might be left.
-        has_pairs = any(len(state.replicas) < 3 for state in cluster.image.partitions.values())
-        is_fragile = has_pairs and any(machine.disk.has_rotted for machine in machines)
-        if stale and ahead and len(machines) > 1 and not is_fragile:
+        if stale and ahead and len(machines) > 1:
             _pass_for_stopped(chosen := random.choice(stale))
             await self._write_under(rollback.run_apart(chosen.node_id), moved_on)
         await self._see_refused(rollback, ahead)

@@ -256,9 +256,9 @@ class Restore(MetadataRecord):
     clock_epoch: int
     #: The brokers that have reported on their directories.
     reported: tuple[int, ...] = ()
-    #: Whether every broker has reported. From then on the reports do not change.
+    #: Whether every broker has reported. From then on, only a log's last epoch may change.
     is_closed: bool = False
-    #: The brokers that have set aside their diverged logs.
+    #: The brokers that have set aside what has diverged in their logs.
     ready: tuple[int, ...] = ()
     #: Whether only the reports are left to remove.
     is_applied: bool = False
@@ -281,6 +281,7 @@ class HeldLog(NamedTuple):
     last_epoch: int
     #: The broker's bookmark count when it last learned that this log is in the ISR, or 0.
     in_sync_at: int
+    start_offset: int
 
 
 @dataclass(frozen=True, slots=True)

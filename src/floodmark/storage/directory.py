@@ -3,14 +3,18 @@
 `identity.json` is the counterpart of Kafka's `meta.properties`. These functions block.
 """
 
+import contextlib
 import dataclasses
 import errno
 import itertools
 import json
 import posixpath
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from floodmark.runtime.disk import Disk, File, make_directories, read_file, replace_file
+from floodmark.storage import layout
 from floodmark.storage.errors import DirectoryError
 
 FORMAT_VERSION = 2
@@ -21,6 +25,7 @@ JOURNAL_FILE = "journal"
 RESERVE_FILE = "reserve"
 LOCK_FILE = ".lock"
 SET_ASIDE_SUFFIX = ".set-aside"
+_COPY_BYTES = 1 << 20
 #: Any of these marks one of Apache Kafka's log directories.
 _KAFKA_FILES = (
     "meta.properties",
@@ -40,6 +45,14 @@ class Identity:
     #: The generation of the cluster's metadata store that this directory last ran on.
     store_generation: int = 0
     format_version: int = FORMAT_VERSION
+
+
+class FilePart(NamedTuple):
+    """A segment's file from `position` on, where the batch with `offset` begins."""
+
+    segment: int
+    position: int
+    offset: int
 
 
 def lock(disk: Disk, path: str) -> File:
@@ -88,11 +101,57 @@ def upgrade_format(disk: Disk, path: str, identity: Identity) -> Identity:
 
 def set_aside(disk: Disk, log_directory: str) -> None:
     """Give a log's directory a name that no broker touches. It can be repeated."""
-    data_dir, name = posixpath.split(log_directory)
     if disk.exists(log_directory):
-        places = (f"{data_dir}/{name[-220:]}.{n}{SET_ASIDE_SUFFIX}" for n in itertools.count(1))
-        disk.rename(log_directory, next(place for place in places if not disk.exists(place)))
+        disk.rename(log_directory, _place_aside(disk, log_directory))
+    disk.sync_directory(posixpath.dirname(log_directory))
+
+
+def copy_aside(
+    disk: Disk, log_directory: str, parts: Sequence[FilePart], spare_bytes: int
+) -> str | None:
+    """Copy these to a directory that no broker touches, and return that, unless they are empty.
+
+    It gets its name once it is whole. This raises as a full disk does, unless `spare_bytes` stay.
+    """
+    sizes = {}
+    for part in parts:
+        with contextlib.closing(_open_segment(disk, log_directory, part)) as source:
+            if (size := source.size() - part.position) > 0:
+                sizes[part] = size
+    if not sizes:
+        return None
+    data_dir, place = posixpath.dirname(log_directory), _place_aside(disk, log_directory)
+    layout.remove_log(disk, draft := f"{place}.tmp")
+    if disk.space(data_dir)[1] < sum(sizes.values()) + spare_bytes:
+        raise OSError(errno.ENOSPC, "No space left on device", place)
+    try:
+        disk.make_directory(draft)
+        for part, size in sizes.items():
+            path = f"{draft}/{layout.file_name(part.offset)}"
+            with (
+                contextlib.closing(_open_segment(disk, log_directory, part)) as source,
+                contextlib.closing(disk.open(path, create=True)) as target,
+            ):
+                for at in range(0, size, _COPY_BYTES):
+                    target.write(at, source.read(part.position + at, _COPY_BYTES))
+                target.sync()
+        disk.sync_directory(draft)
+        disk.rename(draft, place)
+    except OSError:
+        layout.remove_log(disk, draft)
+        raise
     disk.sync_directory(data_dir)
+    return place
+
+
+def _open_segment(disk: Disk, log_directory: str, part: FilePart) -> File:
+    return disk.open(f"{log_directory}/{layout.file_name(part.segment)}")
+
+
+def _place_aside(disk: Disk, log_directory: str) -> str:
+    data_dir, name = posixpath.split(log_directory)
+    places = (f"{data_dir}/{name[-220:]}.{n}{SET_ASIDE_SUFFIX}" for n in itertools.count(1))
+    return next(place for place in places if not disk.exists(place))
 
 
 def check_not_kafkas(disk: Disk, path: str) -> None:

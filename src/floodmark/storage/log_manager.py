@@ -11,7 +11,7 @@ import dataclasses
 import json
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from floodmark.protocol.identifiers import PartitionId, id_to_text, new_id
 from floodmark.runtime.disk import File, Filesystem
@@ -32,6 +32,8 @@ from floodmark.storage.log.manifest import Catalog, LogManifest, creation_entry
 from floodmark.storage.log.reader import LogReader
 from floodmark.storage.recovery import startup
 from floodmark.storage.space import SpaceReserve, Surplus
+
+T = TypeVar("T")
 
 _SPACE_CHECK_INTERVAL_S = 1.0
 _TOPIC_SETTINGS_BYTES_MAX = 4096
@@ -77,6 +79,8 @@ async def open_storage(
             saved = dataclasses.replace(saved, is_running=not (last and last.is_clean))
         now_ms = environment.clock.wall_ms()
         catalog, logs = startup.recover(disk, data_dir, now_ms, filesystem, options.many_logs)
+        for manifest in catalog.manifests.values():
+            manifest.note_new_epochs(saved.count)  # Those that only the log's files had.
         journal_file = startup.begin_journal(disk, data_dir, catalog, mark)
         space.check()
         return _Recovered(upgraded, saved, logs), catalog, journal_file
@@ -118,6 +122,7 @@ class LogManager:
         self._environment = environment
         self._disk = environment.disk
         self._flusher = flusher
+        flusher.bookmark_count = self.bookmark.count
         self._held = held
         #: The logs' directories in lower case, since some filesystems ignore case.
         self._names: set[str] = set()
@@ -158,6 +163,10 @@ class LogManager:
             await self._flusher.run(partial(directory.set_aside, self._disk, log.directory))
         await self._operate(self._delete(logs))
 
+    async def copy_end_aside(self, log: Log, offset: int) -> bool:
+        """Keep a copy of all that a truncation to `offset` removes. False if there is no room."""
+        return await self._operate(truncation.copy_end_aside(self._flusher, log, offset))
+
     async def truncate_to(self, log: Log, offset: int) -> None:
         """End the log at `offset`, or before the batch that holds it. Damage beyond goes too."""
         log.freeze()
@@ -182,6 +191,9 @@ class LogManager:
     def note_in_sync(self, logs: Sequence[Log], bookmark_count: int) -> None:
         for log in logs:
             log.journal(EntryKind.IN_SYNC, bookmark_count)
+
+    def note_forked(self, log: Log) -> None:
+        log.journal(EntryKind.FORKED)
 
     def note_topic_settings(self, log: Log, settings: Mapping[str, str]) -> None:
         payload = json.dumps(dict(settings)).encode()
@@ -249,14 +261,14 @@ class LogManager:
         await self.reader.workers.close()
         self._held.close()
 
-    async def _operate(self, operation: Coroutine[Any, Any, None]) -> None:
-        await asyncio.shield(self._flusher.tasks.spawn(operation))
+    async def _operate(self, operation: Coroutine[Any, Any, T]) -> T:
+        return await asyncio.shield(self._flusher.tasks.spawn(operation))
 
     async def _save_bookmark(self, saved: SavedBookmark) -> None:
         async with self._bookmarking:
             saved = dataclasses.replace(saved, sequence=self.bookmark.sequence + 1)
             await self._flusher.run(lambda: bookmark.write(self._disk, self.data_dir, saved))
-            self.bookmark = saved
+            self.bookmark, self._flusher.bookmark_count = saved, saved.count
 
     def _add_log(self, manifest: LogManifest, loaded: LoadedLog | None = None) -> Log:
         path = f"{self.data_dir}/{manifest.directory_name}"

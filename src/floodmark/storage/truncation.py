@@ -8,7 +8,9 @@ import logging
 from collections.abc import Sequence
 
 from floodmark.runtime.disk import Disk, read_file, write_file
-from floodmark.storage import layout
+from floodmark.storage import directory, layout
+from floodmark.storage.directory import FilePart
+from floodmark.storage.errors import Damage
 from floodmark.storage.journal.flusher import LogFlusher
 from floodmark.storage.journal.log_sync import SEALED_ONLY
 from floodmark.storage.log.journal_entry import EntryKind
@@ -16,6 +18,7 @@ from floodmark.storage.log.log import LoadedLog, Log
 from floodmark.storage.log.reader import start_of_batch
 from floodmark.storage.log.segment import Segment
 from floodmark.storage.recovery.log_loader import LogLoader
+from floodmark.storage.space import RESERVE_BYTES
 
 logger = logging.getLogger(__name__)
 
@@ -68,11 +71,35 @@ async def _batch_boundary(flusher: LogFlusher, log: Log, offset: int) -> int:
     if not segment.base_offset < offset < segment.end_offset:
         return offset
     found = await flusher.run(lambda: start_of_batch(flusher.disk, segment, offset))
-    if isinstance(found, int):
-        return found
-    if found.offset < offset and not log.is_deleted:
+    if isinstance(found, Damage) and found.offset < offset and not log.is_deleted:
         log.note_damage(found)
     return min(found.offset, offset)
+
+
+async def copy_end_aside(flusher: LogFlusher, log: Log, offset: int) -> bool:
+    def copy() -> None:
+        base_offset, position = segment.base_offset, 0
+        if offset >= segment.end_offset:
+            base_offset, position = segment.end_offset, segment.size
+        elif offset > base_offset:
+            found = start_of_batch(flusher.disk, segment, offset)
+            base_offset, position = found.offset, found.position
+        # The files may go on beyond the loaded segments, if the log is damaged.
+        bases = layout.base_offsets(flusher.disk, log.directory)
+        parts = [FilePart(base, 0, base) for base in bases if base > segment.base_offset]
+        if segment.base_offset in bases:
+            parts.insert(0, FilePart(segment.base_offset, position, base_offset))
+        if place := directory.copy_aside(flusher.disk, log.directory, parts, RESERVE_BYTES):
+            message = "%s was used under a rolled-back metadata store. From offset %d on, it is %s"
+            logger.error(message, log, base_offset, f"set aside in {place}")
+
+    async with log.segments_lock:
+        if log.is_deleted:
+            return True
+        log.write_tail()
+        offset = min(offset, log.damage.offset if log.damage else offset)
+        segment = log.segment_at(max(offset, log.segments[0].base_offset))
+        return await flusher.try_once(copy)
 
 
 async def advance_start(flusher: LogFlusher, log: Log, offset: int, reason: str) -> None:

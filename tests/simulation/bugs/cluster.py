@@ -7,11 +7,14 @@ from floodmark.cluster.image import MetadataImage
 from floodmark.cluster.lifecycle import BrokerLifecycle
 from floodmark.cluster.producer_ids import ProducerIdSource
 from floodmark.cluster.restore.histories import Histories
+from floodmark.cluster.restore.participant import _Participant
 from floodmark.cluster.restore.plan import plan_restore
 from floodmark.cluster.view import ClusterView
 from floodmark.partition.follower.manager import ReplicaFetcherManager
 from floodmark.partition.partition import Partition
 from floodmark.partition.replica_manager import ReplicaManager
+from floodmark.storage import directory
+from floodmark.storage.log.log import Log
 from tests.simulation.bugs.edits import Edit
 
 BUGS = {
@@ -49,8 +52,22 @@ BUGS = {
     "lowered level rises again": Edit(feature_control.updated, "held.add(name)", "pass"),
     "restore forgets the features": Edit(plan_restore, "_feature_changes(image, histories)", "()"),
     "diverged log kept": Edit(Histories.diverged, "if has_moved_on and", "if False and"),
-    "any broker that is ahead wins": Edit(
-        Histories.diverged, "if has_moved_on and has_forked", "if True"
+    "any broker that is ahead wins": Edit(Histories.diverged, "if has_moved_on and", "if True and"),
+    "diverged log set aside whole": Edit(
+        _Participant._keep_beginning, "if not log.manifest", "if True or not log.manifest"
+    ),
+    "diverged log ranked by the fork's epoch": Edit(
+        _Participant._leave_fork, "set(diverged)", "set()"
+    ),
+    "fork's deletions kept": Edit(
+        _Participant._keep_beginning, "log.manifest.start_offset <= ", ""
+    ),
+    "fork's compaction kept": Edit(Log.is_whole_below, "self.thinned_offset <= offset and ", ""),
+    "fork's tail cut before its copy is synced": Edit(
+        directory.copy_aside, "target.sync()", "pass"
+    ),
+    "follower deletes a fork's tail": Edit(
+        ReplicaFetcherManager._truncate, "partition.log.manifest.is_forked", "False"
     ),
     "only the backup's brokers are awaited": Edit(
         Histories.missing, "sorted(members -", "sorted(set(self._members) -"

@@ -63,12 +63,6 @@ async def roll_back_and_recover(play, backup):
     await recover(play, Rollback(play.cluster, backup))
 
 
-def set_aside(play, node):
-    disk = play.machines[node].disk
-    kept = [(path, size) for path, size in disk.files() if ".set-aside/" in path]
-    return b"".join(disk.open(path).read(0, size) for path, size in kept if path.endswith(".log"))
-
-
 async def new_producer_id(play, node):
     return (await play.ask(node, InitProducerIdRequest(None, 1000), 4)).producer_id
 
@@ -126,88 +120,6 @@ async def test_leader_acknowledges_under_a_smaller_isr_only_once_it_has_a_bookma
     await play.until_isr(A, B)
     await play.write_uncommitted(A, "m2")
     held.reply(held.apply())
-    await play.ends_with("m1", "m2")
-
-
-async def fork(play):
-    """B leads epoch 1 of the original history, and C leads epoch 1 of the rolled-back store."""
-    backup = await stop_c_and_move_on(play)
-    play.elect(B)
-    await play.until_leads(B)
-    await play.write("late")
-    play.kill(A, B)
-    rollback = Rollback(play.cluster, backup)
-    await lead_and_append(play, twin := rollback.run_apart(C), "stale 1", "stale 2")
-    assert twin.replica(play.partition_id).leader_epoch >= play.state.leader_epoch
-    return backup, rollback
-
-
-@story("diverged log kept")
-async def test_log_written_under_a_rolled_back_store_is_set_aside(play):
-    _, rollback = await fork(play)
-    await recover(play, rollback)
-    await play.ends_with("early", "late")
-    assert b"stale 2" in set_aside(play, C)
-    assert not set_aside(play, A) and not set_aside(play, B)
-
-
-@story("diverged log kept")
-async def test_original_history_is_found_from_the_untouched_backup_too(play):
-    backup, rollback = await fork(play)
-    await recover(play, rollback, backup)
-    await play.ends_with("early", "late")
-    assert b"stale 2" in set_aside(play, C)
-
-
-@story("diverged log kept")
-async def test_leader_that_is_put_back_along_with_the_store_is_outvoted_by_its_followers(play):
-    await play.write("early")
-    for node in (C, B, A):
-        await play.stop(node)
-    disk, backup = play.machines[A].disk.after_process_death(), play.cluster.store.snapshot()
-    await play.start(A)
-    await play.until_leads(A)
-    await play.ends_with("early")
-    await play.write("late")
-    play.kill(B, C)
-    play.machines[A].restore(disk)
-    rollback = Rollback(play.cluster, backup)
-    await lead_and_append(play, rollback.run_apart(A), "stale 1", "stale 2")
-    await recover(play, rollback)
-    await play.ends_with("early", "late")
-
-
-async def leave_only_stale_a_ahead(play):
-    await play.create_topic("other", [(A,)])
-    play.elect(B)
-    await play.until_leads(B)
-    play.cut(A, B, C)
-    await play.write_uncommitted(B, "m1")
-    await play.until_isr(B, C)
-    await play.write("m2")
-    backup = play.cluster.store.snapshot()
-    play.kill(B, C)
-    await play.configure({}, "other")
-    await play.elapse(0.1)
-    play.kill(A)
-    play.heal()
-    rollback = Rollback(play.cluster, backup)
-    twins = [rollback.run_apart(node) for node in (B, C)]
-    await play.until(lambda: all(twin.is_ready for twin in twins))
-    return rollback
-
-
-@story("any broker that is ahead wins")
-async def test_stale_replica_does_not_win_for_having_seen_other_changes(play):
-    await recover(play, await leave_only_stale_a_ahead(play))
-    await play.ends_with("m1", "m2")
-
-
-@story()
-async def test_stale_replica_does_not_win_for_the_loss_of_another_disk(play):
-    rollback = await leave_only_stale_a_ahead(play)
-    rollback.twins[C].wipe()
-    await recover(play, rollback)
     await play.ends_with("m1", "m2")
 
 

@@ -73,17 +73,22 @@ class Histories:
         return node_id in self.original and log.in_sync_at > self._backup.get(node_id, 0)
 
     def diverged(self, partition_id: PartitionId) -> list[int]:
-        """The brokers whose logs must be set aside, because both histories changed the partition.
+        """The brokers that must give up what the fork added to their logs.
 
-        If only one did, the other's epochs are a beginning of its own, and the longest log leads.
+        If the original has not changed the partition, the fork goes on from it, and may stay.
         """
-        holders, seen = self.holders[partition_id], dict(self.latest.seen)
-        others = [node for node in holders if node not in self.original]
+        holders = self.holders.get(partition_id, {})
         has_moved_on = any(self.was_in_sync_since(node, log) for node, log in holders.items())
-        has_forked = self._is_directory_lost or any(
-            holders[n].in_sync_at > seen.get(n, 0) for n in others
-        )
-        return others if has_moved_on and has_forked else []
+        return [node for node in holders if has_moved_on and node not in self.original]
+
+    def last_original_count(self, node_id: int) -> int:
+        """The broker's last bookmark in the original history. Any later one is of the fork."""
+        return dict(self.latest.seen).get(node_id, 0)
+
+    def original_start_offset(self, partition_id: PartitionId) -> int:
+        """The original history has deleted the records below this, and no others."""
+        holders = self.holders[partition_id].items()
+        return max(log.start_offset for node, log in holders if node in self.original)
 
     def superseded(self, partition_id: PartitionId) -> list[int]:
         """The brokers whose logs rank highest only for a tail that was never committed.

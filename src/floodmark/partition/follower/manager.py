@@ -22,6 +22,7 @@ logger = logging.getLogger(__name__)
 
 _RESPONSE_OVERHEAD_BYTES = 64 << 20
 _TIMEOUT_MIN_S = 2.0
+_ROOM_RETRY_INTERVAL_S = 10.0
 
 
 class LeaderConnection(Peer):
@@ -98,6 +99,8 @@ class ReplicaFetcherManager:
             self._tasks.spawn(self._view.commit(guards, deletions))
 
     async def _truncate(self, partition: Partition, truncation: Truncation) -> None:
+        if partition.log.manifest.is_forked:
+            await self._copy_aside(partition, 0 if truncation.starts_over else truncation.offset)
         if partition.is_closed:
             return
         assert not partition.is_leader, "a leader's log would be truncated"
@@ -110,6 +113,16 @@ class ReplicaFetcherManager:
         if current and current.log is partition.log:
             current.is_truncating = False
             current.update(current.state)
+
+    async def _copy_aside(self, partition: Partition, offset: int) -> None:
+        log = partition.log
+        while not (partition.is_closed or await self._storage.copy_end_aside(log, offset)):
+            logger.error(
+                "%s cannot follow its leader until its disk has room for a copy of its log from"
+                " offset %d on, which was used under a rolled-back metadata store",
+                *(partition, offset),
+            )
+            await asyncio.sleep(_ROOM_RETRY_INTERVAL_S)
 
     async def _delete_as_leader_has(self, partition: Partition) -> None:
         log = partition.log

@@ -68,6 +68,8 @@ class LogFlusher:
         self.tasks = TaskScope(self.fail)
         self.checkpoint_wanted = asyncio.Event()
         self.has_rolled = False
+        #: That of the saved bookmark. It is journaled with each new leader epoch of a log.
+        self.bookmark_count = 0
         wake, worker = self.checkpoint_wanted.set, self._journal_worker
         self.journal = Journal(
             environment, journal_file, mark, worker, self._apply_round, wake, self.fail

@@ -15,7 +15,7 @@ class EntryKind(enum.IntEnum):
     SYNCED = 2
     #: The payload is the JSON of the log's topic id, partition, topic name and directory.
     CREATE = 3
-    #: Leader epoch `position` begins at `offset`.
+    #: Leader epoch `position` begins at `offset`. The directory's bookmark has the count `segment`.
     EPOCH = 4
     #: The log is about to be truncated to `offset`.
     TRUNCATE = 5
@@ -50,6 +50,8 @@ class EntryKind(enum.IntEnum):
     IN_SYNC = 20
     #: The payload is the JSON of the settings that its topic has been given.
     TOPIC_SETTINGS = 21
+    #: A restore has found that the log was used under a rolled-back metadata store.
+    FORKED = 22
 
 
 #: Nearly every entry is one, and a plain number is quicker to come by than an enum's member.

@@ -76,6 +76,7 @@ class Flusher(Protocol):
     files: OpenFiles
     tails: Tails
     space: SpaceReserve
+    bookmark_count: int
 
     def add(self, entry: JournalEntry) -> None: ...
 
@@ -211,6 +212,18 @@ class Log:
             return last
         return self.segments[bisect.bisect_right(self.segments, offset, key=_base_offset) - 1]
 
+    def first_epoch_after(self, bookmark_count: int) -> int | None:
+        """The offset of the first leader epoch that came under a later bookmark, if any did."""
+        earlier = {e for e, count in self.manifest.epoch_bookmarks if count <= bookmark_count}
+        # Of a damaged log, each of the two can have epochs that the other lacks.
+        entries = self.manifest.epochs.entries() + self.epochs.entries()
+        return min([start for epoch, start in entries if epoch not in earlier], default=None)
+
+    def is_whole_below(self, offset: int) -> bool:
+        """Whether compaction has dropped nothing for a record or an abort from `offset` on."""
+        aborts = self.aborted.overlapping(0, self.thinned_offset)
+        return self.thinned_offset <= offset and all(a.marker_offset < offset for a in aborts)
+
     def append(
         self, data: Buffer, headers: list[BatchHeader], now_ms: int, appended_ms: int = 0
     ) -> None:
@@ -242,7 +255,8 @@ class Log:
         for header in headers:
             if header.leader_epoch != self.epochs.latest_epoch:
                 self.epochs.assign(header.leader_epoch, header.base_offset)
-                self.journal(EntryKind.EPOCH, header.base_offset, position=header.leader_epoch)
+                count = flusher.bookmark_count
+                self.journal(EntryKind.EPOCH, header.base_offset, count, header.leader_epoch)
             segment.add_batch(header, appended_ms, config.index_interval_bytes)
             if header.attributes & CONTROL:
                 end = segment.size - position

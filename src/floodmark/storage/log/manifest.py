@@ -46,9 +46,14 @@ class LogManifest:
     #: The log may have lost acknowledged data, and the cluster has yet to be told.
     suspect: bool = False
     damage: Damage | None = None
-    #: These two are for a restore of the metadata store, which may have lost what they tell.
+    #: These three are for a restore of the metadata store, which may have lost what they tell.
     in_sync_at: int = 0
     topic_settings: dict[str, str] | None = None
+    #: Pairs of a leader epoch and the count of the bookmark under which it came into this log.
+    epoch_bookmarks: Sequence[list[int]] = ()
+    #: It has not been in sync since it was used under a rolled-back store. What that history
+    #: acknowledged may be nowhere else, so nothing is cut off without a copy.
+    is_forked: bool = False
     #: The first offset that a repair gave up. Another replica may still have it.
     first_gap: int | None = None
     #: Compaction has dropped records in favour of later ones, which lie below this offset.
@@ -99,6 +104,14 @@ class LogManifest:
         self.epochs = self.epochs.copy()
         return self.epochs
 
+    def note_new_epochs(self, bookmark_count: int) -> None:
+        """Give this count to each epoch that has none."""
+        noted = self.epoch_bookmarks
+        if (noted[-1][0] if noted else NO_EPOCH) != self.epochs.latest_epoch:
+            counts = {epoch: count for epoch, count in noted}
+            pairs = [[e, counts.get(e, bookmark_count)] for e, _ in self.epochs.entries()]
+            self.epoch_bookmarks = pairs or ()
+
     def appended_by(self, base_offset: int, end_offset: int) -> int | None:
         """The latest time for the segments that begin in this range, if any is known."""
         times = self.append_times[self._times_within(base_offset, end_offset)]
@@ -123,6 +136,8 @@ class LogManifest:
         self.first_segment = min(self.first_segment, offset)
         if self.epochs.latest_epoch != NO_EPOCH:
             self.own_epochs().truncate_from_end(offset)
+        latest_epoch = self.epochs.latest_epoch
+        self.epoch_bookmarks = [p for p in self.epoch_bookmarks if p[0] <= latest_epoch] or ()
         self.rewritten_offset = min(self.rewritten_offset, offset)
         self.compacted_offset = min(self.compacted_offset, offset)
         self.purged_offset = min(self.purged_offset, offset)
@@ -167,6 +182,7 @@ class Catalog:
         match kind:
             case EntryKind.EPOCH:
                 manifest.own_epochs().assign(position, offset)
+                manifest.note_new_epochs(segment)
             case EntryKind.TRUNCATE:
                 manifest.truncate(offset)
                 manifest.truncating_to = offset
@@ -194,7 +210,9 @@ class Catalog:
                 manifest.damage = Damage(*json.loads(bytes(payload)))
                 manifest.suspect = True
             case EntryKind.IN_SYNC:
-                manifest.in_sync_at = offset
+                manifest.in_sync_at, manifest.is_forked = offset, False
+            case EntryKind.FORKED:
+                manifest.in_sync_at, manifest.is_forked = 0, True
             case EntryKind.TOPIC_SETTINGS:
                 manifest.topic_settings = _shared_settings(str(payload, "utf-8"))
             case EntryKind.REPORTED:

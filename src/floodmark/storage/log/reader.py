@@ -188,8 +188,8 @@ async def _retry(attempt: Callable[..., Awaitable[T]], *arguments: object) -> T:
             return await attempt(*arguments)
 
 
-def start_of_batch(disk: Disk, segment: Segment, offset: int) -> int | Damage:
-    """The base offset of the batch that holds `offset`, or the damage before it. Blocks."""
+def start_of_batch(disk: Disk, segment: Segment, offset: int) -> BatchCursor | Damage:
+    """The offset and position of the batch that holds `offset`, or of damage before it. Blocks."""
     if not disk.exists(segment.path):
         return Damage(segment.base_offset, file_name(segment.base_offset), 0, "the file is missing")
     with contextlib.closing(disk.open(segment.path)) as file:
@@ -200,7 +200,7 @@ def start_of_batch(disk: Disk, segment: Segment, offset: int) -> int | Damage:
                 cursor.take(0, offset)  # Only the CRC proves the count of offsets.
         except DamageFound as found:
             return view.first_damage(found).damage
-        return cursor.offset
+        return cursor
 
 
 class _CachedFile:
