@@ -256,9 +256,9 @@ class Restore(MetadataRecord):
     clock_epoch: int
     #: The brokers that have reported on their directories.
     reported: tuple[int, ...] = ()
-    #: Whether every broker has reported. From then on, only a log's last epoch may change.
+    #: Whether every broker has reported. From then on the reports do not change.
     is_closed: bool = False
-    #: The brokers that have set aside what has diverged in their logs.
+    #: The brokers that have set aside what the restored history lacks.
     ready: tuple[int, ...] = ()
     #: Whether only the reports are left to remove.
     is_applied: bool = False
@@ -282,6 +282,13 @@ class HeldLog(NamedTuple):
     #: The broker's bookmark count when it last learned that this log is in the ISR, or 0.
     in_sync_at: int
     start_offset: int
+    #: The leader epoch and the revision of the partition's state that had that ISR.
+    in_sync_epoch: int
+    in_sync_revision: int
+
+    def was_in_sync_after(self, other: "HeldLog") -> bool:
+        own = self.in_sync_epoch, self.in_sync_revision
+        return own > (other.in_sync_epoch, other.in_sync_revision)
 
 
 @dataclass(frozen=True, slots=True)

@@ -100,7 +100,8 @@ class Bookmarker:
         lag_max_s = self._view.settings.replica_lag_time_max_ms / 1000
         timer = asyncio.get_running_loop().call_later(lag_max_s, self._note_stuck)
         try:
-            self._storage.note_in_sync(list(in_sync), count)
+            for log, state in in_sync.items():
+                self._storage.note_in_sync(log, count, state.leader_epoch, state.revision)
             if revision != self._revision:
                 await self._save(count)
             if led:

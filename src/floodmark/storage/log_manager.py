@@ -188,9 +188,8 @@ class LogManager:
         cleaner = LogCleaner(self._environment, self._flusher, self.reader, log, policy)
         return await cleaner.run(purge_limit)
 
-    def note_in_sync(self, logs: Sequence[Log], bookmark_count: int) -> None:
-        for log in logs:
-            log.journal(EntryKind.IN_SYNC, bookmark_count)
+    def note_in_sync(self, log: Log, bookmark_count: int, leader_epoch: int, revision: int) -> None:
+        log.journal(EntryKind.IN_SYNC, bookmark_count, revision, max(leader_epoch, 0))
 
     def note_forked(self, log: Log) -> None:
         log.journal(EntryKind.FORKED)

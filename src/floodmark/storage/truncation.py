@@ -90,8 +90,8 @@ async def copy_end_aside(flusher: LogFlusher, log: Log, offset: int) -> bool:
         if segment.base_offset in bases:
             parts.insert(0, FilePart(segment.base_offset, position, base_offset))
         if place := directory.copy_aside(flusher.disk, log.directory, parts, RESERVE_BYTES):
-            message = "%s was used under a rolled-back metadata store. From offset %d on, it is %s"
-            logger.error(message, log, base_offset, f"set aside in {place}")
+            message = "%s leaves the restored history at offset %d. The rest is set aside in %s"
+            logger.error(message, log, base_offset, place)
 
     async with log.segments_lock:
         if log.is_deleted:

@@ -6,8 +6,8 @@ from floodmark.cluster.controller.loop import Controller
 from floodmark.cluster.image import MetadataImage
 from floodmark.cluster.lifecycle import BrokerLifecycle
 from floodmark.cluster.producer_ids import ProducerIdSource
+from floodmark.cluster.restore import tails
 from floodmark.cluster.restore.histories import Histories
-from floodmark.cluster.restore.participant import _Participant
 from floodmark.cluster.restore.plan import plan_restore
 from floodmark.cluster.view import ClusterView
 from floodmark.partition.follower.manager import ReplicaFetcherManager
@@ -54,20 +54,18 @@ BUGS = {
     "diverged log kept": Edit(Histories.diverged, "if has_moved_on and", "if False and"),
     "any broker that is ahead wins": Edit(Histories.diverged, "if has_moved_on and", "if True and"),
     "diverged log set aside whole": Edit(
-        _Participant._keep_beginning, "if not log.manifest", "if True or not log.manifest"
+        tails._keep_beginning, "if not log.manifest", "if True or not log.manifest"
     ),
-    "diverged log ranked by the fork's epoch": Edit(
-        _Participant._leave_fork, "set(diverged)", "set()"
-    ),
-    "fork's deletions kept": Edit(
-        _Participant._keep_beginning, "log.manifest.start_offset <= ", ""
-    ),
+    "fork's deletions kept": Edit(tails._keep_beginning, "log.manifest.start_offset <= ", ""),
     "fork's compaction kept": Edit(Log.is_whole_below, "self.thinned_offset <= offset and ", ""),
     "fork's tail cut before its copy is synced": Edit(
         directory.copy_aside, "target.sync()", "pass"
     ),
     "follower deletes a fork's tail": Edit(
         ReplicaFetcherManager._truncate, "partition.log.manifest.is_forked", "False"
+    ),
+    "uncommitted epoch ranks highest": Edit(
+        tails._with_uncommitted, "last_epoch not in uncommitted", "True"
     ),
     "only the backup's brokers are awaited": Edit(
         Histories.missing, "sorted(members -", "sorted(set(self._members) -"

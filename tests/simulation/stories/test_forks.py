@@ -7,10 +7,15 @@ from floodmark.protocol.records import batches
 from floodmark.storage.space import RESERVE_BYTES
 from tests.simulation.contents import stored_bytes
 from tests.simulation.restores import Rollback
-from tests.simulation.stories.driver import A, B, C, batch, story
+from tests.simulation.stories.driver import LONG_LEASES, NO_LAG_LIMIT, A, B, C, batch, story
 from tests.simulation.stories.test_compaction import COMPACTED
 from tests.simulation.stories.test_disks import rot
-from tests.simulation.stories.test_restores import lead_and_append, recover, stop_c_and_move_on
+from tests.simulation.stories.test_restores import (
+    lead_and_append,
+    leave_b_with_an_uncommitted_tail_of_a_later_epoch,
+    recover,
+    stop_c_and_move_on,
+)
 
 ALONE = {"min.insync.replicas": "1"}
 
@@ -118,7 +123,17 @@ async def test_stale_replica_does_not_win_for_the_loss_of_another_disk(play):
     await play.ends_with("m1", "m2")
 
 
-@story("diverged log set aside whole", "diverged log ranked by the fork's epoch", replicas=(A, C))
+async def is_served_after_the_restore(play, rollback, *values):
+    await rollback.copy()
+    play.heal()
+    for machine in play.machines.values():
+        machine.start()
+    await play.elapse(5)
+    assert play.state.leader != NO_LEADER
+    await play.ends_with(*values)
+
+
+@story("diverged log set aside whole", replicas=(A, C))
 async def test_beginning_of_a_diverged_log_is_served_if_it_is_the_only_intact_copy(play):
     await play.write("early")
     await play.elapse(10)  # Past a checkpoint, so the journal cannot write the batch again.
@@ -133,13 +148,41 @@ async def test_beginning_of_a_diverged_log_is_served_if_it_is_the_only_intact_co
     play.kill(A, B)
     rollback = Rollback(play.cluster, backup)
     await lead_and_append(play, rollback.run_apart(C), "stale")
-    await rollback.copy()
-    for machine in play.machines.values():
-        machine.start()
-    await play.elapse(5)
-    assert play.state.leader != NO_LEADER
-    await play.ends_with("early")
+    await is_served_after_the_restore(play, rollback, "early")
     assert set_aside(play, C) == ["stale"]
+
+
+@story("diverged log set aside whole", replicas=(A, C), settings=NO_LAG_LIMIT)
+async def test_log_with_an_uncommitted_epoch_is_served_if_it_is_the_only_intact_copy(play):
+    backup = play.cluster.store.snapshot()
+    await play.write("early")
+    await play.elapse(10)
+    play.cut(A, C)
+    play.elect(C)
+    await play.until_leads(C)
+    await play.write_uncommitted(C, "tail")
+    play.kill(C)
+    await play.until_leads(A)
+    rot(play, A)
+    await play.read(A)
+    await play.elapse(0.1)
+    await is_served_after_the_restore(play, Rollback(play.cluster, backup), "early")
+    assert set_aside(play, C) == ["tail"]
+
+
+@story("uncommitted epoch ranks highest", settings=LONG_LEASES | NO_LAG_LIMIT)
+async def test_uncommitted_epoch_does_not_win_because_its_broker_ran_on_the_rolled_back_store(play):
+    await leave_b_with_an_uncommitted_tail_of_a_later_epoch(play)
+    backup = play.cluster.store.snapshot()
+    play.elect(C)
+    await play.until_leads(C)
+    play.kill(A, C)
+    rollback = Rollback(play.cluster, backup)
+    twin = rollback.run_apart(B)
+    await play.until(lambda: twin.replica(play.partition_id))
+    await recover(play, rollback)
+    await play.ends_with("m1")
+    assert set_aside(play, B) == ["tail"]
 
 
 @story("fork's tail cut before its copy is synced")

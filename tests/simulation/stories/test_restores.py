@@ -123,9 +123,7 @@ async def test_leader_acknowledges_under_a_smaller_isr_only_once_it_has_a_bookma
     await play.ends_with("m1", "m2")
 
 
-@story(settings=LONG_LEASES | NO_LAG_LIMIT)
-async def test_uncommitted_tail_of_a_later_epoch_does_not_outrank_what_was_acknowledged(play):
-    backup = play.cluster.store.snapshot()
+async def leave_b_with_an_uncommitted_tail_of_a_later_epoch(play):
     play.cut(A, B, C)
     play.cut(B, C)
     await play.write_uncommitted(A, batch("m1", 7, 0))
@@ -138,6 +136,22 @@ async def test_uncommitted_tail_of_a_later_epoch_does_not_outrank_what_was_ackno
     play.heal()
     await play.until_isr(A, C)
     assert await play.send(A, batch("m1", 7, 0)) == 0  # A retry, so this epoch writes nothing.
+
+
+@story("uncommitted epoch ranks highest", settings=LONG_LEASES | NO_LAG_LIMIT)
+async def test_uncommitted_tail_of_a_later_epoch_does_not_outrank_what_was_acknowledged(play):
+    backup = play.cluster.store.snapshot()
+    await leave_b_with_an_uncommitted_tail_of_a_later_epoch(play)
+    await Rollback(play.cluster, backup).copy()
+    await play.ends_with("m1")
+
+
+@story("uncommitted epoch ranks highest", settings=LONG_LEASES | NO_LAG_LIMIT)
+async def test_uncommitted_tail_does_not_win_because_its_broker_has_seen_the_store_since(play):
+    backup = play.cluster.store.snapshot()
+    await leave_b_with_an_uncommitted_tail_of_a_later_epoch(play)
+    play.cut(B, A, C)
+    await play.start(B)
     await Rollback(play.cluster, backup).copy()
     await play.ends_with("m1")
 

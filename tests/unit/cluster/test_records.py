@@ -24,7 +24,7 @@ EXAMPLES = {
     "restore": records.Restore(((1, 7),), 5),
     "directory-reports/1": records.DirectoryReport(1, 7, 0, ((2, 3),), {}),
     f"topic-reports/1/{TEXT}/4": records.TopicReport(
-        1, ID, "orders", None, (records.HeldLog(4, 1, 7, 20),)
+        1, ID, "orders", None, (records.HeldLog(4, 1, 7, 20, 1, 9),)
     ),
     "users/18fa15c442adf6103060e7577e202b4581b185ac52897931ab76233cc5aecb0b": records.User(
         "alice", ()

@@ -77,7 +77,7 @@ class Histories:
 
         If the original has not changed the partition, the fork goes on from it, and may stay.
         """
-        holders = self.holders.get(partition_id, {})
+        holders = self.holders[partition_id]
         has_moved_on = any(self.was_in_sync_since(node, log) for node, log in holders.items())
         return [node for node in holders if has_moved_on and node not in self.original]
 
@@ -85,28 +85,28 @@ class Histories:
         """The broker's last bookmark in the original history. Any later one is of the fork."""
         return dict(self.latest.seen).get(node_id, 0)
 
-    def original_start_offset(self, partition_id: PartitionId) -> int:
-        """The original history has deleted the records below this, and no others."""
+    def start_offset(self, partition_id: PartitionId) -> int:
+        """The restored history has deleted the records below this, and no others."""
         holders = self.holders[partition_id].items()
-        return max(log.start_offset for node, log in holders if node in self.original)
+        diverged = self.diverged(partition_id)
+        return max(log.start_offset for node, log in holders if node not in diverged)
 
-    def superseded(self, partition_id: PartitionId) -> list[int]:
-        """The brokers whose logs rank highest only for a tail that was never committed.
+    def uncommitted_epochs(self, partition_id: PartitionId, node_id: int) -> range:
+        """If the broker's log ends in one of these, it would rank highest for a worthless tail.
 
-        A leader that writes nothing leaves its epoch in no log, yet commits what came before. So a
-        log's last epoch does not count if all that were in sync after it lack that epoch.
+        A leader that writes nothing leaves its epoch in no log, yet commits what came before. So an
+        epoch was never committed if all that were in sync after it, and after this log, lack it.
         """
-        holders = {} if self._is_directory_lost else self.holders.get(partition_id, {})
-        found = []
-        for node, log in holders.items():
-            later = [
-                holders[other].last_epoch
-                for other, count in self.reports[node].seen
-                if other in holders and other in self.original and holders[other].in_sync_at > count
-            ]
-            if later and max(later) < log.last_epoch:
-                found.append(node)
-        return found
+        holders, diverged = self.holders[partition_id], self.diverged(partition_id)
+        if node_id in diverged:  # The ISRs that it knows of are the fork's.
+            later = [log for node, log in holders.items() if self.was_in_sync_since(node, log)]
+        else:
+            others = (log for node, log in holders.items() if node not in diverged)
+            later = [log for log in others if log.was_in_sync_after(holders[node_id])]
+        if self._is_directory_lost or not later:
+            return range(0)
+        last_epoch = max(log.last_epoch for log in later)
+        return range(last_epoch + 1, max(log.in_sync_epoch for log in later))
 
     def _past_of(self, later: DirectoryReport) -> set[int]:
         """The brokers whose present bookmarks this directory has seen."""

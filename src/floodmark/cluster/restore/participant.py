@@ -1,8 +1,8 @@
 """A broker's part in a restore of the metadata store, which comes before it joins the cluster.
 
-Each broker reports what its directory knows. Once all have, each sets aside what a fork added to
-its logs, and then the first brings the store up to date. Every commit is guarded on the `Restore`
-record, and any step may be taken again after a crash.
+Each broker reports what its directory knows. Once all have, each sets aside what its logs have
+beyond the restored history, and then the first brings the store up to date. Every commit is guarded
+on the `Restore` record, and any step may be taken again after a crash.
 """
 
 import logging
@@ -20,11 +20,9 @@ from floodmark.cluster.records import (
 )
 from floodmark.cluster.restore.histories import Histories
 from floodmark.cluster.restore.plan import plan_restore
+from floodmark.cluster.restore.tails import set_aside_tails
 from floodmark.cluster.stores.interface import Applied, Change, chunks
 from floodmark.cluster.view import ClusterView
-from floodmark.protocol.identifiers import PartitionId
-from floodmark.storage.log.epochs import NO_EPOCH
-from floodmark.storage.log.log import Log
 from floodmark.storage.log.manifest import LogManifest
 from floodmark.storage.log_manager import LogManager
 
@@ -57,7 +55,8 @@ class _Participant:
             if not restore.is_closed:
                 await (self._close(restore) if self._has_reported else self._report(restore))
             elif self._node_id in restore.reported and self._node_id not in restore.ready:
-                await self._leave_fork(restore)
+                await set_aside_tails(Histories(self._image), self._node_id, self._storage)
+                await self._put(replace(restore, ready=(*restore.ready, self._node_id)))
             elif waiting := [node for node in restore.reported if node not in restore.ready]:
                 await self._wait(restore, waiting)
             elif self._node_id != min(restore.reported):
@@ -98,12 +97,7 @@ class _Participant:
             by_topic.setdefault(key.topic_id, []).append(log.manifest)
         for topic_id, records in by_topic.items():
             name, settings = records[0].topic_name, records[0].topic_settings
-            logs = [
-                HeldLog(
-                    r.partition_id.partition, r.epochs.latest_epoch, r.in_sync_at, r.start_offset
-                )
-                for r in records
-            ]
+            logs = [_held(record) for record in records]
             for start in range(0, len(logs), _LOGS_PER_REPORT):
                 some = tuple(logs[start : start + _LOGS_PER_REPORT])
                 yield TopicReport(self._node_id, topic_id, name, settings, some)
@@ -115,61 +109,6 @@ class _Participant:
             await self._wait(restore, missing)
         else:
             await self._put(replace(restore, is_closed=True))
-
-    async def _leave_fork(self, restore: Restore) -> None:
-        histories, logs = Histories(self._image), self._storage.logs
-        diverged = [key for key in histories.holders if self._node_id in histories.diverged(key)]
-        count = histories.last_original_count(self._node_id)
-        useless = []
-        for key in diverged:
-            start_offset = histories.original_start_offset(key)
-            if (log := logs.get(key)) and not await self._keep_beginning(log, count, start_offset):
-                useless.append(log)
-                logger.error(
-                    "%s was used under a rolled-back metadata store. It is set aside, as a"
-                    " directory whose name ends in .set-aside, and copied afresh",
-                    log.directory,
-                )
-        await self._storage.set_aside(useless)
-        await self._storage.flush()
-        if await self._commit_all(self._shortened_reports(set(diverged)), lambda now: True):
-            await self._put(replace(restore, ready=(*restore.ready, self._node_id)))
-
-    async def _keep_beginning(self, log: Log, count: int, start_offset: int) -> bool:
-        """Cut a log back to the original history, for it may be the only intact copy of that.
-
-        Returns False, and changes nothing, if the rest would be of no use or could not be trusted.
-        """
-        fork_offset = log.first_epoch_after(count)
-        offset = log.log_end_offset if fork_offset is None else min(fork_offset, log.log_end_offset)
-        # A replica that starts later than the original would make the others delete, once it led.
-        if not log.manifest.start_offset <= start_offset <= offset:
-            return False
-        if fork_offset is not None:
-            if offset == log.manifest.start_offset or not log.is_whole_below(offset):
-                return False
-            if not await self._storage.copy_end_aside(log, offset):
-                return False
-            await self._storage.truncate_to(log, offset)
-        self._storage.note_forked(log)
-        return True
-
-    def _shortened_reports(self, diverged: set[PartitionId]) -> list[Change]:
-        """The plan must rank these logs by the epochs that they have kept."""
-
-        def shortened(topic_id: bytes, held: HeldLog) -> HeldLog:
-            if (key := PartitionId(topic_id, held.partition)) not in diverged:
-                return held
-            log = self._storage.logs.get(key)
-            return held._replace(last_epoch=log.manifest.epochs.latest_epoch if log else NO_EPOCH)
-
-        changes = []
-        for report in self._image.topic_reports.values():
-            if report.node_id == self._node_id:
-                logs = tuple(shortened(report.topic_id, held) for held in report.logs)
-                if logs != report.logs:
-                    changes.append(replace(report, logs=logs).put())
-        return changes
 
     async def _apply(self, restore: Restore) -> None:
         changes = list(plan_restore(self._image, self._protect))
@@ -225,3 +164,14 @@ class _Participant:
                 ", ".join(map(str, nodes)),
             )
             await self._view.until(has_changed, _REMINDER_INTERVAL_S)
+
+
+def _held(manifest: LogManifest) -> HeldLog:
+    return HeldLog(
+        manifest.partition_id.partition,
+        manifest.epochs.latest_epoch,
+        manifest.in_sync_at,
+        manifest.start_offset,
+        manifest.in_sync_epoch,
+        manifest.in_sync_revision,
+    )

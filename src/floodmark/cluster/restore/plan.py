@@ -129,6 +129,5 @@ def _placed(image: MetadataImage, histories: Histories, state: PartitionState) -
     last_epoch = max((0, *(log.last_epoch for log in holders.values())))
     if last_epoch >= state.leader_epoch:
         state = replace(state, leader_epoch=skipped_epoch(last_epoch, image.restore.clock_epoch))
-    superseded = histories.superseded(state.partition_id)
-    last_known = tuple(node for node in state.replicas if node not in superseded)
-    return replace(state, min_isr=min(state.min_isr, len(state.replicas)), last_known=last_known)
+    min_isr = min(state.min_isr, len(state.replicas))
+    return replace(state, min_isr=min_isr, last_known=state.replicas)

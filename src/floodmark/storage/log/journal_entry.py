@@ -47,6 +47,7 @@ class EntryKind(enum.IntEnum):
     #: The log is a copy of one that was compacted up to `offset`, in leader epoch `position`.
     THINNED = 19
     #: This replica is in the ISR of a state that the bookmark with the count `offset` covers.
+    #: That state has the revision `segment` and the leader epoch `position`.
     IN_SYNC = 20
     #: The payload is the JSON of the settings that its topic has been given.
     TOPIC_SETTINGS = 21

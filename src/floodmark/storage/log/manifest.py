@@ -46,8 +46,10 @@ class LogManifest:
     #: The log may have lost acknowledged data, and the cluster has yet to be told.
     suspect: bool = False
     damage: Damage | None = None
-    #: These three are for a restore of the metadata store, which may have lost what they tell.
+    #: These five are for a restore of the metadata store, which may have lost what they tell.
     in_sync_at: int = 0
+    in_sync_epoch: int = 0
+    in_sync_revision: int = 0
     topic_settings: dict[str, str] | None = None
     #: Pairs of a leader epoch and the count of the bookmark under which it came into this log.
     epoch_bookmarks: Sequence[list[int]] = ()
@@ -108,7 +110,7 @@ class LogManifest:
         """Give this count to each epoch that has none."""
         noted = self.epoch_bookmarks
         if (noted[-1][0] if noted else NO_EPOCH) != self.epochs.latest_epoch:
-            counts = {epoch: count for epoch, count in noted}
+            counts = {pair[0]: pair[1] for pair in noted}
             pairs = [[e, counts.get(e, bookmark_count)] for e, _ in self.epochs.entries()]
             self.epoch_bookmarks = pairs or ()
 
@@ -211,8 +213,10 @@ class Catalog:
                 manifest.suspect = True
             case EntryKind.IN_SYNC:
                 manifest.in_sync_at, manifest.is_forked = offset, False
+                manifest.in_sync_epoch, manifest.in_sync_revision = position, segment
             case EntryKind.FORKED:
                 manifest.in_sync_at, manifest.is_forked = 0, True
+                manifest.in_sync_epoch = manifest.in_sync_revision = 0
             case EntryKind.TOPIC_SETTINGS:
                 manifest.topic_settings = _shared_settings(str(payload, "utf-8"))
             case EntryKind.REPORTED:

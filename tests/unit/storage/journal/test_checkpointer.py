@@ -99,7 +99,7 @@ async def test_checkpoint_encodes_only_the_neighbours_of_what_has_changed(monkey
     compress = mock.Mock(side_effect=checkpoint._compressed)
     monkeypatch.setattr(checkpoint, "_compressed", compress)
     await rig.write("t40")
-    rig.storage.note_in_sync([list(rig.storage.logs.values())[99]], 7)
+    rig.storage.note_in_sync(list(rig.storage.logs.values())[99], 7, 0, 1)
     await rig.storage.flush()
     await rig.storage.checkpoint()
     assert sum(call.args[0].count("partition_id") for call in compress.call_args_list) == 32 + 4
