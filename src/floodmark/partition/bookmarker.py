@@ -6,7 +6,8 @@ replica leads, follows a new leader, or is deleted only under metadata that a sa
 """
 
 import asyncio
-from collections.abc import Callable, Iterable, Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from floodmark.cluster.records import (
@@ -54,8 +55,7 @@ class Bookmarker:
         # The last run may have committed one more than it saved. The clock carries an empty
         # directory past the counts of the one that it replaces, should the store have lost them.
         known = max(saved.first_count, saved.count + 1, self._stored().count, self._clock.wall_ms())
-        self._next_count = known + 1
-        await self._storage.save_bookmark(replace(saved, first_count=known + 1, is_running=True))
+        await self._count_from(known + 1)
         await self._advance()
 
     async def run(self) -> None:
@@ -97,17 +97,13 @@ class Bookmarker:
             revision, count = committed.revision, committed.count
         in_sync = self._in_sync_up_to(revision)
         led = [state for state in in_sync.values() if self._leads(state)]
-        lag_max_s = self._view.settings.replica_lag_time_max_ms / 1000
-        timer = asyncio.get_running_loop().call_later(lag_max_s, self._note_stuck)
-        try:
+        with self._watching_disk():
             for log, state in in_sync.items():
                 self._storage.note_in_sync(log, count, state.leader_epoch, state.revision)
             if revision != self._revision:
                 await self._save(count)
             if led:
                 await self._storage.flush()
-        finally:
-            timer.cancel()
         self._revision, self.is_stuck = revision, False
         self._cleared = {state.partition_id: state.revision for state in led}
         waiting, self._waiting = self._waiting, {}
@@ -120,12 +116,22 @@ class Bookmarker:
     async def _commit(self) -> Bookmark:
         while True:
             count = max(self._next_count, self._stored().count + 1)
+            interruptions = self._view.interruptions if self._view.is_following else None
             # An unknown outcome is tried again under the same guard, so each count lands once.
             while (stored := self._stored()).count < count:
                 await self._view.commit([stored.guard()], [replace(stored, count=count).put()])
-            if stored.count == count:
+            if stored.count == count and interruptions == self._view.interruptions:
                 self._view.bookmark_count, self._next_count = count, count + 1
                 return stored
+            # The store may have been rolled back between two tries. The count is then in both
+            # histories, and a restore would take all that it covers for the original's.
+            with self._watching_disk():
+                await self._count_from(stored.count + 1)
+
+    async def _count_from(self, count: int) -> None:
+        self._next_count = count
+        saved = self._storage.bookmark
+        await self._storage.save_bookmark(replace(saved, first_count=count, is_running=True))
 
     def _in_sync_up_to(self, revision: int) -> dict[Log, PartitionState]:
         """After a rollback, these logs are the ones to trust, and so each keeps a note of it."""
@@ -149,6 +155,15 @@ class Bookmarker:
             features=(image.features.put().value or b"").decode() if image.features else "",
         )
         await self._storage.save_bookmark(bookmark)
+
+    @contextlib.contextmanager
+    def _watching_disk(self) -> Iterator[None]:
+        lag_max_s = self._view.settings.replica_lag_time_max_ms / 1000
+        timer = asyncio.get_running_loop().call_later(lag_max_s, self._note_stuck)
+        try:
+            yield
+        finally:
+            timer.cancel()
 
     def _note_stuck(self) -> None:
         self.is_stuck = True

@@ -27,7 +27,7 @@ class SavedBookmark:
     sequence: int = 0
     #: The store has held this broker's `Bookmark` with this count, and must never hold less.
     count: int = 0
-    #: The first count of the latest run. It is saved before it is used, so none is used twice.
+    #: Where the counting last began anew. It is saved before it is used, so none is used twice.
     first_count: int = 0
     #: False after a clean stop. A copy of a directory that was in use looks like a crash.
     is_running: bool = True

@@ -10,6 +10,7 @@ from floodmark.cluster.restore import tails
 from floodmark.cluster.restore.histories import Histories
 from floodmark.cluster.restore.plan import plan_restore
 from floodmark.cluster.view import ClusterView
+from floodmark.partition.bookmarker import Bookmarker
 from floodmark.partition.follower.manager import ReplicaFetcherManager
 from floodmark.partition.partition import Partition
 from floodmark.partition.replica_manager import ReplicaManager
@@ -66,6 +67,9 @@ BUGS = {
     ),
     "uncommitted epoch ranks highest": Edit(
         tails._with_uncommitted, "last_epoch not in uncommitted", "True"
+    ),
+    "one bookmark in both histories": Edit(
+        Bookmarker._commit, " and interruptions == self._view.interruptions", ""
     ),
     "only the backup's brokers are awaited": Edit(
         Histories.missing, "sorted(members -", "sorted(set(self._members) -"

@@ -3,6 +3,7 @@
 import itertools
 
 from floodmark.cluster.records import NO_LEADER
+from floodmark.cluster.stores.interface import Unknown
 from floodmark.protocol.records import batches
 from floodmark.storage.space import RESERVE_BYTES
 from tests.simulation.contents import stored_bytes
@@ -77,6 +78,27 @@ async def test_leader_that_is_put_back_along_with_the_store_is_outvoted_by_its_f
     await lead_and_append(play, rollback.run_apart(A), "stale 1", "stale 2")
     await recover(play, rollback)
     await play.ends_with("early", "late")
+
+
+@story("one bookmark in both histories", settings=LONG_LEASES)
+async def test_bookmark_that_is_retried_across_a_rollback_does_not_pass_for_the_originals(play):
+    await play.write("early")
+    storage = play.machines[C].broker.storage
+    held = play.hold_commit(C, b'"count"')
+    await play.configure({"retention.ms": "-1"})
+    await play.elapse(0.1)
+    backup, before = play.cluster.store.snapshot(), storage.bookmark.count
+    play.cut_from_store(C)
+    held.apply()
+    original = play.cluster.image.bookmark(C).count
+    play.kill(A, B)
+    rollback = Rollback(play.cluster, backup)
+    play.heal()
+    held.reply(Unknown("no answer"))
+    await play.until(lambda: storage.bookmark.count > before)
+    assert storage.bookmark.count > original
+    await recover(play, rollback)
+    await play.ends_with("early")
 
 
 async def leader_among(play, twins):
