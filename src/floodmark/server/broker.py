@@ -297,6 +297,7 @@ class Broker:
         tasks.spawn(self.retention.run(reporting.gather))
         tasks.spawn(keep_compacting(view, self.replicas, self.retention.time))
         tasks.spawn(self.share_partitions.keep_sweeping())
+        tasks.spawn(persister.keep_reminding(environment.clock))
         tasks.spawn(features.run())
         await features.until_settled()
 

@@ -1,9 +1,11 @@
 """The share-partitions that this broker leads. Kafka's class has the same name.
 
-One is loaded when a session first fetches from it, and forgotten once none does and it is at rest.
+One is loaded when a session fetches from it, or its coordinator says that an earlier leader has
+left it unsettled. It is forgotten once no session uses it and it is at rest.
 """
 
 import asyncio
+import contextlib
 
 from floodmark.cluster.view import ClusterView
 from floodmark.coordinator.share.dead_letters import DeadLetterWriter
@@ -12,7 +14,7 @@ from floodmark.coordinator.share.share_partition import Services, SharePartition
 from floodmark.coordinator.share.state_writer import Storing
 from floodmark.partition.fetch.read_index import ReadIndex
 from floodmark.partition.replica_manager import ReplicaManager
-from floodmark.protocol.errors import ErrorCode
+from floodmark.protocol.errors import ErrorCode, KafkaError
 from floodmark.protocol.identifiers import PartitionId
 from floodmark.runtime.log_limiter import LogLimiter
 from floodmark.runtime.tasks import paced
@@ -40,6 +42,7 @@ class SharePartitionManager:
             replicas.environment, self.view, reader, read_index, letters, storing, warnings
         )
         self._loaded: dict[tuple[str, PartitionId], SharePartition] = {}
+        self.persister.reminder_listeners.append(self._take_up)
 
     def find(self, group_id: str, partition_id: PartitionId) -> SharePartition | None:
         found = self._loaded.get((group_id, partition_id))
@@ -70,3 +73,8 @@ class SharePartitionManager:
     def close(self) -> None:
         while self._loaded:
             self._loaded.popitem()[1].close(ErrorCode.NOT_LEADER_OR_FOLLOWER)
+
+    def _take_up(self, group_id: str, partition_id: PartitionId) -> None:
+        if self.find(group_id, partition_id) is None:
+            with contextlib.suppress(KafkaError):  # The coordinator will try again.
+                self.open(group_id, partition_id)

@@ -6,7 +6,7 @@ was stale when it was read fails the compare-and-set that follows.
 """
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -23,11 +23,13 @@ from floodmark.protocol.messages.share_acknowledge import (
     ShareAcknowledgeResponse,
 )
 from floodmark.protocol.schema import Message, Request, wire
+from floodmark.runtime.environment import Clock
 from floodmark.runtime.network import Network
-from floodmark.runtime.tasks import TaskScope
+from floodmark.runtime.tasks import TaskScope, paced
 
 _VERSION = 0
 _CARRIER_VERSION = 1
+_REMINDER_INTERVAL_S = 2.0
 
 
 @dataclass(slots=True)
@@ -41,6 +43,8 @@ class StateOperation:
     state: ShareState | None = wire(ShareState, null_since=0, default=None)
     #: What the writer has read, which a state of its own may replace.
     loaded: ShareState | None = wire(ShareState, null_since=0, default=None)
+    #: It goes the other way, and asks the partition's leader to load the state if it has not.
+    is_reminder: bool = wire("bool")
 
 
 @dataclass(slots=True)
@@ -73,15 +77,26 @@ class Persister:
         self._groups = groups
         self._tasks = tasks
         self._sender = InterBrokerSender(network, view, tasks, _to_request, _from_response)
+        #: Each is given a group's id and a partition that this broker is taken to lead.
+        self.reminder_listeners: list[Callable[[str, PartitionId], None]] = []
+
+    async def keep_reminding(self, clock: Clock) -> None:
+        """A new leader would otherwise write no dead letter until some consumer fetched."""
+        while True:
+            await asyncio.sleep(_REMINDER_INTERVAL_S)
+            shards = self._groups.loaded_shards()
+            stalled = (key for shard in shards for key in shard.share_states.stalled())
+            async for group_id, partition_id in paced(stalled, clock):
+                if state := self._view.image.partitions.get(partition_id):
+                    reminder = StateOperation(group_id, *partition_id, is_reminder=True)
+                    self._send(state.leader, reminder)
 
     async def apply(self, operation: StateOperation) -> StateResult:
         """After an error, a write may still have been stored."""
         coordinator = self._groups.partition_state(operation.group_id)
         if coordinator is None:
             return StateResult(ErrorCode.GROUP_ID_NOT_FOUND)
-        if coordinator.leader == self._view.node_id:
-            return await self._submit(operation)
-        result = await self._sender.send(coordinator.leader, operation)
+        result = await self._send(coordinator.leader, operation)
         return result or StateResult(ErrorCode.COORDINATOR_NOT_AVAILABLE)
 
     def serve(self, request: ShareAcknowledgeRequest) -> asyncio.Future[ShareAcknowledgeResponse]:
@@ -89,7 +104,18 @@ class Persister:
         operations = codec.decode(StateRequest, _VERSION, request.state_request).operations
         return self._tasks.spawn(_to_response([self._submit(each) for each in operations]))
 
+    def _send(self, node_id: int, operation: StateOperation) -> Awaitable[StateResult | None]:
+        if node_id == self._view.node_id:
+            return self._submit(operation)
+        return self._sender.send(node_id, operation)
+
     def _submit(self, operation: StateOperation) -> asyncio.Future[StateResult]:
+        if operation.is_reminder:
+            for listener in self.reminder_listeners:
+                listener(operation.group_id, PartitionId(operation.topic_id, operation.partition))
+            done: asyncio.Future[StateResult] = asyncio.get_running_loop().create_future()
+            done.set_result(StateResult())
+            return done
         index = self._groups.partition_for(operation.group_id)
         run = partial(self._run, operation)
         return self._groups.submit_to(index, run, StateResult, is_routine=lambda result: True)

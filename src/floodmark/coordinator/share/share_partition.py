@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from floodmark.cluster.view import ClusterView
 from floodmark.config.group import reset_duration_ms
-from floodmark.coordinator.group.share.state import RecordState, ShareState, StateBatch
+from floodmark.coordinator.group.share.state import RecordState, ShareState, StateBatch, is_at_rest
 from floodmark.coordinator.runtime.runtime import resolve
 from floodmark.coordinator.share.dead_letters import DeadLetterWriter
 from floodmark.coordinator.share.persister import StateOperation
@@ -89,8 +89,7 @@ class SharePartition:
     @property
     def is_at_rest(self) -> bool:
         """Whether it can be forgotten, with no lock lost and no letter left unwritten."""
-        is_waiting = all(batch.state == RecordState.AVAILABLE for batch in self._stored)
-        return is_waiting and self.writer.is_committed
+        return is_at_rest(self._stored) and self.writer.is_committed
 
     def window(self) -> Window | None:
         """The window, under the present settings and without what the log no longer has."""

@@ -80,6 +80,11 @@ class ShareState(Message):
         return sum(batch.size for batch in self.batches)
 
 
+def is_at_rest(batches: Iterable[StateBatch]) -> bool:
+    """Whether no lock has to run out and no letter has to be written."""
+    return all(batch.state == RecordState.AVAILABLE for batch in batches)
+
+
 SHARE_STATE = RecordType(ShareStateKey, ShareState, written_version=0)
 
 
@@ -87,11 +92,17 @@ class ShareStateManager:
     def __init__(self, context: ShardContext) -> None:
         self._context = context
         self.by_group: dict[str, dict[PartitionId, ShareState]] = {}
+        #: Those that are not at rest, and whether `stalled` has seen each since it was written.
+        self._unsettled: dict[tuple[str, PartitionId], bool] = {}
 
     def replay(self, record: CoordinatorRecord) -> None:
         key, state = SHARE_STATE.decode(record)
         states = self.by_group.setdefault(key.group_id, {})
         partition_id = PartitionId(key.topic_id, key.partition)
+        if state is None or is_at_rest(state.batches):
+            self._unsettled.pop((key.group_id, partition_id), None)
+        else:
+            self._unsettled[key.group_id, partition_id] = False
         if state is not None:
             states[partition_id] = state
             return
@@ -101,6 +112,12 @@ class ShareStateManager:
 
     def read(self, group_id: str, partition_id: PartitionId) -> ShareState | None:
         return self.by_group.get(group_id, {}).get(partition_id)
+
+    def stalled(self) -> list[tuple[str, PartitionId]]:
+        """The share-partitions that are not at rest, and were not written since the last call."""
+        found = [key for key, was_seen in self._unsettled.items() if was_seen]
+        self._unsettled = dict.fromkeys(self._unsettled, True)
+        return found
 
     def write(
         self, group_id: str, partition_id: PartitionId, state: ShareState, loaded: ShareState | None
