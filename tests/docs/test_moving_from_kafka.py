@@ -40,7 +40,6 @@ PARTITIONS = 3
 LARGE = {"message.max.bytes": 4_000_000}
 ORDERS = {"retention.ms": -1, "max.message.bytes": 4_000_000}
 ORDERS |= {"compression.type": "lz4", "segment.index.bytes": 1_000_000}
-#: Floodmark refuses this one, so the page must keep it away.
 ORDERS |= {"errors.deadletterqueue.group.enable": "true"}
 
 

@@ -391,16 +391,59 @@ DIFFERENCES = [
         [Place(_SHOW_SETTINGS, "*", "*/configs/durability", kafka=ABSENT)],
     ),
     Difference(
-        "Settings for share groups and streams groups, and Kafka's internal ones",
+        "Settings for streams groups, and Kafka's internal ones",
         "`INVALID_CONFIG`, and a group is described without them.",
         "Accepted.",
         "They ask for behaviour that Floodmark lacks.",
         [
-            Place("DescribeConfigs", "*", "*/configs/share.*|*/configs/streams.*", ABSENT),
-            Place("DescribeConfigs", "all of a group's *", "*/configs/errors.*", ABSENT),
-            _outcome(
-                _ALTER, "share.*|errors.*=true|internal.*|*.offload.*", "INVALID_CONFIG", "NONE"
-            ),
+            Place("DescribeConfigs", "*", "*/configs/streams.*", ABSENT),
+            _outcome(_ALTER, "streams.*|internal.*|*.offload.*", "INVALID_CONFIG", "NONE"),
+        ],
+    ),
+    Difference(
+        "Where a new share group starts, and what it reads",
+        "`earliest` and `read_committed`",
+        "`latest` and `read_uncommitted`",
+        "No job is skipped for having been sent early, and no aborted one is done.",
+        [
+            Place("DescribeConfigs", "*", "*/share.auto.offset.reset/value", "earliest", "latest"),
+            Place("DescribeConfigs", "*", "*/share.isolation.level/value", "read_committed"),
+        ],
+    ),
+    Difference(
+        "The group setting `share.redelivery.backoff.ms`",
+        "Has it. A record waits 1 s for its second delivery, and twice as long for each further one.",
+        "Lacks it, and delivers again at once.",
+        "A short outage must not use up a job's deliveries.",
+        [
+            Place("DescribeConfigs", "*", "*/configs/share.redelivery.backoff.ms", kafka=ABSENT),
+            _outcome(_ALTER, "share.redelivery.backoff.ms=*", "NONE", "INVALID_CONFIG"),
+        ],
+    ),
+    Difference(
+        "A record that a share group gives up",
+        "Goes whole to `TOPIC.queue.dlq`, unless the group names another topic, whose name needs no"
+        " prefix. It waits for as long as [its letter](../guides/dead-letter-topics.md) cannot be"
+        " written.",
+        "Is dropped, unless the group names a topic that begins with `dlq.`. Its letter has only"
+        " headers.",
+        "No job is lost.",
+        [
+            Place("DescribeConfigs", "*", "*/errors.*.copy.record.enable/value", "true", "false"),
+            Place("DescribeConfigs", "*", "*/errors.*.topic.name.prefix/value", "", "dlq."),
+        ],
+    ),
+    Difference(
+        "A topic with `errors.deadletterqueue.group.enable=true`",
+        "Has no retention time unless one is set, and no limit on a message's size but its own.",
+        "Has the defaults of any topic.",
+        "A letter is larger than its record, and stays until someone deals with it.",
+        [
+            Place(
+                "DescribeConfigs",
+                "a topic for dead letters",
+                "*/retention.ms/value|*/max.message.bytes/value",
+            )
         ],
     ),
     Difference(

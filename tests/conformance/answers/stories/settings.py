@@ -1,5 +1,6 @@
 """Describing, listing and changing settings."""
 
+from floodmark.config.group import BOUNDED, bound_names
 from floodmark.protocol.messages import alter_configs, describe_configs
 from floodmark.protocol.messages import incremental_alter_configs as incremental
 from floodmark.protocol.messages.list_config_resources import ListConfigResourcesRequest
@@ -31,6 +32,36 @@ TOPIC_VALUES = {
     "remote.log.delete.on.disable": ("true", ""),
     "errors.deadletterqueue.group.enable": ("false", "true"),
     "internal.segment.bytes": (2000,),
+}
+_DURATIONS = (
+    "",
+    "PT0S",
+    "p2dt3h4m5,25s",
+    "PT1H-30M",
+    "-PT-1S",
+    "-PT1S",
+    "P",
+    "P1DT",
+    "P1W",
+    "PT.5S",
+)
+SHARE_VALUES = {
+    "share.session.timeout.ms": (44_999, 45_000, 60_000, 60_001),
+    "share.heartbeat.interval.ms": (4999, 5000, 15_000, 15_001),
+    "share.assignment.interval.ms": (-1, 0, 15_000, 15_001),
+    "share.record.lock.duration.ms": (14_999, 15_000, 60_000, 60_001),
+    "share.delivery.count.limit": (1, 2, 10, 11),
+    "share.partition.max.record.locks": (99, 100, 4000, 4001),
+    "share.renew.acknowledge.enable": ("false", "no"),
+    "share.isolation.level": ("read_committed", "read_uncommitted", ""),
+    "share.auto.offset.reset": (
+        *("earliest", "latest", "none", "EARLIEST", "by_duration"),
+        *(f"by_duration:{duration}" for duration in _DURATIONS),
+    ),
+    "share.redelivery.backoff.ms": (0,),
+    "share.assignor.offload.enable": ("true",),
+    "errors.deadletterqueue.topic.name": ("", "dlq.jobs", "jobs.failed", "__jobs", "not a name"),
+    "errors.deadletterqueue.copy.record.enable": ("true", "false", "1"),
 }
 
 
@@ -71,7 +102,7 @@ def _group_alterations(talk, request):
         HEARTBEAT: (4999, 5000, 15_000, 15_001),
         INTERVAL: (-1, 0, 15_000, 15_001),
         "retention.ms": (1,),
-        "share.session.timeout.ms": (50_000,),
+        "streams.session.timeout.ms": (50_000,),
         "consumer.assignor.offload.enable": ("true",),
     }.items():
         for value in values:
@@ -177,6 +208,31 @@ def values_of_topic_settings(talk):
             talk.ask(f"{name}={value}", request)
     talk.settle()
     talk.ask("a topic with rare settings", description(TOPIC, topic))
+
+
+@story()
+def values_of_share_settings(talk):
+    def alteration(kind, resource, name, value):
+        configs = [incremental.AlterableConfig(name, SET, str(value))]
+        resources = [incremental.AlterConfigsResource(kind, resource, configs)]
+        return incremental.IncrementalAlterConfigsRequest(resources, validate_only=True)
+
+    for name, values in SHARE_VALUES.items():
+        for value in values:
+            talk.ask(f"{name}={value}", alteration(GROUP, talk.name("group"), name, value))
+    at_run_time = {
+        "group.share.assignment.interval.ms": 500,
+        "group.share.delivery.count.limit": 3,
+        "errors.deadletterqueue.auto.create.topics.enable": "true",
+        "errors.deadletterqueue.topic.name.prefix": "failed.",
+    }
+    for name, value in at_run_time.items():
+        talk.ask(f"the brokers' {name}", alteration(BROKER, "", name, value))
+    keys = [*at_run_time, "group.share.max.size", "group.share.max.share.sessions"]
+    keys += [bound for name in BOUNDED if name in SHARE_VALUES for bound in bound_names(name)]
+    talk.ask("a broker's settings for share groups", description(BROKER, "1", keys))
+    topic = talk.topic(settings={"errors.deadletterqueue.group.enable": "true"})
+    talk.ask("a topic for dead letters", description(TOPIC, topic))
 
 
 @story()
