@@ -14,11 +14,13 @@ from floodmark.coordinator.group.consumer import (
     stored,
     subscriptions,
 )
+from floodmark.coordinator.share import dead_letters
 from floodmark.coordinator.transaction import metadata
 from floodmark.partition.fetch import sessions
 from floodmark.protocol import compiler, framing, patterns
 from floodmark.protocol.records import compression, validation
 from floodmark.runtime.meters import CLIENTS_MAX, Limit
+from floodmark.server.auth import authorizer
 from floodmark.server.network import client_quotas
 from floodmark.server.requests import api, charges
 from floodmark.storage.log.producers import PRODUCERS_MAX
@@ -48,6 +50,9 @@ FIXED = {
     "Records and headers": [validation.ENTRIES_MAX],
     "New partitions": [administration.REQUEST_PARTITIONS_MAX],
     "Partitions of a topic": [administration.TOPIC_PARTITIONS_MAX],
+    "Dead letters in one": [dead_letters.LETTERS_MAX, dead_letters.BATCH_BYTES_MAX],
+    "Share-partitions whose last": [dead_letters.PRODUCERS_MAX],
+    "Dead-letter topics of": [authorizer.LETTER_DEPTH_MAX],
     "A topic's name": [administration.NAME_LENGTH_MAX],
     "A member's protocols": [join.PROTOCOLS_MAX, join.PROTOCOL_BYTES_MAX],
     "Topics that such": [heartbeat.TOPIC_NAMES_MAX, heartbeat.TOPIC_CHARACTERS_MAX],

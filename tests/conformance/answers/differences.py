@@ -423,7 +423,7 @@ DIFFERENCES = [
     Difference(
         "A record that a share group gives up",
         "Goes whole to `TOPIC.queue.dlq`, unless the group names another topic, whose name needs no"
-        " prefix. It waits for as long as [its letter](../guides/dead-letter-topics.md) cannot be"
+        " prefix. It waits for as long as [its letter](settings.md#dead-letters-of-share-groups) cannot be"
         " written.",
         "Is dropped, unless the group names a topic that begins with `dlq.`. Its letter has only"
         " headers.",
@@ -432,6 +432,13 @@ DIFFERENCES = [
             Place("DescribeConfigs", "*", "*/errors.*.copy.record.enable/value", "true", "false"),
             Place("DescribeConfigs", "*", "*/errors.*.topic.name.prefix/value", "", "dlq."),
         ],
+    ),
+    Difference(
+        "A group's dead-letter topic whose name no topic can have",
+        "`INVALID_CONFIG`",
+        "Accepted.",
+        "No letter could ever be written.",
+        [_outcome(_ALTER, "errors.*.topic.name=not a name", "INVALID_CONFIG", "NONE")],
     ),
     Difference(
         "A topic with `errors.deadletterqueue.group.enable=true`",

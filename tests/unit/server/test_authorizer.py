@@ -5,10 +5,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from floodmark.cluster.records import Acl
+from floodmark.cluster.letter_topics import with_note
+from floodmark.cluster.records import Acl, Topic
 from floodmark.cluster.stores.interface import KeyValue, Update
 from floodmark.cluster.view import ClusterView
 from floodmark.config import StaticSettings
+from floodmark.config.group import default_dead_letter_topic
+from floodmark.config.topic import TAKES_DEAD_LETTERS
 from floodmark.runtime.meters import Meters
 from floodmark.runtime.system import system_environment
 from floodmark.server.auth import authorizer as module
@@ -160,3 +163,32 @@ def test_denials_are_logged_escaped_and_at_a_bounded_rate(caplog):
         "80 earlier denials were not logged",
         "Denied READ on TOPIC 'orders' to 'User:a' from 10.0.0.1",
     ]
+
+
+def with_letters_of(authorizer, *names):
+    """Give it these topics, each with its default dead-letter topic."""
+    image = authorizer._view.image
+    for source in names:
+        for name in source, default_dead_letter_topic(source):
+            if name not in image.topics:
+                settings = with_note(image, name, {TAKES_DEAD_LETTERS: str(name != source)}, {})
+                topic = Topic(name, b"%16d" % image.revision, (), settings)
+                entry = KeyValue(topic.key, topic.put().value, image.revision + 1)
+                image.apply(Update(entry.revision, [entry]))
+    return authorizer
+
+
+@pytest.mark.parametrize("source", ["orders", "o" * 249])
+def test_where_all_else_is_open_the_letters_of_a_closed_topic_are_closed(source):
+    letters = default_dead_letter_topic(source)
+    is_open = {"allow.everyone.if.no.acl.found": "true"}
+    authorizer = with_letters_of(authorizer_with(allow(READ, source), **is_open), source, letters)
+    for name in letters, default_dead_letter_topic(letters):
+        assert may(authorizer, READ, "alice", name=name)
+        assert not may(authorizer, READ, "bob", name=name)
+
+
+def test_a_denial_of_dead_letters_says_what_it_takes_to_read_them(caplog):
+    authorizer = with_letters_of(authorizer_with(), "orders")
+    authorizer.report_denial("User:alice", "10.0.0.1", READ, TOPIC, "orders.queue.dlq")
+    assert "dead letters of 'orders', so that takes an ACL that gives its whole" in caplog.text
