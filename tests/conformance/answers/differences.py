@@ -412,7 +412,7 @@ DIFFERENCES = [
     ),
     Difference(
         "The group setting `share.redelivery.backoff.ms`",
-        "Has it. A record waits 1 s for its second delivery, and twice as long for each further one.",
+        "Has it. A record waits 1 s for its second delivery, and twice as long for each next one.",
         "Lacks it, and delivers again at once.",
         "A short outage must not use up a job's deliveries.",
         [
@@ -423,8 +423,8 @@ DIFFERENCES = [
     Difference(
         "A record that a share group gives up",
         "Goes whole to `TOPIC.queue.dlq`, unless the group names another topic, whose name needs no"
-        " prefix. It waits for as long as [its letter](settings.md#dead-letters-of-share-groups) cannot be"
-        " written.",
+        " prefix. It waits for as long as"
+        " [its letter](settings.md#dead-letters-of-share-groups) cannot be written.",
         "Is dropped, unless the group names a topic that begins with `dlq.`. Its letter has only"
         " headers.",
         "No job is lost.",

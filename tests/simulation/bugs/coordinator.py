@@ -4,6 +4,7 @@ from floodmark.coordinator.group.classic.group import ClassicGroup
 from floodmark.coordinator.group.coordinator import GroupCoordinator
 from floodmark.coordinator.group.offset_store import OffsetStore
 from floodmark.coordinator.runtime.runner import ShardRunner
+from floodmark.coordinator.share.dead_letters import DeadLetterWriter
 from floodmark.coordinator.transaction.shard import TransactionCoordinatorShard
 from floodmark.coordinator.transaction.state_manager import TransactionStateManager
 from floodmark.coordinator.transaction.verification import TransactionVerifier
@@ -95,4 +96,11 @@ BUGS = {
     ),
     "pending offsets pass for stable": Edit(OffsetStore.is_pending, "return ", "return False and "),
     "aborted offsets count": Edit(OffsetStore.replay_marker, "marker.is_commit and ", ""),
+    "letters are retried as new": Edit(DeadLetterWriter._number, "not is_in_step", "True"),
+    "other letters pass for a retry": [
+        Edit(DeadLetterWriter._number, " and producer.in_doubt in ([], offsets)", ""),
+    ],
+    "a letter is done before it commits": Edit(
+        DeadLetterWriter._append, "if code := await committed", "if code := 0"
+    ),
 }
