@@ -17,7 +17,7 @@ from typing import Any
 import click
 
 import floodmark
-from floodmark.admin.errors import BadInput, Failure
+from floodmark.admin.errors import BadInput, Failure, reported_as
 from floodmark.cli.parameters import example, option
 from floodmark.cli.terminal import note, visible
 from floodmark.client import ClientError, ConfigError, Worker
@@ -28,6 +28,7 @@ _EXIT_GRACE_S = 3
 
 @click.command()
 @click.argument("target", metavar="MODULE:WORKER")
+@option("--queue", "Run it as with `queue=True`, as a member of a share group.", is_flag=True)
 @option(
     "--http",
     "Serve /healthz, /readyz and /metrics. The default host is 127.0.0.1.",
@@ -41,7 +42,7 @@ _EXIT_GRACE_S = 3
     default="info",
 )
 @example("floodmark work billing.app:worker --http 9100")
-def work(target: str, http: str, log_level: str) -> None:
+def work(target: str, queue: bool, http: str, log_level: str) -> None:
     """Run a Worker, until SIGTERM or Ctrl-C.
 
     WORKER is a `floodmark.client.Worker` in MODULE, or a function that returns one. MODULE is
@@ -50,6 +51,9 @@ def work(target: str, http: str, log_level: str) -> None:
     """
     address = _parse_address(http)
     worker = _load_worker(target)
+    if queue:
+        with reported_as(BadInput, ConfigError):
+            worker._join_as_queue()
     logging.basicConfig(level=log_level.upper(), format="%(asctime)s %(levelname)s %(message)s")
     threading.Thread(target=_end_leftovers, args=[worker], daemon=True).start()
     with _serving(worker, address):

@@ -88,6 +88,22 @@ class Backend(Protocol):
         `has_moved` says that the topic is the same one, whatever its id was.
         """
 
+    def join(
+        self,
+        group: str,
+        topic: str,
+        partition: int,
+        *,
+        topic_id: str | None,
+        finished: Callable[[], range],
+        has_moved: bool = False,
+    ) -> Claim:
+        """For a queue: share the partition's claim with its other workers. No `begin_at` follows.
+
+        `finished` asks the cluster for the log's offsets below the group's first unfinished job.
+        After Fenced, a worker joins again, and learns whether it may go on.
+        """
+
     def begin_at(self, claim: Claim, offset: int, samples: Samples) -> Claim:
         """Before any message runs. The offset is below the claim's if the log has lost records."""
 

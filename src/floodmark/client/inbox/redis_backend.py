@@ -14,7 +14,7 @@ import secrets
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -109,6 +109,14 @@ class Leases:
             self._check_format(group, topic)
             self._client.set(_owner_key(claim), claim.epoch)
         return claim
+
+    def join(self, group: str, topic: str, partition: int) -> Claim:
+        """The first worker's token serves all. It is the leases that keep them apart."""
+        claim = Claim(group, topic, partition, secrets.randbits(63), None)
+        with self._translating_errors():
+            self._check_format(group, topic)
+            self._client.set(_owner_key(claim), claim.epoch, nx=True)
+            return replace(claim, epoch=int(self._client.get(_owner_key(claim)) or claim.epoch))
 
     def check_owner(self, claim: Claim) -> None:
         with self._translating_errors():
@@ -269,6 +277,9 @@ class RedisBackend:
     def claim(self, group: str, topic: str, partition: int, **evidence: object) -> Claim:
         """Redis keeps no offset, so it has nothing to compare the evidence with."""
         return self._opened().claim(group, topic, partition)
+
+    def join(self, group: str, topic: str, partition: int, **evidence: object) -> Claim:
+        return self._opened().join(group, topic, partition)
 
     def begin_at(self, claim: Claim, offset: int, samples: Samples) -> Claim:
         return claim

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from floodmark.client.backoff import OUTAGE_BACKOFF, REQUEST_BACKOFF
 from floodmark.client.errors import ConfigError
 from floodmark.client.share.brokers import PASSING, Brokers, cause_of
+from floodmark.config.group import DEAD_LETTER_SUFFIX
 from floodmark.protocol.errors import ErrorCode
 from floodmark.protocol.identifiers import PartitionId, id_to_text, new_id
 from floodmark.protocol.messages.describe_share_group_offsets import (
@@ -161,7 +162,7 @@ class Member:
 
     def _matches(self, topic: str) -> bool:
         """A queue that read its own dead letters would give them letters of their own, for ever."""
-        is_letters = topic.endswith(".queue.dlq")
+        is_letters = topic.endswith(DEAD_LETTER_SUFFIX)
         return not is_letters and any(pattern.search(topic) for pattern in self._patterns)
 
     def _publish(self) -> None:

@@ -88,10 +88,12 @@ async def make_safe(brokers: Brokers, reset: Reset | None) -> Policy:
 
 async def _check_versions(brokers: Brokers) -> bool:
     """Returns whether the broker is Floodmark."""
-    response = await brokers.ask_any(ApiVersionsRequest("floodmark", "1"), 3)
+    response = await brokers.ask_any(ApiVersionsRequest(), 0)
     versions = {each.api_key: each.max_version for each in response.api_keys}
     if versions.get(ShareFetchRequest.API_KEY, -1) < SHARE_VERSION:
         raise ConfigError(f"The broker has no share groups whose locks can be renewed. {NO_QUEUES}")
+    # An older broker lacks this version, and an earlier version leaves out the feature.
+    response = await brokers.ask_any(ApiVersionsRequest("floodmark", "1"), 4)
     return any(feature.name == "floodmark.version" for feature in response.supported_features)
 
 
@@ -148,10 +150,10 @@ async def _try_to_change(brokers: Brokers, settings: dict[str, str]) -> bool:
 
 def _unsafe(group: str, found: dict[str, _Setting], wanted: dict[str, str]) -> ConfigError:
     present = _listed({name: found[name].value for name in wanted})
+    flags = " ".join(f"--set {name}={value}" for name, value in wanted.items())
     return ConfigError(
-        f"Group {group!r} has {present}, and needs {_listed(wanted)}. Run: kafka-configs.sh "
-        f"--bootstrap-server HOST:PORT --alter --group {shlex.quote(group)} "
-        f"--add-config {_listed(wanted)}"
+        f"Group {group!r} has {present}, with which jobs would be skipped or wrongly delivered. "
+        f"Run: floodmark groups alter {shlex.quote(group)} {flags}"
     )
 
 

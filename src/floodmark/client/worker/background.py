@@ -13,6 +13,7 @@ from contextlib import suppress
 from confluent_kafka import KafkaException
 
 from floodmark.client.backoff import OUTAGE_BACKOFF
+from floodmark.client.errors import ClusterUnavailable
 from floodmark.client.inbox.interface import Fenced, InboxUnavailable
 from floodmark.client.records.samples import Samples
 from floodmark.client.worker.cluster import Cluster
@@ -33,7 +34,12 @@ _Step = Callable[[list[Assignment]], None]
 
 class Background:
     def __init__(
-        self, options: Options, dispatcher: Dispatcher, cluster: Cluster, problems: Problems
+        self,
+        options: Options,
+        dispatcher: Dispatcher,
+        cluster: Cluster,
+        problems: Problems,
+        starter: Callable[[Options, Cluster, threading.Event], Starter] = Starter,
     ) -> None:
         #: Assignments that may begin, where, and their logs' starts, for the polling thread.
         self.prepared: deque[tuple[Assignment, Progress, int]] = deque()
@@ -42,7 +48,7 @@ class Background:
         #: The group's, under the consumer protocol.
         self.session_timeout_s = _DEFAULT_SESSION_TIMEOUT_S
         self._closed = threading.Event()
-        self.starter = Starter(options, cluster, self._closed)
+        self.starter = starter(options, cluster, self._closed)
         self._options = options
         self._dispatcher = dispatcher
         self._cluster = cluster
@@ -136,7 +142,7 @@ class Background:
             try:
                 step(wanted)
                 break
-            except (KafkaException, InboxUnavailable, Fenced) as error:
+            except (KafkaException, ClusterUnavailable, InboxUnavailable, Fenced) as error:
                 self._cluster.disconnect()
                 failures += 1
                 delay_s = OUTAGE_BACKOFF.after(failures)

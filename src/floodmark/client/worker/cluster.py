@@ -99,7 +99,7 @@ class Cluster:
         waiting = [f"{topic}[{number}]" for topic, number in sorted(leaderless & {*owned})]
         self._report("topics", sorted(missing), "No such topic: {}. Waiting for it to be created.")
         self._report("leaders", waiting, "No leader: {}. Waiting for one to be elected.")
-        silence = [] if owned or missing else self._ask_coordinator()
+        silence = [] if owned or missing or self._options.queue else self._ask_coordinator()
         self._report("coordinator", silence, "The group's coordinator does not answer: {}.")
 
     def _ask_coordinator(self) -> list[str]:

@@ -71,14 +71,26 @@ class _Write(NamedTuple):
 
 
 class DeadLetterWriter:
-    """Its constructor returns once the worker's own topics are ready."""
+    """Its constructor returns once the worker's own topics are ready.
+
+    If the worker names no topic for letters, `default_topic` gives one for each that it reads.
+    """
 
     def __init__(
-        self, options: Options, problems: Problems, refused: Callable[[Task, str], None]
+        self,
+        options: Options,
+        problems: Problems,
+        refused: Callable[[Task, str], None],
+        default_topic: Callable[[str], str] | None = None,
     ) -> None:
-        assert options.dead_letters is not None
         self._options = options
-        self._topic = options.dead_letters
+        self._default_topic = default_topic
+        names = [options.dead_letters] if options.dead_letters else options.topics
+        #: Whether each is compacted.
+        self._topics = {self._topic_for(name): False for name in names if not name.startswith("^")}
+        self._ledger = ledger_topic(options.dead_letters or "")
+        if options.park:
+            self._topics[self._ledger] = True
         self._group = options.group
         self._problems = problems
         self._refused = refused
@@ -108,7 +120,7 @@ class DeadLetterWriter:
     ) -> None:
         record, origin = _as_logged(task), origin_of(task, self._group)
         headers = for_letter(record, origin)
-        letter = ProducerRecord(self._topic, record.key, record.value, [])
+        letter = ProducerRecord(self._topic_for(record.topic), record.key, record.value, [])
         forms = [
             letter._replace(headers=letter_headers(headers, origin, error, stack=stack))
             for stack in (True, False)
@@ -122,10 +134,16 @@ class DeadLetterWriter:
     def release(self, task: Task, then: Callable[[], None]) -> None:
         self._add(_Write(task, [self._entry(task, None)], then))
 
+    def _topic_for(self, source: str) -> str:
+        if self._options.dead_letters is not None:
+            return self._options.dead_letters
+        assert self._default_topic is not None
+        return self._default_topic(source)
+
     def _entry(self, task: Task, value: bytes | None) -> ProducerRecord:
         offset = origin_of(task, self._group).offset
         key = LedgerEntry(self._group, *task.assignment.name, task.record.key(), offset).encode()
-        return ProducerRecord(ledger_topic(self._topic), key, value, [], partition=0)
+        return ProducerRecord(self._ledger, key, value, [], partition=0)
 
     def _add(self, write: _Write) -> None:
         with self._changed:
@@ -142,9 +160,9 @@ class DeadLetterWriter:
             return None
         options = self._options
         admin = AdminClient(options.connection_config() | {"log_level": 0})
-        for topic in [self._topic, ledger_topic(self._topic)][: 1 + options.park]:
+        for topic, compacted in self._topics.items():
             try:
-                prepare_topic(admin, topic, compacted=topic != self._topic, serves=options.reads)
+                prepare_topic(admin, topic, compacted=compacted, serves=options.reads)
             except KafkaException as error:
                 return f"Cannot find or create {topic}: {error.args[0].str().rstrip('.')}."
         self._next_check = time.monotonic() + _CHECK_INTERVAL_S
@@ -162,8 +180,7 @@ class DeadLetterWriter:
             except Exception as error:
                 reason = str(error) if isinstance(error, ClientError) else describe(error)
                 for write in writes:
-                    self._refused(write.task, reason)
-                continue
+                    trouble = self._refuse(write, reason)
             if trouble is None:
                 self._failures = 0
                 self._problems.clear("letters")
@@ -174,6 +191,8 @@ class DeadLetterWriter:
 
     def _write_all(self, writes: list[_Write]) -> str | None:
         """Puts back those that should be tried again, and returns why."""
+        for topic in {write.forms[0].topic for write in writes} - self._topics.keys():
+            self._topics[topic], self._next_check = False, 0
         if trouble := self._prepare_topics():
             for write in writes:
                 self._add(write)
@@ -186,13 +205,21 @@ class DeadLetterWriter:
                 self._add(write._replace(forms=write.forms[1:]))
             elif is_too_large(error):
                 reason = f"It is too large for {write.forms[0].topic}. Raise its max.message.bytes."
-                self._refused(write.task, reason)
+                trouble = self._refuse(write, reason) or trouble
             elif failed_with(error, *_REFUSALS):
-                self._refused(write.task, str(error))
+                trouble = self._refuse(write, str(error)) or trouble
             else:
                 trouble = f"Cannot write to {write.forms[0].topic}. {error}"
                 self._add(write)
         return trouble
+
+    def _refuse(self, write: _Write, reason: str) -> str | None:
+        """A queue's job waits for an operator, since each stop would use up a delivery."""
+        if not self._options.queue:
+            self._refused(write.task, reason)
+            return None
+        self._add(write)
+        return f"Cannot write the dead letter of {write.task}. {reason}"
 
 
 def load_parked(options: Options, assignments: Collection[Assignment]) -> None:

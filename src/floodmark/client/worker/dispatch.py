@@ -43,9 +43,11 @@ class NotFinished(Exception):
 
 
 class Dispatcher:
-    def __init__(self, options: Options, problems: Problems) -> None:
+    def __init__(
+        self, options: Options, problems: Problems, schedule: Schedule | None = None
+    ) -> None:
         self.lock = threading.Lock()
-        self.schedule = Schedule(options.max_buffered, options.max_buffered_bytes)
+        self.schedule = schedule or Schedule(options.max_buffered, options.max_buffered_bytes)
         self.letters: DeadLetterWriter | None = None
         #: Called, with the lock free, when tasks may have become ready.
         self.wake: Callable[[], None] = lambda: None
@@ -210,7 +212,11 @@ class Dispatcher:
             tries = f"after {task.attempts} attempts" if task.attempts > 1 else "at once"
             remedy = "Fix the cause, or give the worker a dead_letters topic."
             self.stop_at(task, f"It failed {tries}: {describe(error)}. {remedy}", error)
-        elif self._trips_breaker(task, error):
+        else:
+            self._give_up(task, error)
+
+    def _give_up(self, task: Task, error: BaseException) -> None:
+        if self._trips_breaker(task, error):
             self._problems.report(
                 "breaker",
                 f"Paused after {self._options.breaker} dead letters in a row, until a message "

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from typing import TYPE_CHECKING
 
 from floodmark.client.errors import ClientError
 from floodmark.client.inbox.interface import Backend
@@ -13,6 +14,10 @@ from floodmark.client.worker.health import Health, Problems, State, log
 from floodmark.client.worker.options import Options
 from floodmark.client.worker.polling import Poller
 from floodmark.client.worker.runners import Coroutines, Threads
+from floodmark.client.worker.schedule import Partition
+
+if TYPE_CHECKING:
+    from floodmark.client.worker.queue.polling import QueuePoller
 
 #: The time for the last commit and for leaving the group, after the handlers have had theirs.
 CLOSE_S = 5.0
@@ -22,9 +27,9 @@ class Lifecycle:
     def __init__(self, options: Options) -> None:
         self.options = options
         self.problems = Problems()
-        self.dispatcher = Dispatcher(options, self.problems)
+        self.dispatcher = _dispatcher_for(options, self.problems)
         self.cluster: Cluster | None = None
-        self.poller: Poller | None = None
+        self.poller: Poller | QueuePoller | None = None
         self._claimed = threading.Lock()
         self._background: Background | None = None
         self._done = threading.Event()
@@ -75,6 +80,8 @@ class Lifecycle:
         with self.dispatcher.lock:
             partitions = tuple(sorted(self.dispatcher.schedule.assignments))
             oldest = next(iter(self.dispatcher.schedule.running.items()), None)
+        if self.poller and not isinstance(self.poller, Poller):
+            partitions = tuple(sorted(self.poller.partitions))
         state = self._state()
         problems = [] if self._ended else self.problems.current()
         limit = self.options.stuck_after or self.options.max_poll_interval
@@ -86,6 +93,19 @@ class Lifecycle:
             problems.append(str(self.dispatcher.failure))
         return Health(state=state, problems=tuple(problems), partitions=partitions)
 
+    def lags(self) -> dict[Partition, int]:
+        if not isinstance(self.poller, Poller):
+            return self.poller.lags if self.poller else {}
+        assert self.cluster is not None
+        with self.dispatcher.lock:
+            owned = self.dispatcher.schedule.assignments
+            points = {name: each.commit_point for name, each in owned.items()}
+        known = self.poller.end_offsets, self.cluster.end_offsets
+        ends = {name: max(each.get(name, -1) for each in known) for name in points}
+        return {
+            name: max(0, ends[name] - at) for name, at in points.items() if min(at, ends[name]) >= 0
+        }
+
     def _state(self) -> State:
         if self._ended:
             return "stopped"
@@ -93,7 +113,7 @@ class Lifecycle:
             return "new"
         if self.dispatcher.stop_time is not None:
             return "stopping"
-        return "running" if self.poller and self.poller.membership.has_joined else "starting"
+        return "running" if self.poller and self.poller.has_joined else "starting"
 
     def _run(self, runners: Threads | Coroutines) -> None:
         options, dispatcher, problems = self.options, self.dispatcher, self.problems
@@ -103,7 +123,9 @@ class Lifecycle:
             while dispatcher.stop_time is None and not self.cluster.connect(deadline):
                 pass
             self.cluster.disconnect()
-            if dispatcher.stop_time is None:
+            if dispatcher.stop_time is None and options.queue:
+                self._run_queue(runners, self.cluster)
+            elif dispatcher.stop_time is None:
                 if options.dead_letters is not None:
                     dispatcher.letters = DeadLetterWriter(options, problems, dispatcher.stop_at)
                 self._background = Background(options, dispatcher, self.cluster, problems)
@@ -113,3 +135,23 @@ class Lifecycle:
             dispatcher.stop(error)
         finally:
             self._done.set()
+
+    def _run_queue(self, runners: Threads | Coroutines, cluster: Cluster) -> None:
+        from floodmark.client.worker.queue.jobs import JobDispatcher
+        from floodmark.client.worker.queue.polling import QueuePoller
+
+        assert isinstance(self.dispatcher, JobDispatcher)
+        self.poller = QueuePoller(self.options, self.dispatcher, runners, cluster, self.problems)
+        self._background = self.poller.background
+        self.poller.run()
+
+
+def _dispatcher_for(options: Options, problems: Problems) -> Dispatcher:
+    """Only a queue needs Floodmark's own protocol code, which takes a while to import."""
+    if not options.queue:
+        return Dispatcher(options, problems)
+    from floodmark.client.share.consumer import identity_for
+    from floodmark.client.worker.queue.jobs import JobDispatcher
+
+    identity_for(options.consumer)  # So that a setting is refused before anything connects.
+    return JobDispatcher(options, problems)

@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from prometheus_client import CollectorRegistry, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
@@ -15,41 +15,45 @@ _PREFIX = "floodmark_worker_"
 
 
 class WorkerMetrics(Collector):
-    def __init__(self, lifecycle: Lifecycle) -> None:
+    def __init__(self, lifecycle: Callable[[], Lifecycle]) -> None:
         self._lifecycle = lifecycle
         self.registry = CollectorRegistry()
         self.registry.register(self)
 
     def collect(self) -> Iterator[Metric]:
-        lifecycle, group = self._lifecycle, self._lifecycle.options.group
+        lifecycle = self._lifecycle()
+        group = lifecycle.options.group
         dispatcher, schedule = lifecycle.dispatcher, lifecycle.dispatcher.schedule
         with dispatcher.lock:
             counts, durations = dict(dispatcher.counts), list(dispatcher.durations)
             seconds, running = dispatcher.seconds, len(schedule.running)
             oldest = next(iter(schedule.running.values()), None)
             messages, size = schedule.buffered()
-            points = {each: each.commit_point for each in schedule.assignments.values()}
+            held = list(schedule.assignments.values())
+        health = lifecycle.health()
         assigned = lifecycle.poller.times_assigned if lifecycle.poller else 0
-        failed_commits = lifecycle.poller.committer.failures if lifecycle.poller else 0
-        parked = sum(each.parked_count for each in points)
-        paused = sum(not each.is_fetching for each in points)
+        failed_commits = lifecycle.poller.commit_failures if lifecycle.poller else 0
+        lost_locks = lifecycle.poller.lost_locks if lifecycle.poller else 0
+        parked = sum(each.parked_count for each in held)
+        paused = sum(not each.is_fetching for each in held)
         longest = 0 if oldest is None else time.monotonic() - oldest
         resets = lifecycle.cluster.resets if lifecycle.cluster else 0
 
         gauge, counter = GaugeMetricFamily, CounterMetricFamily
         for kind, name, meaning, value in (
-            (gauge, "healthy", "1 while running with no problem.", lifecycle.health().ok),
+            (gauge, "healthy", "1 while running with no problem.", health.ok),
             (gauge, "running_handlers", "Handlers under way.", running),
             (gauge, "longest_handler_seconds", "The age of the oldest of them.", longest),
             (gauge, "buffered_messages", "Messages read and not finished.", messages),
             (gauge, "buffered_bytes", "Their size.", size),
-            (gauge, "partitions", "Partitions owned.", len(points)),
+            (gauge, "partitions", "Partitions owned.", len(health.partitions)),
             (gauge, "paused_partitions", "Those that are not being read.", paused),
             (gauge, "breaker_open", "1 while paused by failures.", schedule.permits is not None),
             (gauge, "parked_messages", "Dead letters that hold a key back.", parked),
             (counter, "retries", "Attempts that failed and will be repeated.", counts["retried"]),
             (counter, "assignments", "Times partitions were gained.", assigned),
             (counter, "commit_failures", "Commits that failed.", failed_commits),
+            (counter, "lost_locks", "Jobs of a queue whose locks were lost.", lost_locks),
             (counter, "offset_resets", "Times that an offset had left the log.", resets),
         ):
             family = kind(_PREFIX + name, meaning, labels=["group"])
@@ -72,11 +76,8 @@ class WorkerMetrics(Collector):
         yield times
 
         labels = ["group", "topic", "partition"]
-        lag = gauge(f"{_PREFIX}lag", "Offsets from the commit point to the end.", labels=labels)
-        ends = lifecycle.poller.end_offsets if lifecycle.poller else {}
-        paused_ends = lifecycle.cluster.end_offsets if lifecycle.cluster else {}
-        for each, point in points.items():
-            end = max(ends.get(each.name, -1), paused_ends.get(each.name, -1))
-            if min(point, end) >= 0:
-                lag.add_metric([group, each.topic, str(each.partition)], max(0, end - point))
+        meaning = "Offsets from the commit point to the end, or a queue's unfinished jobs."
+        lag = gauge(f"{_PREFIX}lag", meaning, labels=labels)
+        for (topic, partition), behind in lifecycle.lags().items():
+            lag.add_metric([group, topic, str(partition)], behind)
         yield lag

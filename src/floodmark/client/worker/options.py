@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from floodmark.client.config import (
     Bootstrap,
@@ -45,6 +45,19 @@ _CONSUMER_ONLY = (
     *("isolation.", "check.", "offset.", "consume.", "stat", "on_commit", "error_cb", "logger"),
     "receive.message.",
 )
+#: They describe a place in a consumer group, or its reading, which a member of a queue lacks.
+_NOT_FOR_QUEUES = (
+    *("group.instance.id", "group.protocol", "group.protocol.type", "group.remote.assignor"),
+    *("partition.assignment.strategy", "session.timeout.ms", "heartbeat.interval.ms"),
+    *("topic.blacklist", "on_commit"),
+)
+
+
+class _Unsaid(str):
+    """A default that can be told from the same value when it is given."""
+
+
+DEFAULT_ORDER = cast(Order, _Unsaid("key"))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,7 +65,7 @@ class Retry:
     """How often a handler is tried for one message. `attempts` counts the first try.
 
     The wait starts at `backoff` seconds and doubles, with jitter, up to `max_backoff`. A new owner
-    of the partition counts afresh.
+    of the partition, or holder of the job, counts afresh.
     """
 
     attempts: int = 5
@@ -71,6 +84,7 @@ class Options:
     group: str
     topics: list[str]
     handler: Callable[..., Any]
+    queue: bool
     concurrency: int
     order: Order
     decode: Callable[[bytes], Any] | None
@@ -105,6 +119,9 @@ class Options:
         check_choice("park", self.park, (True, False))
         if not isinstance(self.retry, Retry):
             raise ConfigError("retry is a Retry, such as Retry(attempts=5, backoff=0.2).")
+        check_choice("queue", self.queue, (True, False))
+        if self.queue:
+            self._check_queue()
         self._check_topics()
         self._check_callables()
         self._check_start()
@@ -121,6 +138,20 @@ class Options:
             re.search(name, topic) if name.startswith("^") else name == topic
             for name in self.topics
         )
+
+    def _check_queue(self) -> None:
+        if self.park or not (self.order is DEFAULT_ORDER or self.order == "none"):
+            name = "park" if self.park else f"order={self.order!r}"
+            raise ConfigError(f"A queue's jobs run in no order. Drop {name}, or use a group.")
+        self.order = "none"
+        for name in ("assignor", "on_assign", "on_revoke"):
+            if getattr(self, name) is not None:
+                raise ConfigError(f"A member of a queue owns no partition. Drop {name}.")
+        if self.start_at not in (None, "start", "end"):
+            raise ConfigError(
+                "For a queue, start_at is 'start' or 'end'. To begin elsewhere, place the group "
+                "with `floodmark groups reset --queue`."
+            )
 
     def _check_topics(self) -> None:
         if not self.topics:
@@ -206,6 +237,12 @@ class Options:
             self.reset = _RESETS.get(str(settings["auto.offset.reset"]).strip().lower())
         self.needs_commit = self.start_at is None and "auto.offset.reset" in given
         self.needs_commit &= self.reset is None
+        if self.queue:
+            spelt = given | {name.strip() for name in self.config or {}}
+            for name in sorted(spelt.intersection(_NOT_FOR_QUEUES)):
+                raise ConfigError(f"{name} does not apply to a queue. Drop the setting.")
+            if self.needs_commit:
+                raise ConfigError("For a queue, auto.offset.reset is earliest or latest.")
 
         self.max_poll_interval = int(settings.get("max.poll.interval.ms", 300_000)) / 1000
         self.uses_consumer_protocol = uses_consumer_protocol(settings)

@@ -60,6 +60,8 @@ _FATAL = {
 
 
 class Poller:
+    lost_locks = 0
+
     def __init__(
         self,
         options: Options,
@@ -94,6 +96,14 @@ class Poller:
             on_lost=functools.partial(self._revoked, lost=True),
         )
         self._log = self.membership.log
+
+    @property
+    def has_joined(self) -> bool:
+        return self.membership.has_joined
+
+    @property
+    def commit_failures(self) -> int:
+        return self.committer.failures
 
     @property
     def _consumer(self) -> Consumer:

@@ -4,7 +4,7 @@ If the log has lost records below that offset, work starts before the first of t
 """
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import datetime
 from functools import partial
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from typing import NamedTuple
 from confluent_kafka import KafkaException
 
 from floodmark.client.errors import WorkerFailed
-from floodmark.client.inbox.interface import InboxUnavailable, TopicIdChanged
+from floodmark.client.inbox.interface import Backend, Claim, InboxUnavailable, TopicIdChanged
 from floodmark.client.records.commit_metadata import CommitMetadata
 from floodmark.client.records.samples import Samples
 from floodmark.client.worker.cluster import Cluster
@@ -84,10 +84,7 @@ class Starter:
     def _claim(self, assignments: list[Assignment], had_sql_inbox: set[Partition]) -> None:
         if (inbox := self._options.inbox) is None:
             return
-        with self._opening:
-            if not self.inbox_is_open and not self._closed.is_set():
-                inbox.open(self._options.concurrency, self._options.is_async, self._read)
-                self.inbox_is_open = True
+        self._open(inbox)
         ids = self._cluster.topic_ids({each.topic for each in assignments})
         for assignment in assignments:
             if assignment.claim is None and not assignment.halted:
@@ -99,13 +96,22 @@ class Starter:
                     committed=assignment.committed if assignment.committed >= 0 else None,
                     was_claimed=assignment.name in had_sql_inbox,
                 )
-                try:
-                    assignment.claim = claim()
-                except TopicIdChanged as change:
-                    found = self._cluster.compare(assignment, change.samples)
-                    if not found.samples.taken:
-                        raise
-                    assignment.claim = claim(has_moved=True)
+                self._claim_by(claim, assignment)
+
+    def _open(self, inbox: Backend) -> None:
+        with self._opening:
+            if not self.inbox_is_open and not self._closed.is_set():
+                inbox.open(self._options.concurrency, self._options.is_async, self._read)
+                self.inbox_is_open = True
+
+    def _claim_by(self, claim: Callable[..., Claim], assignment: Assignment) -> None:
+        try:
+            assignment.claim = claim()
+        except TopicIdChanged as change:
+            found = self._cluster.compare(assignment, change.samples)
+            if not found.samples.taken:
+                raise
+            assignment.claim = claim(has_moved=True)
 
     def _read(self, topic: str, partition: int, offset: int) -> ConsumerRecord | None:
         try:

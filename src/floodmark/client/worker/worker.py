@@ -14,7 +14,15 @@ from floodmark.client.errors import ClientError, ConfigError
 from floodmark.client.inbox.inboxes import RedisInbox, SqlInbox
 from floodmark.client.worker.health import Health
 from floodmark.client.worker.lifecycle import Lifecycle
-from floodmark.client.worker.options import Assignor, Hook, Options, Order, Retry, Start
+from floodmark.client.worker.options import (
+    DEFAULT_ORDER,
+    Assignor,
+    Hook,
+    Options,
+    Order,
+    Retry,
+    Start,
+)
 from floodmark.client.worker.runners import Coroutines, Threads
 
 if TYPE_CHECKING:
@@ -37,6 +45,10 @@ class Worker:
     - `topics` are names, or patterns that begin with `^`. A missing topic is reported and waited
       for. New topics and partitions are seen within 5 s, or under `group.protocol=consumer` when
       the broker assigns them.
+    - `queue` makes `group` a share group, whose workers share each partition, job by job. A worker
+      takes jobs as it can start them, keeps their locks, and accepts each when it is finished. It
+      refuses `park`, `assignor`, the hooks, an `order` but "none", and a `start_at` but "start" or
+      "end". Without `dead_letters`, a job that keeps failing goes to its topic plus `.queue.dlq`.
     - `order` says which messages wait for each other: those of one key in a partition, those of one
       partition, or none. Under "key", messages without a key are in no order.
     - `decode` turns the value's bytes into `message.value`. A tombstone's value stays None.
@@ -73,8 +85,9 @@ class Worker:
         group: str,
         topics: Iterable[str],
         handler: Callable[..., Any],
+        queue: bool = False,
         concurrency: int = 16,
-        order: Order = "key",
+        order: Order = DEFAULT_ORDER,
         decode: Callable[[bytes], Any] | None = None,
         retry: Retry = Retry(),  # noqa: B008  # It is frozen.
         dead_letters: str | None = None,
@@ -102,8 +115,16 @@ class Worker:
             if not isinstance(inbox, SqlInbox | RedisInbox):
                 raise ConfigError("inbox is an SqlInbox or a RedisInbox.")
             arguments["inbox"] = inbox._backend
+        self._set_up(arguments)
+
+    def _set_up(self, arguments: dict[str, Any]) -> None:
+        self._arguments = arguments
         self._options = Options(**arguments)
         self._lifecycle = Lifecycle(self._options)
+
+    def _join_as_queue(self) -> None:
+        """For `floodmark work --queue`. The application may hold this worker and its metrics."""
+        self._set_up(self._arguments | {"queue": True})
 
     def run(self) -> None:
         """Works until `stop`, SIGTERM or Ctrl-C. Raises a ClientError if it cannot go on.
@@ -170,7 +191,7 @@ class Worker:
         """A Prometheus registry with this worker's metrics alone."""
         from floodmark.client.worker.metrics import WorkerMetrics
 
-        return WorkerMetrics(self._lifecycle).registry
+        return WorkerMetrics(lambda: self._lifecycle).registry
 
     @staticmethod
     async def _until(condition: Callable[[], bool]) -> None:

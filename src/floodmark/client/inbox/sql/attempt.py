@@ -43,8 +43,10 @@ class Expected(NamedTuple):
 class Commits:
     """What an owner has committed, so that it notices a database that has lost some of it."""
 
-    def __init__(self, claim: Claim) -> None:
+    def __init__(self, claim: Claim, is_shared: bool = False) -> None:
         self.claim = claim
+        self.is_shared = is_shared
+        self.has_lost_work = False
         self.watermark = claim.offset
         self.samples = claim.samples
         self.pruned_to: int | None = None
@@ -52,30 +54,36 @@ class Commits:
         """By offset, the digests whose commit may or may not have happened, until the next try."""
         self._latest: dict[str, int] = {}
         self._lock = threading.Lock()
-        self._has_reported = False
 
     def expect(self) -> Expected:
         """Call it before the transaction begins, whose snapshot must include all of them."""
         with self._lock:
             return Expected(self.watermark or 0, dict(self._latest))
 
-    def check(self, connection: Connection, expected: Expected) -> None:
+    def check(self, connection: Connection, expected: Expected, job: int | None = None) -> None:
+        """`job` is the offset of the message whose transaction this is."""
         claim = self.claim
         found = connection.execute(_STORED, parameters(claim) | {"in_rows": [*expected.rows]}).all()
         watermark = (found[0].watermark if found else None) or 0
         # Below the watermark, a row may have been pruned.
         wanted = {digest for digest, offset in expected.rows.items() if offset >= watermark}
         if watermark >= expected.watermark and wanted <= {row.digest for row in found}:
+            self.check_unpruned(job, watermark)
             return
         check_owner(connection, claim)
-        if not self._has_reported:
-            self._has_reported = True
+        has_reported, self.has_lost_work = self.has_lost_work, True
+        if not (has_reported or self.is_shared):
             log.error(
                 "The database has lost work on partition %d of %r, as after a restore. "
                 "Going back to its offset, %d.",
                 *(claim.partition, claim.topic, watermark),
             )
         raise Fenced(f"The database has lost work on partition {claim.partition}.")
+
+    def check_unpruned(self, job: int | None, watermark: int) -> None:
+        """In a queue, another worker may have finished the job and pruned its rows."""
+        if self.is_shared and job is not None and job < watermark:
+            raise Fenced(f"The group has finished offset {job}, unless it was moved back.")
 
     def add(self, digest: str, offset: int, replaces: Iterable[str] = ()) -> None:
         with self._lock:
@@ -126,7 +134,7 @@ class Attempt:
             _refuse()
         self._writes.check()
         try:
-            self._commits.check(connection, self._expected)
+            self._commits.check(connection, self._expected, self._offset)
             finished = keys.finish_message(connection, self._claim, self._digests)
         except exc.DBAPIError as error:
             if is_conflict(error) or is_outage(error):
@@ -155,7 +163,7 @@ class Attempt:
             # After a COMMIT that failed, SQLite's transaction is open, and SQLAlchemy's is not.
             connection.connection.rollback()
             keys.check_after_failure(connection, self._claim, self._digests)
-            self._commits.check(connection, self._expected)
+            self._commits.check(connection, self._expected, self._offset)
         except store_errors(connection.dialect) as second:
             raise StoreFailed from second
         raise error

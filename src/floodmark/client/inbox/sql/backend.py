@@ -21,7 +21,7 @@ from floodmark.client.errors import ConfigError
 from floodmark.client.inbox import identity
 from floodmark.client.inbox.identity import Identity, scope_of
 from floodmark.client.inbox.interface import Claim, InboxUnavailable, ReadRecord, log
-from floodmark.client.inbox.sql import keys, tables
+from floodmark.client.inbox.sql import keys, queues, tables
 from floodmark.client.inbox.sql.attempt import Attempt, Commits, StoreFailed, store_errors
 from floodmark.client.inbox.sql.connections import Connections
 from floodmark.client.records.message import Message
@@ -85,11 +85,27 @@ class SqlStore:
         commits.watermark = offset if may_go_back else max(offset, expected.watermark)
         commits.samples = samples
 
-    def prune(self, claim: Claim, offset: int, keep_s: float) -> bool:
+    def note_start(self, commits: Commits, offset: int) -> None:
+        """Of a queue's first unfinished job."""
+        claim, expected = commits.claim, commits.expect()
+
+        def note(connection: Connection) -> None:
+            if offset != commits.pruned_to:
+                queues.note_start(connection, claim, offset)
+            commits.check(connection, expected)
+            tables.check_owner(connection, claim)
+
+        self.transact(note)
+
+    def prune(self, commits: Commits, offset: int, keep_s: float) -> bool:
         """Whether it got to the end of what has expired."""
+        claim = commits.claim
         for _ in range(_PRUNE_STEPS):
             if expired := self.transact(keys.find_expired, claim, offset, keep_s):
-                self.transact(keys.remove, expired, claim)
+                if commits.is_shared:
+                    end = self.transact(queues.end_of, expired, offset)
+                    self.transact(tables.move_watermark, claim, end, False)
+                self.transact(keys.remove, expired, claim, offset)
             if len(expired) < keys.PRUNE_ROWS:
                 return True
         return False
@@ -251,6 +267,43 @@ class SqlBackend:
             )
         return claim
 
+    def join(
+        self,
+        group: str,
+        topic: str,
+        partition: int,
+        *,
+        topic_id: str | None,
+        finished: Callable[[], range],
+        has_moved: bool = False,
+    ) -> Claim:
+        name = group, topic, partition
+        former = self._commits.get(name)
+        former_epoch = former.claim.epoch if former else 0
+        evidence = tables.Evidence(topic_id, has_moved, bool(former), former_epoch, is_shared=True)
+        # Other workers move the group and the inbox meanwhile. So the group is read before the
+        # inbox to see whether it is ahead, and after it to see whether it is behind.
+        start = before.stop if (before := finished()) else None
+        claim, has_lost_jobs, known_to = self._opened().transact(
+            queues.join, name, evidence, bool(former and former.has_lost_work), start
+        )
+        if has_lost_jobs:
+            raise queues.lost_jobs_error(claim)
+        if claim.offset and (now := finished().stop) < claim.offset:
+            raise queues.pruned_error(claim, now)
+        if start is not None and known_to is not None and start > known_to:
+            log.warning(
+                "The group has finished partition %d of %r up to offset %d, and the inbox knows of "
+                "nothing from %d on. That is right after dead letters, or a move of the group. If "
+                "the database was restored, stop the workers and move the group to offset %d.",
+                *(partition, topic, start, known_to, claim.offset or 0),
+            )
+        if former is None or former_epoch != claim.epoch:
+            self._commits[name] = Commits(claim, is_shared=True)
+        else:
+            former.watermark = max(former.watermark or 0, claim.offset or 0)
+        return claim
+
     def begin_at(self, claim: Claim, offset: int, samples: Samples) -> Claim:
         self._opened().save(self._commits_of(claim), offset, samples, may_go_back=True)
         keys_from = offset if claim.keys_from is None else min(offset, claim.keys_from)
@@ -264,8 +317,11 @@ class SqlBackend:
 
     def advance(self, claim: Claim, offset: int, samples: Samples | None = None) -> None:
         commits = self._commits_of(claim)
-        self._opened().save(commits, offset, samples or commits.samples, may_go_back=False)
-        if commits.pruned_to != offset and self._opened().prune(claim, offset, self._keep):
+        if commits.is_shared:
+            self._opened().note_start(commits, offset)
+        else:
+            self._opened().save(commits, offset, samples or commits.samples, may_go_back=False)
+        if commits.pruned_to != offset and self._opened().prune(commits, offset, self._keep):
             commits.pruned_to = offset
 
     async def aclose(self) -> None:
@@ -291,6 +347,7 @@ class SqlBackend:
     def _admit(self, claim: Claim, message: Message) -> tuple[Commits, identity.Identity]:
         """Below the watermark, rows may be gone and prove nothing."""
         commits = self._commits_of(claim)
+        commits.check_unpruned(message.offset, commits.watermark or 0)
         if message.offset < (watermark := commits.watermark or 0):
             evidence = f"all below offset {watermark} is done, but offset {message.offset} arrived"
             raise identity.mismatch_error(claim, evidence)

@@ -152,10 +152,15 @@ def find_any(connection: Connection, scope: str) -> list[str]:
     return list(connection.scalars(some))
 
 
-def remove(connection: Connection, digests: list[str], claim: Claim | None) -> None:
-    """By primary key, which locks no range. A former owner's list may be out of date."""
+def remove(connection: Connection, digests: list[str], claim: Claim | None, below: int = 0) -> None:
+    """By primary key, which locks no range. A former owner's list may be out of date.
+
+    So may that of a queue's worker, and a key on it may have come again at a later offset.
+    """
     rows = delete(messages).where(messages.c.digest.in_(digests))
     if claim is None:
         connection.execute(rows)
-    elif not connection.execute(rows.where(STILL_OWNER), parameters(claim)).rowcount:
+        return
+    rows = rows.where(messages.c.message_offset < below, STILL_OWNER)
+    if not connection.execute(rows, parameters(claim)).rowcount:
         check_owner(connection, claim)

@@ -30,6 +30,7 @@ from sqlalchemy import (
     bindparam,
     case,
     delete,
+    func,
     insert,
     inspect,
     select,
@@ -181,17 +182,23 @@ class Evidence(NamedTuple):
     has_moved: bool
     was_claimed: bool
     former_epoch: int
+    #: The claim of a queue, which fences nobody.
+    is_shared: bool = False
 
 
 def take_over(
     connection: Connection, group: str, topic: str, partition: int, evidence: Evidence
 ) -> Claim:
-    topic_id, has_moved, was_claimed, former_epoch = evidence
+    topic_id, has_moved, was_claimed, former_epoch, is_shared = evidence
     place = {"scope": scope_of(group, topic), "partition_index": partition}
     where = {"in_scope": place["scope"], "in_partition": partition}
     # A restore takes epochs back, and this process may still have handlers under its last one.
     epoch = case((owners.c.epoch < former_epoch, former_epoch), else_=owners.c.epoch) + 1
-    next_epoch = update(owners).where(of_partition(owners)).values(epoch=epoch)
+    next_epoch = (
+        update(owners)
+        .where(of_partition(owners))
+        .values(epoch=owners.c.epoch if is_shared else epoch)
+    )
     if not connection.execute(next_epoch, where).rowcount:
         was_reset = select(owners.c.epoch).where(of_partition(owners))
         if was_claimed and connection.scalar(was_reset, where | {"in_partition": _RESET}) is None:
@@ -212,10 +219,11 @@ def take_over(
     stored = connection.execute(select(offsets).where(of_partition(offsets)), where).one()
     claim = Claim(group, topic, partition, owner.epoch, stored.watermark)
     insert_if_absent(connection, offsets, scope=place["scope"], partition_index=~partition)
-    if stored.watermark is not None:
+    end = end_of_rows(connection, claim) if is_shared else stored.watermark
+    if end is not None:
         text = select(offsets.c.topic_id).where(of_partition(offsets))
         samples = Samples.decode(connection.scalar(text, where | {"in_partition": ~partition}))
-        claim = _with_rows(connection, claim, stored.watermark, samples)
+        claim = _with_rows(connection, claim, end, samples)
     if topic_id is not None and stored.topic_id != topic_id:
         if stored.topic_id is not None and not has_moved:
             change = f"the topic's id was {stored.topic_id} and is {topic_id}"
@@ -225,6 +233,11 @@ def take_over(
         learn = update(offsets).where(of_partition(offsets)).values(topic_id=topic_id)
         connection.execute(learn, where)
     return claim
+
+
+def end_of_rows(connection: Connection, claim: Claim) -> int | None:
+    last = select(func.max(messages.c.message_offset)).where(of_partition(messages))
+    return None if (offset := connection.scalar(last, parameters(claim))) is None else offset + 1
 
 
 def _with_rows(connection: Connection, claim: Claim, watermark: int, samples: Samples) -> Claim:
