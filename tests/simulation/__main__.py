@@ -3,15 +3,17 @@
 import argparse
 import collections
 import functools
+import itertools
 import multiprocessing
 import os
 import sys
 import time
+from collections.abc import Sequence
 
 from floodmark.compiled import SWITCH, build_name
 from tests.simulation import builds
 from tests.simulation.bugs import known_bugs
-from tests.simulation.scenario import EVENTS
+from tests.simulation.scenario import EVENTS, has_queue
 
 
 def parse_options() -> argparse.Namespace:
@@ -22,6 +24,7 @@ def parse_options() -> argparse.Namespace:
     add = parser.add_argument
     add("--seeds", type=int, default=1000, help="how many to run (default: 1000)")
     add("--first", type=int, default=0, help="the first seed (default: 0)")
+    add("--queues", action="store_true", help="run only seeds that have a queue")
     add("--jobs", type=int, default=os.cpu_count(), help="processes (default: one for each core)")
     add("--replay", type=int, metavar="SEED", help="run this seed alone, and print its trace")
     add("--bug", metavar="NAME", help="plant this one of bugs/, which runs the source interpreted")
@@ -45,7 +48,7 @@ def replay(seed: int, bug: str | None) -> int:
     return 1 if result.failure else 0
 
 
-def compare_builds(seeds: range, jobs: int, bug: str | None) -> int:
+def compare_builds(seeds: Sequence[int], jobs: int, bug: str | None) -> int:
     alike = len(seeds)
     for difference in builds.differences(seeds, jobs, bug):
         alike -= 1
@@ -54,7 +57,7 @@ def compare_builds(seeds: range, jobs: int, bug: str | None) -> int:
     return 0 if alike == len(seeds) else 1
 
 
-def run_many(seeds: range, jobs: int, bug: str | None) -> int:
+def run_many(seeds: Sequence[int], jobs: int, bug: str | None) -> int:
     run = functools.partial(builds.run_quietly, bug=bug)
     counts: collections.Counter[str] = collections.Counter()
     failed = []
@@ -85,4 +88,7 @@ if __name__ == "__main__":
     if chosen.replay is not None:
         sys.exit(replay(chosen.replay, chosen.bug))
     action = compare_builds if chosen.compare_builds else run_many
-    sys.exit(action(range(chosen.first, chosen.first + chosen.seeds), chosen.jobs, chosen.bug))
+    wanted = (
+        seed for seed in itertools.count(chosen.first) if has_queue(seed) or not chosen.queues
+    )
+    sys.exit(action(list(itertools.islice(wanted, chosen.seeds)), chosen.jobs, chosen.bug))

@@ -5,7 +5,7 @@ import functools
 import itertools
 import multiprocessing
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from multiprocessing.pool import Pool
 from unittest import mock
@@ -28,7 +28,7 @@ def run_quietly(seed: int, bug: str | None = None) -> Result:
     return replace(run(seed, bug), trace=[])
 
 
-def differences(seeds: range, jobs: int, bug: str | None = None) -> Iterator[str]:
+def differences(seeds: Sequence[int], jobs: int, bug: str | None = None) -> Iterator[str]:
     """A report for each seed that fails or differs. Only the interpreted build gets the bug."""
     with _pool("compiled", jobs) as compiled, _pool("interpreted", jobs) as interpreted:
         for start in range(0, len(seeds), _SEEDS_AT_ONCE):

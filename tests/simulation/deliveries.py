@@ -40,8 +40,9 @@ class Deliveries:
         return new
 
     def find(self, written: Written) -> Delivery | None:
-        for name, number in written.records[0].headers if written.records else ():
-            if name == _HEADER and number:
+        # A dead letter has that header too, among others.
+        match written.records[0].headers if written.records else ():
+            case [(name, number)] if name == _HEADER and number:
                 return self._all[int(number)]
         return None
 

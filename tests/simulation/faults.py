@@ -5,7 +5,7 @@ the victim, so they always spare a copy.
 """
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -97,7 +97,7 @@ class Nemesis:
             machine.on_exit = self._on_exit
         self._elections_to_strike = 0
         cluster.on_state.append(self._strike_new_leader)
-        self._moments = Moments(cluster)
+        self.moments = Moments(cluster)
         #: The machine whose moment has come, while a fault that waited for it strikes.
         self._aimed_at: Machine | None = None
         self._durations_s = self._random.choice(((0.3, 1.0), (0.3, 2.0, 5.0), (0.3, 2.0, 5.0)))
@@ -109,6 +109,11 @@ class Nemesis:
         self._aim_chance = self._random.choice((0.0, 0.5, 0.9))
         self._gap_s = self._random.choice((0.4, 0.7, 1.2, 2.0))
 
+    def aim_at(self, moments: Sequence[str]) -> None:
+        """Mostly at these, and not at those that it has drawn."""
+        self._aims[1:] = self._random.choices(moments, k=3)
+        self._aim_chance = max(self._aim_chance, 0.5)
+
     async def run(self, duration_s: float) -> None:
         random, loop = self._random, asyncio.get_running_loop()
         end = loop.time() + duration_s
@@ -119,7 +124,7 @@ class Nemesis:
             await asyncio.sleep(min(random.expovariate(1 / self._gap_s), end - now + 0.001))
             kind, moment = random.choice(self._kinds), random.choice(self._aims)
             if kind in _AIMABLE and random.random() < self._aim_chance:
-                self._moments.wait_for(moment, partial(self._strike_at, moment, kind))
+                self.moments.wait_for(moment, partial(self._strike_at, moment, kind))
             else:
                 getattr(self, kind)()
 

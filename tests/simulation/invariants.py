@@ -9,12 +9,14 @@
 - What an application is told has succeeded is in the log, once and in order: see `deliveries`.
 - A transaction is visible whole or not at all, and none hangs: see `outcomes`.
 - Compaction keeps each key's latest value, and brings nothing back: see `contents`.
+- Each job of a queue ends accepted or dead-lettered: see `queues.ledger`.
 """
 
 import asyncio
 import collections
+import contextlib
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from floodmark.cluster.records import NO_LEADER, PartitionState
 from floodmark.partition.partition import Partition
@@ -70,11 +72,29 @@ class Checker:
             self._histories[partition_id] = History(self._cluster.name_of(partition_id))
         return self._histories[partition_id]
 
+    def last_appended(self, partition_id: PartitionId) -> bytes:
+        return next(reversed(self._appended[partition_id].values()))
+
+    def is_compacted(self, partition_id: PartitionId) -> bool:
+        topic = self._cluster.image.topics_by_id[partition_id.topic_id]
+        return "compact" in topic.settings.get("cleanup.policy", "")
+
+    @contextlib.contextmanager
+    def deferring(self) -> Iterator[None]:
+        """For checks within a broker's process. The next inspection raises what they find."""
+        try:
+            yield
+        except Violation as violation:
+            self._deferred = self._deferred or violation
+
+    def raise_deferred(self) -> None:
+        if self._deferred:
+            raise self._deferred
+
     def note_delivered(
         self, partition_id: PartitionId, delivery: Delivery, offset: int | None
     ) -> None:
-        if self._deferred:
-            raise self._deferred
+        self.raise_deferred()
         self.deliveries.check_success(self.history(partition_id), delivery, offset)
         keys = [record.key or b"" for record in delivery.records]
         self.note_acknowledged(partition_id, delivery.offset, keys, str(delivery))
@@ -83,14 +103,14 @@ class Checker:
         """Whether a replica that copied the log afresh could lack the producer's last batch."""
         history = self.history(partition_id)
         last = history.last_batches.get(producer_id)
-        is_compacted = self._is_compacted(partition_id)
+        is_compacted = self.is_compacted(partition_id)
         floor = history.remembered_from if is_compacted else history.deleted_below
         return last is not None and last.header.base_offset < floor
 
     def note_committed_read(
         self, partition_id: PartitionId, span: range, shown: Iterable[Batch]
     ) -> None:
-        is_compacted = self._is_compacted(partition_id)
+        is_compacted = self.is_compacted(partition_id)
         contents.check_reading(self.history(partition_id), span, shown, is_compacted=is_compacted)
 
     def retire_producers(self) -> None:
@@ -142,6 +162,10 @@ class Checker:
         if fetched < self._committed_offset:
             raise Violation(f"the group committed {self._committed_offset}, but has {fetched}")
 
+    def check_no_errors_logged(self) -> None:
+        if errors := self._cluster.trace.internal_errors:
+            raise Violation(f"a broker logged an exception: {errors[0]}")
+
     async def keep_inspecting(self) -> None:
         while True:
             await asyncio.sleep(_INSPECTION_INTERVAL_S)
@@ -149,10 +173,8 @@ class Checker:
 
     def inspect(self) -> None:
         cluster = self._cluster
-        if self._deferred:
-            raise self._deferred
-        if cluster.trace.internal_errors:
-            raise Violation(f"a broker logged an exception: {cluster.trace.internal_errors[0]}")
+        self.raise_deferred()
+        self.check_no_errors_logged()
         for partition_id in cluster.image.partitions:
             replicas = cluster.replicas(partition_id)
             for node, replica in replicas.items():
@@ -190,7 +212,7 @@ class Checker:
         name, floor = self._cluster.name_of(partition_id), self.deletable_below(partition_id)
         for node, replica in self._cluster.replicas(partition_id).items():
             self._check_copy(node, replica, list(batches.split(b"".join(logs[node]))))
-        if self._is_compacted(partition_id):
+        if self.is_compacted(partition_id):
             return
         kept = {
             node: [bytes(batch) for batch in log if batches.read_header(batch).end_offset > floor]
@@ -227,7 +249,7 @@ class Checker:
     def _extend_history(self, leader: Partition) -> None:
         history, appended = self.history(leader.partition_id), self._appended[leader.partition_id]
         end_offset = history.end_offset
-        try:
+        with self.deferring():
             while (offset := history.end_offset) < leader.high_watermark and not self._is_forgiving:
                 batch = appended.get((leader.log.epochs.span_at(offset)[0], offset))
                 if batch is None:
@@ -236,14 +258,8 @@ class Checker:
                 if delivery := self.deliveries.find(written):
                     self.deliveries.note_committed(history, delivery, offset)
                 self.outcomes.note_committed(history, written, ended)
-        except Violation as violation:
-            self._deferred = self._deferred or violation
         for listener in self._cluster.on_commit if history.end_offset > end_offset else ():
             listener(leader)
-
-    def _is_compacted(self, partition_id: PartitionId) -> bool:
-        topic = self._cluster.image.topics_by_id[partition_id.topic_id]
-        return "compact" in topic.settings.get("cleanup.policy", "")
 
     def _inspect_compacted(self, node: int, replica: Partition) -> None:
         """Read its files through when it joins the ISR, and whenever they have been rewritten."""
@@ -316,7 +332,7 @@ class Checker:
         if old is None:
             return
         is_new = (new.leader, new.leader_incarnation) != (old.leader, old.leader_incarnation)
-        try:
+        with self.deferring():
             if new.leader_epoch < old.leader_epoch + is_new:
                 name = self._cluster.name_of(new.partition_id)
                 raise Violation(f"{name}: epoch {new.leader_epoch} is reused")
@@ -325,8 +341,6 @@ class Checker:
                 raise Violation(f"{name}: a reassignment took the ISR below its minimum")
             replicas = self._cluster.replicas(new.partition_id).values()
             self._check_committed(new.partition_id, (r.high_watermark for r in replicas))
-        except Violation as violation:
-            self._deferred = self._deferred or violation
         if is_new and new.leader != NO_LEADER:
             self._counts["elections"] += 1
             if new.leader not in old.isr:

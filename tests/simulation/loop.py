@@ -187,7 +187,12 @@ class VirtualLoop:
                 raise Stalled(f"something spins at {self._now:.3f} s: {function}")
 
     def unwind(self) -> None:
-        for task in [task for task in self._tasks if not task.done()]:
+        while left := [task for task in self._tasks if not task.done()]:
+            self._tasks = []  # A `finally` block may start more.
+            self._unwind(left)
+
+    def _unwind(self, tasks: list[asyncio.Task[Any]]) -> None:
+        for task in tasks:
             coroutine: Any = task.get_coro()
             held = list(coroutine.cr_frame.f_locals.values()) if _is_live(coroutine) else []
             with contextlib.suppress(BaseException):

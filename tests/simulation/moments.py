@@ -1,6 +1,6 @@
 """The moments at which a fault does most harm. One at a random time would seldom hit them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from floodmark.cluster.records import PartitionState
@@ -18,6 +18,13 @@ _RECOVERY = "between a recovery and the first fetch"
 
 MOMENTS = (_BEFORE_SYNC, _AMID_FILES, _APPEND, _COMMIT, _STORE_COMMIT, _ELECTION, _RECOVERY)
 
+STATE_WRITE = "between a write of delivery state and its commit"
+STATE_COMMIT = "between a commit of delivery state and its reply"
+LETTER = "between a dead letter and its write of state"
+
+#: A queue's workload says when these have come.
+QUEUE_MOMENTS = (STATE_WRITE, STATE_COMMIT, LETTER)
+
 _DISK_CALLS = {
     _BEFORE_SYNC: ("sync", "sync_directory", "sync_filesystem"),
     _AMID_FILES: ("rename", "remove", "truncate"),
@@ -30,7 +37,7 @@ class Moments:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._random = cluster.random
-        self._waiting: dict[str, list[Strike]] = {moment: [] for moment in MOMENTS}
+        self._waiting: dict[str, list[Strike]] = {m: [] for m in (*MOMENTS, *QUEUE_MOMENTS)}
         cluster.on_state.append(self._note_state)
         cluster.on_leadership.append(partial(self._note_leader, _ELECTION))
         cluster.on_append.append(partial(self._note_leader, _APPEND))
@@ -45,6 +52,14 @@ class Moments:
         if moment in _DISK_CALLS:
             machine = self._random.choice(list(self._cluster.machines.values()))
             machine.disk.step = partial(self._note_call, machine)
+
+    def is_awaited(self, moment: str) -> bool:
+        return bool(self._waiting[moment])
+
+    def reach_one(self, moment: str, nodes: Sequence[int]) -> None:
+        machines = self._cluster.machines
+        if self._waiting[moment] and (machine := machines.get(self._random.choice(nodes))):
+            self._reach(moment, machine)
 
     def _after(self, lag_s: float, strike: Strike, machine: Machine) -> None:
         self._cluster.later(lag_s, partial(strike, machine))

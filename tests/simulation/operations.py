@@ -18,7 +18,7 @@ from floodmark.protocol.schema import Request
 from tests.simulation.workloads import TOPIC, Workload
 
 _TOPIC_RESOURCE, _BROKER_RESOURCE = 2, 4
-_UNCLEAN = 1
+UNCLEAN = 1
 _PATIENCE_S = 30.0
 
 
@@ -44,7 +44,7 @@ class Operator(Workload):
                 name = self._cluster.image.topics_by_id[key.topic_id].name
                 self._cluster.trace.note("operator", f"asks for an unclean election in {name}")
                 wanted = [TopicPartitions(name, [key.partition])]
-                while not await self._ask(ElectLeadersRequest(_UNCLEAN, wanted), 2):
+                while not await self._ask(ElectLeadersRequest(UNCLEAN, wanted), 2):
                     await self._client.back_off()
 
     async def _throttle(self) -> None:

@@ -29,9 +29,11 @@ from tests.simulation.groups import turnover
 from tests.simulation.history import Violation
 from tests.simulation.invariants import Checker
 from tests.simulation.machine import Machine
-from tests.simulation.moments import MOMENTS
+from tests.simulation.moments import MOMENTS, QUEUE_MOMENTS
 from tests.simulation.operations import Operator
 from tests.simulation.producers import Newcomers, Producer
+from tests.simulation.queues import crew
+from tests.simulation.queues.ledger import Rules
 from tests.simulation.sending import Habits
 from tests.simulation.tables import STOCK, CommittedReader, Place
 from tests.simulation.trace import Trace
@@ -85,6 +87,7 @@ EVENTS = (
     "late EndTxn requests",
     "late EndTxn requests refused",
     *turnover.EVENTS,
+    *crew.EVENTS,
     *sending.EVENTS,
     stragglers.EVENT,
     durability.EVENT,
@@ -94,7 +97,7 @@ EVENTS = (
     *restores.EVENTS,
     "fresh copies after a purge",
     *(f"fault: {kind}" for kind in FAULTS),
-    *(f"faults {moment}" for moment in MOMENTS),
+    *(f"faults {moment}" for moment in (*MOMENTS, *QUEUE_MOMENTS)),
 )
 
 _LOGGED_EVENTS = {
@@ -120,13 +123,19 @@ class Result:
     is_violation: bool
 
 
+def has_queue(seed: int) -> bool:
+    return seed % 5 == 3
+
+
 def run_seed(seed: int) -> Result:
     trace = Trace()
+    # From a stream of their own, so that the rest of a seed's mix is the same with a queue.
+    rules = crew.draw_rules(Random(f"queue {seed}")) if has_queue(seed) else None
     failure, is_violation = None, False
 
     async def main() -> None:
         with trace.capturing_logs():
-            await _Run(Random(seed), trace).play()
+            await _Run(Random(seed), trace, rules).play()
 
     gc.disable()  # A run makes little garbage until it ends.
     try:
@@ -145,7 +154,7 @@ def run_seed(seed: int) -> Result:
 class _Run:
     """Its mix is drawn before any broker starts, so a seed keeps it when the broker changes."""
 
-    def __init__(self, random: Random, trace: Trace) -> None:
+    def __init__(self, random: Random, trace: Trace, queue_rules: Rules | None) -> None:
         brokers = random.choice((1, 3, 3, 3, 4))
         is_relaxed = brokers > 1 and random.random() < 0.1
         # Either time-out may be the shorter, so that leaders and the controller both shrink ISRs.
@@ -168,6 +177,8 @@ class _Run:
             "quota.window.num": "2",
             **turnover.SETTINGS,
         }
+        if queue_rules:
+            settings |= crew.SETTINGS | queue_rules.settings()
         self._segment_bytes = "1024"
         if random.random() < 0.35:
             # Each new segment brings a checkpoint, so only without them does the journal fill.
@@ -199,10 +210,11 @@ class _Run:
         self._sleepers = self._draw_sleepers() if random.random() < 0.2 else []
         self._operator = Operator(cluster, self._checker, "operator", random.choice((0.3, 1.5)))
         self._has_operator = brokers > 1 and random.random() < 0.4
+        self._crew = self._add_queue(queue_rules) if queue_rules else None
         trace.note("run", f"{len(cluster.machines)} brokers, {settings}")
 
     async def play(self) -> None:
-        self._spawn(self._checker.keep_inspecting())
+        self._inspecting = self._spawn(self._checker.keep_inspecting())
         self._spawn(self._census.keep_counting())
         self._spawn(self._story()).add_done_callback(lambda task: self._conclude(None))
         hang = loop.Stalled(f"the story still waits after {_RUN_MAX_S:.0f} s")
@@ -221,6 +233,7 @@ class _Run:
         tasks += (self._spawn(w.return_after(cluster.random.uniform(2, 7))) for w in self._sleepers)
         if self._has_operator:
             tasks.append(self._spawn(self._operator.run()))
+        queue = self._spawn(self._crew.run()) if self._crew else None
         await self._nemesis.run(FAULTY_S)
         self._nemesis.heal()
         await restoring.strike()
@@ -232,6 +245,10 @@ class _Run:
                 for workload in workloads:
                     workload.end()
                 await asyncio.gather(*tasks)
+                if self._crew and queue:
+                    await cluster.until(self._has_no_open_transaction, "", CONVERGENCE_MAX_S)
+                    self._crew.end()
+                    await queue
                 while not await self._compare_logs():
                     pass
         except TimeoutError:
@@ -241,6 +258,11 @@ class _Run:
             raise TimeoutError(problem) from None
         self._checker.inspect()
         self._checker.outcomes.check_all_over()
+        if self._crew and self._crew.unclean_ending.is_due:
+            self._inspecting.cancel()
+            self._checker.forgive_losses()
+            await self._crew.unclean_ending.play()
+            self._checker.check_no_errors_logged()
         cluster.trace.counts["fault: unknown_commits"] += cluster.store.unknown_outcomes
         for machine in cluster.machines.values():
             cluster.trace.note(machine.name, f"its writes' checksum is {machine.disk.digest:08x}")
@@ -315,6 +337,18 @@ class _Run:
         if places:
             workloads.append(Trimmer(cluster, checker, 1.5, places))
         return workloads
+
+    def _add_queue(self, rules: Rules) -> crew.Crew:
+        cluster, checker, random = self._cluster, self._checker, self._cluster.random
+        self._nemesis.aim_at(QUEUE_MOMENTS)
+        if random.random() < 0.25:  # More jobs than the queue has locks.
+            habits = self._draw_habits("bulk")._replace(records_max=120, batches_max=2)
+            place = Place(TOPIC, random.randrange(2))
+            self._workloads.append(Producer(cluster, checker, "bulk", 2.0, habits, place))
+        return crew.Crew(cluster, checker, rules, self._nemesis.moments)
+
+    def _has_no_open_transaction(self) -> bool:
+        return not any(self._checker.history(key).open for key in self._cluster.image.partitions)
 
     def _has_one_view(self) -> bool:
         """The clients work on until then, while brokers come back and catch up."""

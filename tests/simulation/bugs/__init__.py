@@ -14,9 +14,17 @@ def known_bugs():
             f"A bug is planted in source: mark the test `interpreted`, or set {SWITCH}"
         )
     # Only here, since these name functions that a compiled class does not show.
-    from tests.simulation.bugs import cluster, coordinator, groups, partition, server, storage
+    from tests.simulation.bugs import (
+        cluster,
+        coordinator,
+        groups,
+        partition,
+        queues,
+        server,
+        storage,
+    )
 
-    modules = cluster, coordinator, groups, partition, server, storage
+    modules = cluster, coordinator, groups, partition, queues, server, storage
     return {name: bug for module in modules for name, bug in module.BUGS.items()}
 
 

@@ -1,0 +1,1 @@
+"""Queues (share groups): their consumers, and what must become of each job."""
