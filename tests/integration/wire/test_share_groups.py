@@ -27,7 +27,9 @@ def describe(group):
 
 
 def alter(group, topic, offsets):
-    return group.call(alter_request(group.name, topic, offsets), 0).error_code
+    """The request's error, or else a partition's."""
+    response = group.call(alter_request(group.name, topic, offsets), 0)
+    return response.error_code or max(p.error_code for p in response.responses[0].partitions)
 
 
 def partitions(group, topic=None):

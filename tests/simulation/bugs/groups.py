@@ -1,5 +1,6 @@
 """Bugs to plant in how a group's partitions pass from one member to another."""
 
+from floodmark.coordinator.group import positions
 from floodmark.coordinator.group.classic import join
 from floodmark.coordinator.group.consumer import (
     classic_members,
@@ -51,6 +52,12 @@ BUGS = {
     ),
     "empty group changes kind without its offsets": Edit(
         GroupCoordinatorShard.join, "group.delete()", "self.delete_group(group_id)"
+    ),
+    "retention passes over queues": Edit(
+        positions._lowest_in, "if topic_id in names:", "if False:"
+    ),
+    "retention takes unfinished jobs": Edit(
+        positions._lowest_in, "state.start_offset", "state.end_offset"
     ),
     "static restart never rebalances": Edit(
         join._leaves_partitions_unread, "group.protocol_type != CONSUMER", "True"
