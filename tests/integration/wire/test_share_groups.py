@@ -60,9 +60,10 @@ def worker(group, bootstrap, topic):
 
 
 def leave(worker):
-    worker.close_session()
+    """Kafka's leader keeps its copy of the state until the last session's connection has closed."""
     request = ShareGroupHeartbeatRequest(worker.group, worker.member_id, -1)
     assert worker.call(request, 1).member_epoch == -1
+    worker.close()
 
 
 def test_members_share_a_partition_and_are_described_until_they_leave(group, topic):
@@ -91,6 +92,8 @@ def test_lag_leaves_out_what_is_finished_above_the_start_offset(group, worker):
     assert starts(group) == {0: (0, 5)}
     assert list(worker.take()) == [0, 1, 2, 3, 4]
     assert worker.acknowledge((0, 0, ACCEPT), (2, 3, ACCEPT)) == ErrorCode.NONE
+    # Kafka stores a start offset that has moved only with its next write.
+    assert worker.acknowledge((4, 4, RELEASE)) == ErrorCode.NONE
     wait_until(lambda: starts(group) == {0: (1, 2)})
 
 
