@@ -84,6 +84,11 @@ class MetadataImage:
         """The brokers that belong to the cluster, up or down."""
         return sorted(node.node_id for node in self.nodes.values() if not node.removed)
 
+    @property
+    def is_upgraded(self) -> bool:
+        """Whether release 0.1.0 has left the cluster for good."""
+        return self.feature_level(Feature.FLOODMARK_VERSION) >= 1
+
     def feature_level(self, feature: Feature) -> int:
         return self.features.levels.get(feature, 0) if self.features else 0
 
@@ -92,7 +97,7 @@ class MetadataImage:
 
         `what` is the subject of the error's sentence, such as "Quotas".
         """
-        if not self.feature_level(Feature.FLOODMARK_VERSION):
+        if not self.is_upgraded:
             old = ", ".join(str(n) for n in self.members if not self.nodes[n].features)
             remedy = f"Upgrade or remove broker {old}." if old else "Try again in a moment."
             reason = f"{what} cannot be used until every broker has been upgraded. {remedy}"

@@ -14,7 +14,6 @@ from dataclasses import replace
 from floodmark.cluster.controller import config_edits
 from floodmark.cluster.controller.config_edits import ResourceType, SettingsEdit
 from floodmark.cluster.controller.placement import place, took_the_default
-from floodmark.cluster.features import Feature
 from floodmark.cluster.image import MetadataImage
 from floodmark.cluster.letter_topics import source_for, with_note
 from floodmark.cluster.records import (
@@ -117,7 +116,7 @@ class Administration:
     async def create_on_demand(self, name: str) -> Topic:
         """For a client that asks about it. An early reader must not take a queue's letter topic."""
         image = self._view.image
-        if image.feature_level(Feature.FLOODMARK_VERSION) and (source := source_for(image, name)):
+        if image.is_upgraded and (source := source_for(image, name)):
             return await self.create_letter_topic(name, source)
         return await self.create_topic(name)
 

@@ -117,10 +117,9 @@ def _why_refused(image: MetadataImage, name: str, update: FeatureUpdate) -> str 
         return f"it is at level {present}, so ask for an upgrade"
     if level < present and name == Feature.FLOODMARK_VERSION:
         return "the cluster may hold data that an earlier release would misread"
-    is_upgraded = image.feature_level(Feature.FLOODMARK_VERSION)
-    if old := _lacking(image, name, level) if is_upgraded else holding_back(image):
+    if old := _lacking(image, name, level) if image.is_upgraded else holding_back(image):
         return f"upgrade or remove broker {', '.join(map(str, old))} first"
-    return None if is_upgraded else "the upgrade is just being finalized, so try again"
+    return None if image.is_upgraded else "the upgrade is just being finalized, so try again"
 
 
 def _levels_to_come(features: Features) -> dict[str, range]:

@@ -8,7 +8,9 @@ counterpart is `AddPartitionsToTxnManager`. The marker may come
 - before the question. Its coordinator then says no. Only an earlier coordinator, replaced without
   knowing it, can still say yes, so a yes counts only from the marker's epoch or a later one.
 
-In version 2 of the protocol, the same question also adds the partition to the transaction.
+In version 2 of the protocol, the same question also adds the partition to the transaction. Release
+0.1.0 would drop what that stores, so version 2 is served once that release is gone. As in Kafka,
+`transaction.version` only tells clients what to send.
 """
 
 import asyncio
@@ -16,7 +18,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from floodmark.cluster.features import Feature
 from floodmark.cluster.view import ClusterView
 from floodmark.coordinator.runtime.inter_broker import InterBrokerSender
 from floodmark.coordinator.runtime.shard import TransactionalWriter
@@ -51,14 +52,6 @@ class VerificationErrors(NamedTuple):
     try_again: ErrorCode
 
 
-def allows_version_2(view: ClusterView) -> bool:
-    """Release 0.1.0 would drop what version 2 stores, so it is served once that release is gone.
-
-    As in Kafka, `transaction.version` only tells clients what to send. They hear late of a change.
-    """
-    return view.image.feature_level(Feature.FLOODMARK_VERSION) >= 1
-
-
 def _has_missed_marker(partition: Partition, producer: TransactionalProducer) -> bool:
     """Whether an earlier transaction is still open here, as on a leader that has been replaced."""
     producers, producer_id = partition.log.producers, producer.producer_id
@@ -90,7 +83,7 @@ class TransactionVerifier:
         adds: bool,
     ) -> list[ErrorCode]:
         """Whether each partition may take the write. The caller has taken their guards."""
-        if adds and not allows_version_2(self._view):
+        if adds and not self._view.image.is_upgraded:
             # The client may have heard of the feature before this broker has.
             adds, errors = False, errors._replace(not_added=errors.try_again)
         leaderships = [partition.leadership for partition in partitions]

@@ -7,7 +7,6 @@ pass the consumer to and fro.
 
 from typing import NamedTuple
 
-from floodmark.cluster.features import Feature
 from floodmark.cluster.view import ClusterView
 from floodmark.config.broker import RACK_AWARE_SELECTOR
 from floodmark.partition.fetch.sessions import FetchSessionCache
@@ -33,7 +32,7 @@ def view_of_rack(
         return RackView(is_here=True)
     is_on = view.settings.replica_selector_class == RACK_AWARE_SELECTOR
     # A follower of release 0.1.0 serves no consumer.
-    if not (is_on and view.image.feature_level(Feature.FLOODMARK_VERSION)):
+    if not (is_on and view.image.is_upgraded):
         return RackView()
     brokers = view.image.brokers.values()
     nearby = (b for b in brokers if b.rack == rack and not b.stopping and b.address_on(listener))

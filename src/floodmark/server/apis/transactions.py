@@ -22,7 +22,6 @@ from floodmark.coordinator.transaction.shard import (
     OldConnection,
     TransactionalProducer,
 )
-from floodmark.coordinator.transaction.verification import allows_version_2
 from floodmark.partition.replica_manager import ReplicaManager
 from floodmark.protocol.errors import ErrorCode, KafkaError
 from floodmark.protocol.identifiers import PartitionId
@@ -286,7 +285,7 @@ class EndTxnApi(Api):
     async def _end_with_new_epoch(
         self, producer: TransactionalProducer, *, commit: bool
     ) -> EndTxnResponse:
-        if not allows_version_2(self.view):
+        if not self.view.image.is_upgraded:
             # The client may have heard of the feature before this broker has, so it must retry.
             raise KafkaError(ErrorCode.COORDINATOR_NOT_AVAILABLE)
         granted = await self.transactions.grant_epoch(
