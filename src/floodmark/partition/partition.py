@@ -109,14 +109,11 @@ class Partition(AppendPath):
         is_suspect = self.unreported_losses or self.log.damage
         return not (self.is_closed or self.is_truncating or is_suspect)
 
-    def is_in_epoch(self, current_leader_epoch: int) -> bool:
-        """Whether a request that names this epoch, or none, is meant for its present state."""
-        return current_leader_epoch < 0 or current_leader_epoch == self.state.leader_epoch
-
     def is_in_sync_follower(self, current_leader_epoch: int) -> bool:
         """Whether consumers may read from it. All below its high watermark is committed."""
         is_in_sync = self.is_following and self._manager.node_id in self.state.isr
-        return is_in_sync and self.is_online and self.is_in_epoch(current_leader_epoch)
+        is_in_epoch = current_leader_epoch < 0 or current_leader_epoch == self.state.leader_epoch
+        return is_in_sync and is_in_epoch and self.is_online
 
     def follow(self, high_watermark: int) -> None:
         """The leader has answered a fetch, and found no divergence."""

@@ -229,14 +229,13 @@ class ReadPath:
         read, self._answers = self._answers, {}
         for cached, partition in self._caught_up.items():
             log = partition.log
-            # A read may have waited. A later epoch's high watermark says nothing of this log.
-            epoch = cached.wanted.current_leader_epoch
-            serves = partition.leadership is not None and partition.is_in_epoch(epoch)
-            serves = serves or (self._is_in_rack and partition.is_in_sync_follower(epoch))
-            if cached.last_sent != (log.high_watermark, log.log_start_offset) and serves:
-                read[cached] = _answer(cached, log)
-            elif cached.last_sent is None:
-                self._refuse(cached, ErrorCode.NOT_LEADER_OR_FOLLOWER)
+            if cached.last_sent != (log.high_watermark, log.log_start_offset):
+                try:
+                    # A read may have waited. A later epoch's high watermark is not of this log.
+                    self._check_role(partition, cached.wanted.current_leader_epoch)
+                    read[cached] = _answer(cached, log)
+                except KafkaError as error:
+                    self._refuse(cached, error.code)
         answers: Answers = {}
         for cached, answer in read.items():
             bounds = answer.high_watermark, answer.log_start_offset
