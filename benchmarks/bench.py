@@ -4,6 +4,7 @@ Each measurement that writes gets a new topic, which is read back, counted and d
 disk never holds more than one measurement's data.
 """
 
+import itertools
 import math
 import os
 import shutil
@@ -29,12 +30,14 @@ from benchmarks.loads import (
     P50,
     P99,
     RATE,
+    RECORDS,
     SMALL_SYNC,
     TIMED,
     TRANSACTIONS,
     Load,
     Sample,
 )
+from benchmarks.queues import Backlog, JavaConsumers, Members, librdkafka_members, share_group
 from benchmarks.readers import Group, read_backlog
 from benchmarks.servers import Server, Servers, access, brokers_of, pids_of
 from benchmarks.stored_records import count_records, wait_for_commits
@@ -59,6 +62,8 @@ class Bench:
         self._seconds = seconds
         self._servers = Servers(directory, floodmark_settings)
         self._java: JavaProducers | None = None
+        self._java_queue: JavaConsumers | None = None
+        self._groups = itertools.count()
         #: Each is a load, and whether it was under TLS.
         self._java_warmed_for: set[tuple[str, bool]] = set()
         #: By system, a topic and its number of records. They last until the load ends.
@@ -70,10 +75,10 @@ class Bench:
         self._backlogs.clear()
         self._topics = ExitStack()
         self._servers.close()
-        if self._java:
-            self._java.close()
-            self._java = None
-            self._java_warmed_for.clear()
+        for host in filter(None, (self._java, self._java_queue)):
+            host.close()
+        self._java = self._java_queue = None
+        self._java_warmed_for.clear()
 
     def end_load(self) -> None:
         self._backlogs.clear()
@@ -85,7 +90,8 @@ class Bench:
         server = self._servers.get(load, system)
         jvm_pids, work = [], (load.name, system == FLOODMARK_TLS)
         if client == JAVA and (server.kind == KAFKA or work not in self._java_warmed_for):
-            jvm_pids.append(self._java_producers().pid)
+            host = self._java_consumers() if load.method == "queue" else self._java_producers()
+            jvm_pids.append(host.pid)
             self._java_warmed_for.add(work)
         limit = _CLIENT_WARM_UP_MAX
         if server.kind == KAFKA:
@@ -98,6 +104,8 @@ class Bench:
             nonlocal topic, records
             if load.method == "consume":
                 return self._consume(load, system, seconds)[RATE]
+            if load.method == "queue":  # A short round would mostly wait for its group to form.
+                return self._work_off(load, system, client)[RATE]
             if not topic or load.read_along or records * load.record_bytes > _WARM_UP_TOPIC_BYTES:
                 topics.close()
                 topic, records = topics.enter_context(self._servers.topic(load, system)), 0
@@ -116,6 +124,8 @@ class Bench:
             return time_launch(self._servers.new_broker(system), load)
         if load.method == "consume":
             return self._consume(load, system, self._seconds)
+        if load.method == "queue":
+            return self._work_off(load, system, client)
         server = self._servers.get(load, system)
         with self._servers.topic(load, system) as topic:
             if isinstance(server, Cluster) and load.method == "failover":
@@ -170,8 +180,7 @@ class Bench:
         sample |= {P99: percentiles[98] * 1000, P50: percentiles[49] * 1000}
         return sample | usage.costs(len(latencies) * load.record_bytes), producers.sent
 
-    def _consume(self, load: Load, system: str, seconds: float) -> Sample:
-        """Read the backlog, from the page cache, as many whole times as fill the time."""
+    def _backlog(self, load: Load, system: str) -> tuple[str, int]:
         server = self._servers.get(load, system)
         if system not in self._backlogs:
             topic = self._topics.enter_context(self._servers.topic(load, system))
@@ -179,7 +188,12 @@ class Bench:
                 flood.run(math.inf, int(self._seconds * _BACKLOG_BYTES) // load.record_bytes)
             self._backlogs[system] = topic, flood.sent
             os.sync()
-        topic, records = self._backlogs[system]
+        return self._backlogs[system]
+
+    def _consume(self, load: Load, system: str, seconds: float) -> Sample:
+        """Read the backlog, from the page cache, as many whole times as fill the time."""
+        server = self._servers.get(load, system)
+        topic, records = self._backlog(load, system)
         address, security = access(server, LIBRDKAFKA)
         passes: list[float] = []
         with Usage(pids_of(server), [os.getpid()]) as usage:
@@ -187,6 +201,24 @@ class Bench:
                 passes.append(read_backlog(address, topic, load.partitions, records, security))
         usage.seconds = sum(passes)
         return _throughput(load, records * len(passes), usage) | {"records read back": records}
+
+    def _work_off(self, load: Load, system: str, client: str) -> Sample:
+        """One share group after another takes the backlog, until the time is filled."""
+        server = self._servers.get(load, system)
+        backlog = Backlog(server.bootstrap, *self._backlog(load, system))
+        members: Members = librdkafka_members
+        client_pid = os.getpid()
+        if client == JAVA:
+            members, client_pid = self._java_consumers().members, self._java_consumers().pid
+        usage, records = Usage(pids_of(server), [client_pid]), 0
+        while (left_s := self._seconds - usage.seconds) > 0:
+            with share_group(backlog, f"queue-{next(self._groups)}", members) as consume, usage:
+                records += consume(left_s)
+        return _throughput(load, records, usage)
+
+    def _java_consumers(self) -> JavaConsumers:
+        self._java_queue = self._java_queue or JavaConsumers(self._directory)
+        return self._java_queue
 
     def _java_producers(self) -> JavaProducers:
         self._java = self._java or JavaProducers(self._directory)
@@ -206,7 +238,7 @@ def _fail_over(cluster: Cluster, topic: str, load: Load) -> tuple[Sample, int]:
 
 def _throughput(load: Load, records: int, usage: Usage) -> Sample:
     payload_bytes = records * load.record_bytes
-    rates = {RATE: payload_bytes / 1e6 / usage.seconds, "records/s": records / usage.seconds}
+    rates = {RATE: payload_bytes / 1e6 / usage.seconds, RECORDS: records / usage.seconds}
     if load.transactional:
         rates[TRANSACTIONS] = records / load.partitions / usage.seconds
     return rates | usage.costs(payload_bytes) | {TIMED: usage.seconds}

@@ -30,6 +30,7 @@ BROKER_CORES = "cores for brokers"
 CLIENT_CORES = "cores for clients"
 COST = "CPU µs a message"
 MESSAGES = "messages/s"
+RECORDS = "records/s"
 TRANSACTIONS = "transactions/s"
 CREATION = "s to create"
 
@@ -66,7 +67,7 @@ class Target:
 @dataclass(frozen=True)
 class Load:
     name: str
-    method: Literal["produce", "consume", "latency", "launch", "failover"]
+    method: Literal["produce", "consume", "queue", "latency", "launch", "failover"]
     unit: str
     targets: tuple[Target, ...]
     systems: tuple[str, ...] = (FLOODMARK, KAFKA)  # Unless --system names others.
@@ -88,7 +89,7 @@ class Load:
     def clients(self) -> tuple[str, ...]:
         if self.transactional:
             return (JAVA,)  # librdkafka lacks version 2 of the protocol.
-        return CLIENTS if self.method == "produce" else (LIBRDKAFKA,)
+        return CLIENTS if self.method in ("produce", "queue") else (LIBRDKAFKA,)
 
     @property
     def units(self) -> tuple[str, ...]:
@@ -99,7 +100,7 @@ class Load:
         if system == KAFKA_SYNCED:
             return self.method in ("produce", "latency")
         if system == FLOODMARK_TLS:
-            return self.method != "launch" and not self.replicated
+            return self.method not in ("launch", "queue") and not self.replicated
         return system in self.systems
 
     def producer_config(self) -> dict[str, object]:
@@ -206,6 +207,14 @@ LOADS = (
         batch_bytes=16 * KIB,
     ),
     Load("consume", "consume", RATE, (Target(RATE, KAFKA, 1),), linger_ms=50),
+    Load(
+        "queue",
+        "queue",
+        RECORDS,
+        (Target(RECORDS, KAFKA, 0.7),),
+        partitions=1,
+        batch_bytes=16 * KIB,
+    ),
     replace(
         _FAN_OUT, name="replicated-fan-out", targets=(Target(RATE, KAFKA, 0.9),), replicated=True
     ),

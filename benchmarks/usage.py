@@ -16,17 +16,17 @@ def cpu_so_far_s(pid: int) -> float:
 
 
 class Usage:
-    """Measures the body of a `with` statement."""
+    """Measures the body of a `with` statement, or the sum of several."""
 
     def __init__(self, pids: Sequence[int], client_pids: Sequence[int] = ()) -> None:
-        self.seconds = 0.0
+        self.seconds = self._cpu_s = self._client_cpu_s = 0.0
         self._processes = [psutil.Process(pid) for pid in pids]
         self._client_pids = client_pids
         self._peak_resident_bytes = 0
-        self._ended = threading.Event()
-        self._sampler = threading.Thread(target=self._sample_memory, daemon=True)
 
     def __enter__(self) -> Self:
+        self._ended = threading.Event()
+        self._sampler = threading.Thread(target=self._sample_memory, daemon=True)
         self._sampler.start()
         self._cpu_at_start_s = self._cpu_so_far_s()
         self._client_cpu_at_start_s = sum(map(cpu_so_far_s, self._client_pids))
@@ -34,11 +34,13 @@ class Usage:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.seconds = time.perf_counter() - self._start
+        self.seconds += time.perf_counter() - self._start
         self._ended.set()
         self._sampler.join()
-        self._cpu_s = self._cpu_so_far_s() - self._cpu_at_start_s
-        self._client_cpu_s = sum(map(cpu_so_far_s, self._client_pids)) - self._client_cpu_at_start_s
+        self._cpu_s += self._cpu_so_far_s() - self._cpu_at_start_s
+        self._client_cpu_s += (
+            sum(map(cpu_so_far_s, self._client_pids)) - self._client_cpu_at_start_s
+        )
 
     def costs(self, payload_bytes: int) -> Sample:
         costs = {CPU: self._cpu_s / (payload_bytes / 1e9), MEMORY: self._peak_resident_bytes / 1e6}
