@@ -13,7 +13,7 @@ GAP, ACCEPT, RELEASE, REJECT, RENEW = range(5)
 BATCH_OPTIMIZED, RECORD_LIMIT = range(2)
 OPEN, CLOSE = 0, -1
 #: A wait that ends as soon as there are records, and one that is meant to run out.
-PATIENT_MS, BRIEF_MS = 10_000, 100
+PATIENT_MS, BRIEF_MS = 20_000, 50
 #: The fields of a ShareFetch that renews locks, and so may ask for no records.
 RENEWAL = dict.fromkeys(("max_wait_ms", "min_bytes", "max_bytes", "max_records", "batch_size"), 0)
 RENEWAL["is_renew_ack"] = True
@@ -50,8 +50,8 @@ class ShareConsumer(Driver):
     An acknowledgement is `(first offset, last offset, type, ...)`.
     """
 
-    def __init__(self, bootstrap, group, member_id, topic, topic_id):
-        super().__init__(bootstrap)
+    def __init__(self, bootstrap, group, member_id, topic, topic_id, client_id="wire"):
+        super().__init__(bootstrap, client_id)
         self.group, self.member_id, self.topic, self.topic_id = group, member_id, topic, topic_id
         self.epoch = OPEN
 
@@ -68,6 +68,10 @@ class ShareConsumer(Driver):
 
         wait_until(assigned, what="an assignment")
         return self
+
+    def leave(self):
+        request = ShareGroupHeartbeatRequest(self.group, self.member_id, -1)
+        assert self.call(request, 1).error_code == ErrorCode.NONE
 
     def share_fetch_request(self, *acknowledgements, partitions=(0,), **fields):
         topics = self._topics(share_fetch, "Fetch", partitions, acknowledgements)
