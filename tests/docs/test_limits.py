@@ -15,6 +15,7 @@ from floodmark.coordinator.group.consumer import (
     subscriptions,
 )
 from floodmark.coordinator.share import dead_letters
+from floodmark.coordinator.share.sessions import CONNECTION_PARTITIONS_MAX, SESSION_PARTITIONS_MAX
 from floodmark.coordinator.transaction import metadata
 from floodmark.partition.fetch import sessions
 from floodmark.protocol import compiler, framing, patterns
@@ -64,6 +65,7 @@ FIXED = {
     "Groups' scans": [subscriptions.SCANS_MAX, subscriptions.CLIENT_SCANS_MAX],
     "Producers that": [PRODUCERS_MAX],
     "Fetch sessions": [sessions.SESSIONS_MAX, sessions.PARTITIONS_MAX],
+    "Partitions in share sessions": [SESSION_PARTITIONS_MAX, CONNECTION_PARTITIONS_MAX],
 }
 
 

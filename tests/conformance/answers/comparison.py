@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from floodmark.protocol.messages.api_versions import ApiVersionsRequest
 from floodmark.testing.wire import Connection
-from tests.conformance.answers.differences import ABSENT, DIFFERENCES
+from tests.conformance.answers.differences import DIFFERENCES
+from tests.conformance.answers.places import ABSENT
 from tests.conformance.answers.talk import Exchange, Talk
 
 PLACES = tuple(place for difference in DIFFERENCES for place in difference.places)

@@ -24,6 +24,7 @@ SETTINGS = {
     "offsets.topic.num.partitions": 3,
     "group.consumer.assignment.interval.ms": 0,
     "group.share.assignment.interval.ms": 0,
+    "group.share.min.record.lock.duration.ms": 1000,
     "share.coordinator.state.topic.num.partitions": 1,
     "transaction.state.log.num.partitions": 3,
     "transaction.abort.timed.out.transaction.cleanup.interval.ms": 200,

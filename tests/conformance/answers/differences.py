@@ -4,43 +4,8 @@ Any other difference fails the suite, and so does a place here in which there no
 `make reference` writes them into docs/reference/compatibility.md.
 """
 
-from fnmatch import fnmatchcase
-from typing import NamedTuple
-
-ABSENT = "<absent>"
-
-
-class Place(NamedTuple):
-    """Patterns as in the shell, with `|` between alternatives. Values are matched as text."""
-
-    api: str
-    case: str
-    field: str
-    floodmark: object = "*"
-    kafka: object = "*"
-    #: Whether the answer's other fields differ in consequence.
-    decides_answer: bool = False
-
-    def covers(self, mismatch):
-        found = mismatch.exchange.api, mismatch.exchange.case, *mismatch[1:]
-        return all(
-            any(fnmatchcase(str(value), choice) for choice in str(pattern).split("|"))
-            for value, pattern in zip(found, self, strict=False)
-        )
-
-
-class Difference(NamedTuple):
-    case: str
-    floodmark: str
-    kafka: str
-    reason: str
-    places: list[Place]
-
-
-def _outcome(api, case, floodmark, kafka):
-    """The error codes differ, and with them the rest of the answer."""
-    return Place(api, case, "*error_code", floodmark, kafka, decides_answer=True)
-
+from tests.conformance.answers.delivery_differences import DELIVERY_DIFFERENCES
+from tests.conformance.answers.places import ABSENT, Difference, Place, outcome
 
 _BEAT = "ConsumerGroupHeartbeat"
 _ALTER = "AlterConfigs|IncrementalAlterConfigs"
@@ -77,7 +42,7 @@ DIFFERENCES = [
         "Accepted.",
         "`UNRELEASED_INSTANCE_ID`, which is fatal to the client.",
         "It joins again whenever it is fenced, or the first reply is lost.",
-        [_outcome(_BEAT, "a static member's repeated join", "NONE", "UNRELEASED_INSTANCE_ID")],
+        [outcome(_BEAT, "a static member's repeated join", "NONE", "UNRELEASED_INSTANCE_ID")],
     ),
     Difference(
         "A JoinGroup, ConsumerGroupHeartbeat or ShareGroupHeartbeat on a connection older than the"
@@ -87,7 +52,7 @@ DIFFERENCES = [
         "A request that the member gave up on could free a partition that it still reads, or"
         " bring back an older subscription.",
         [
-            _outcome(api, "an older connection", "COORDINATOR_LOAD_IN_PROGRESS", "NONE")
+            outcome(api, "an older connection", "COORDINATOR_LOAD_IN_PROGRESS", "NONE")
             for api in (_BEAT, "JoinGroup", "ShareGroupHeartbeat")
         ],
     ),
@@ -118,19 +83,20 @@ DIFFERENCES = [
             Place("DescribeShareGroupOffsets", "a start beyond the end", "*/lag", 0, -4),
         ],
     ),
+    *DELIVERY_DIFFERENCES,
     Difference(
         "A share group's start offset below -1",
         "`INVALID_REQUEST`",
         "Stored.",
         "No log has such an offset.",
-        [_outcome("AlterShareGroupOffsets", "a start offset below -1", "INVALID_REQUEST", "NONE")],
+        [outcome("AlterShareGroupOffsets", "a start offset below -1", "INVALID_REQUEST", "NONE")],
     ),
     Difference(
         "InitProducerId while the id has an open transaction",
         "Waits for the abort, and succeeds.",
         "`CONCURRENT_TRANSACTIONS` until the client asks again.",
         "A restarted producer need not back off.",
-        [_outcome("InitProducerId", "a successor's first *", "NONE", "CONCURRENT_TRANSACTIONS")],
+        [outcome("InitProducerId", "a successor's first *", "NONE", "CONCURRENT_TRANSACTIONS")],
     ),
     Difference(
         "A commit, or a partition to add, after a transaction of version 1 timed out",
@@ -139,7 +105,7 @@ DIFFERENCES = [
         "Clients then abort and take the next epoch, instead of failing for good. kafka-python"
         " takes none, so its fourth try to add a partition is fenced.",
         [
-            _outcome(api, "a transaction that timed out", "UNKNOWN_PRODUCER_ID", "*")
+            outcome(api, "a transaction that timed out", "UNKNOWN_PRODUCER_ID", "*")
             for api in ("EndTxn", "AddPartitionsToTxn")
         ],
     ),
@@ -149,7 +115,7 @@ DIFFERENCES = [
         "`INVALID_PRODUCER_EPOCH`, and `INVALID_TXN_STATE` for the commit.",
         "No other producer has taken the id, so this one may abort and go on.",
         [
-            _outcome(api, "* after a time-out", "TRANSACTION_ABORTABLE", "INVALID_*")
+            outcome(api, "* after a time-out", "TRANSACTION_ABORTABLE", "INVALID_*")
             for api in ("Produce", "TxnOffsetCommit", "EndTxn")
         ],
     ),
@@ -159,7 +125,7 @@ DIFFERENCES = [
         "Begins a transaction.",
         "It may be a late request of the one that ended. Clients take a new epoch as they change"
         " to version 2.",
-        [_outcome("Produce", "a batch after the commit", "TRANSACTION_ABORTABLE", "NONE")],
+        [outcome("Produce", "a batch after the commit", "TRANSACTION_ABORTABLE", "NONE")],
     ),
     Difference(
         "An abort of version 1 while no transaction is open",
@@ -167,8 +133,8 @@ DIFFERENCES = [
         "`INVALID_TXN_STATE`, unless it repeats an abort.",
         "librdkafka sends one if the request that began its transaction was lost.",
         [
-            _outcome("EndTxn", "an abort before any transaction", "NONE", "INVALID_TXN_STATE"),
-            _outcome("EndTxn", "the opposite end", "UNKNOWN_PRODUCER_ID", "INVALID_TXN_STATE"),
+            outcome("EndTxn", "an abort before any transaction", "NONE", "INVALID_TXN_STATE"),
+            outcome("EndTxn", "the opposite end", "UNKNOWN_PRODUCER_ID", "INVALID_TXN_STATE"),
         ],
     ),
     Difference(
@@ -195,9 +161,9 @@ DIFFERENCES = [
         "May have any sequence.",
         "If it overtakes a refused batch, librdkafka reports that one as delivered.",
         [
-            _outcome("Produce", "* never written", "OUT_OF_ORDER_SEQUENCE_NUMBER", "NONE"),
-            _outcome("Produce", "an unknown producer *", "OUT_OF_ORDER_SEQUENCE_NUMBER", "NONE"),
-            _outcome("Produce", "mid-sequence on a compacted *", "UNKNOWN_PRODUCER_ID", "NONE"),
+            outcome("Produce", "* never written", "OUT_OF_ORDER_SEQUENCE_NUMBER", "NONE"),
+            outcome("Produce", "an unknown producer *", "OUT_OF_ORDER_SEQUENCE_NUMBER", "NONE"),
+            outcome("Produce", "mid-sequence on a compacted *", "UNKNOWN_PRODUCER_ID", "NONE"),
         ],
     ),
     Difference(
@@ -205,35 +171,35 @@ DIFFERENCES = [
         "Gets a retriable error too, until the client goes back.",
         "`OUT_OF_ORDER_SEQUENCE_NUMBER`",
         "On that error librdkafka takes a new epoch, and can write other batches twice.",
-        [_outcome("Produce", "a batch behind *", "NOT_ENOUGH_REPLICAS", "OUT_OF_ORDER_*")],
+        [outcome("Produce", "a batch behind *", "NOT_ENOUGH_REPLICAS", "OUT_OF_ORDER_*")],
     ),
     Difference(
         "A sequence that the producer used in an ended transaction",
         "`UNKNOWN_PRODUCER_ID`",
         "Acknowledged as a retry, and not written.",
         "After an abort, librdkafka uses such a sequence for other records.",
-        [_outcome("Produce", "a sequence of an ended *", "UNKNOWN_PRODUCER_ID", "NONE")],
+        [outcome("Produce", "a sequence of an ended *", "UNKNOWN_PRODUCER_ID", "NONE")],
     ),
     Difference(
         "The first batch after an abort, on a connection that has been idle since",
         "`NOT_ENOUGH_REPLICAS`, once.",
         "Written.",
         "It may be a late request of the aborted transaction.",
-        [_outcome("Produce", "* from before the abort", "NOT_ENOUGH_REPLICAS", "NONE")],
+        [outcome("Produce", "* from before the abort", "NOT_ENOUGH_REPLICAS", "NONE")],
     ),
     Difference(
         "A compressed batch that some consumer reads only in part, such as two gzip members",
         "`INVALID_RECORD`",
         "Stored.",
         "librdkafka would skip the rest of its records.",
-        [_outcome("Produce", "two gzip members", "INVALID_RECORD", "NONE")],
+        [outcome("Produce", "two gzip members", "INVALID_RECORD", "NONE")],
     ),
     Difference(
         "A batch with a producer id and epoch -1",
         "`INVALID_RECORD`",
         "Stored.",
         "Without an epoch, its retry could not be recognized.",
-        [_outcome("Produce", "a producer id with epoch -1", "INVALID_RECORD", "NONE")],
+        [outcome("Produce", "a producer id with epoch -1", "INVALID_RECORD", "NONE")],
     ),
     Difference(
         "The append time in the answer to a retry, under `CreateTime`",
@@ -247,7 +213,7 @@ DIFFERENCES = [
         "The offset is overwritten.",
         "`INVALID_RECORD`",
         "The broker assigns offsets, so nothing depends on it.",
-        [_outcome("Produce", "a base offset of 5", "NONE", "INVALID_RECORD")],
+        [outcome("Produce", "a base offset of 5", "NONE", "INVALID_RECORD")],
     ),
     Difference(
         "A batch with bad compression, linked LZ4 blocks, gaps in its offsets or a header name"
@@ -256,11 +222,9 @@ DIFFERENCES = [
         "Stored, or `UNKNOWN_SERVER_ERROR`.",
         "Nothing is stored that would stop some consumer.",
         [
-            _outcome("Produce", "offsets with a gap", "INVALID_RECORD", "NONE"),
-            _outcome("Produce", "a header name that is not UTF-8", "INVALID_RECORD", "NONE"),
-            _outcome(
-                "Produce", "an unknown codec|gzip *", "INVALID_RECORD", "UNKNOWN_SERVER_ERROR"
-            ),
+            outcome("Produce", "offsets with a gap", "INVALID_RECORD", "NONE"),
+            outcome("Produce", "a header name that is not UTF-8", "INVALID_RECORD", "NONE"),
+            outcome("Produce", "an unknown codec|gzip *", "INVALID_RECORD", "UNKNOWN_SERVER_ERROR"),
         ],
     ),
     Difference(
@@ -268,7 +232,7 @@ DIFFERENCES = [
         "Stored.",
         "`RECORD_LIST_TOO_LARGE`",
         "A segment may run over its size.",
-        [_outcome("Produce", "a batch over segment.bytes", "NONE", "RECORD_LIST_TOO_LARGE")],
+        [outcome("Produce", "a batch over segment.bytes", "NONE", "RECORD_LIST_TOO_LARGE")],
     ),
     Difference(
         "An unknown partition in a fetch",
@@ -290,7 +254,7 @@ DIFFERENCES = [
         "Taken for a follower's.",
         "Only a follower that gives its broker epoch may move a high watermark.",
         [
-            _outcome("Fetch", "a broker that is no replica", "NONE", "NOT_LEADER_OR_FOLLOWER"),
+            outcome("Fetch", "a broker that is no replica", "NONE", "NOT_LEADER_OR_FOLLOWER"),
         ],
     ),
     Difference(
@@ -312,14 +276,14 @@ DIFFERENCES = [
         "`INCONSISTENT_CLUSTER_ID`",
         "Served.",
         "A broker of another cluster must not copy or confirm anything.",
-        [_outcome("Fetch", "another cluster's id", "INCONSISTENT_CLUSTER_ID", "NONE")],
+        [outcome("Fetch", "another cluster's id", "INCONSISTENT_CLUSTER_ID", "NONE")],
     ),
     Difference(
         "A fetch whose last epoch is newer than the leader's log",
         "Told where the logs part.",
         "`OFFSET_OUT_OF_RANGE`",
         "A follower then cuts its log back to that point.",
-        [_outcome("Fetch", "a reader whose log is newer", "NONE", "OFFSET_OUT_OF_RANGE")],
+        [outcome("Fetch", "a reader whose log is newer", "NONE", "OFFSET_OUT_OF_RANGE")],
     ),
     Difference(
         "A replica's fetch that is denied",
@@ -342,7 +306,7 @@ DIFFERENCES = [
         "Stored, except for an empty hash, which gets `UNKNOWN_SERVER_ERROR`.",
         "No password fits such a hash, and every broker holds every user in memory.",
         [
-            _outcome(
+            outcome(
                 *("AlterUserScramCredentials", "a credential with *", "UNACCEPTABLE_CREDENTIAL"),
                 "NONE|UNKNOWN_SERVER_ERROR",
             )
@@ -374,14 +338,14 @@ DIFFERENCES = [
         "Waits a few seconds at most, and returns the leaders.",
         "`UNKNOWN_TOPIC_OR_PARTITION` until the client asks again.",
         "The first send need not back off.",
-        [_outcome("Metadata", "a topic to create*", "NONE", "UNKNOWN_TOPIC_OR_PARTITION")],
+        [outcome("Metadata", "a topic to create*", "NONE", "UNKNOWN_TOPIC_OR_PARTITION")],
     ),
     Difference(
         "More partitions for an internal topic",
         "`INVALID_REQUEST`",
         "Accepted.",
         "Groups and transactions would be looked for in the wrong partition.",
-        [_outcome("CreatePartitions", "an internal topic", "INVALID_REQUEST", "NONE")],
+        [outcome("CreatePartitions", "an internal topic", "INVALID_REQUEST", "NONE")],
     ),
     Difference(
         "The topic setting `durability`",
@@ -397,7 +361,7 @@ DIFFERENCES = [
         "They ask for behaviour that Floodmark lacks.",
         [
             Place("DescribeConfigs", "*", "*/configs/streams.*", ABSENT),
-            _outcome(_ALTER, "streams.*|internal.*|*.offload.*", "INVALID_CONFIG", "NONE"),
+            outcome(_ALTER, "streams.*|internal.*|*.offload.*", "INVALID_CONFIG", "NONE"),
         ],
     ),
     Difference(
@@ -408,6 +372,8 @@ DIFFERENCES = [
         [
             Place("DescribeConfigs", "*", "*/share.auto.offset.reset/value", "earliest", "latest"),
             Place("DescribeConfigs", "*", "*/share.isolation.level/value", "read_committed"),
+            Place("ShareFetch", "a record from before the group", "*", kafka=ABSENT),
+            Place("ShareFetch", "an aborted record", "responses/*", ABSENT),
         ],
     ),
     Difference(
@@ -417,7 +383,8 @@ DIFFERENCES = [
         "A short outage must not use up a job's deliveries.",
         [
             Place("DescribeConfigs", "*", "*/configs/share.redelivery.backoff.ms", kafka=ABSENT),
-            _outcome(_ALTER, "share.redelivery.backoff.ms=*", "NONE", "INVALID_CONFIG"),
+            Place("ShareFetch", "a record just released", "responses/*", ABSENT),
+            outcome(_ALTER, "share.redelivery.backoff.ms=*", "NONE", "INVALID_CONFIG"),
         ],
     ),
     Difference(
@@ -438,7 +405,7 @@ DIFFERENCES = [
         "`INVALID_CONFIG`",
         "Accepted.",
         "No letter could ever be written.",
-        [_outcome(_ALTER, "errors.*.topic.name=not a name", "INVALID_CONFIG", "NONE")],
+        [outcome(_ALTER, "errors.*.topic.name=not a name", "INVALID_CONFIG", "NONE")],
     ),
     Difference(
         "A topic with `errors.deadletterqueue.group.enable=true`",
@@ -475,7 +442,7 @@ DIFFERENCES = [
         "Accepted, from 1024.",
         "`INVALID_CONFIG`",
         "Retention and compaction can be tried on little data.",
-        [_outcome(_ALTER, "a small segment", "NONE", "INVALID_CONFIG")],
+        [outcome(_ALTER, "a small segment", "NONE", "INVALID_CONFIG")],
     ),
     Difference(
         "An empty `cleanup.policy`",
@@ -483,8 +450,8 @@ DIFFERENCES = [
         "Nothing is ever deleted.",
         "`retention.ms=-1` says that, and an empty value is more often a slip.",
         [
-            _outcome("CreateTopics", "cleanup.policy=", "INVALID_CONFIG", "NONE"),
-            _outcome("DescribeConfigs", "cleanup.policy=", "UNKNOWN_TOPIC_OR_PARTITION", "NONE"),
+            outcome("CreateTopics", "cleanup.policy=", "INVALID_CONFIG", "NONE"),
+            outcome("DescribeConfigs", "cleanup.policy=", "UNKNOWN_TOPIC_OR_PARTITION", "NONE"),
         ],
     ),
     Difference(
@@ -509,7 +476,7 @@ DIFFERENCES = [
         "`INVALID_REQUEST`",
         "Stored.",
         "It is a typing error, since there are no plug-ins to read it.",
-        [_outcome(_ALTER, "an unknown setting of a broker", "INVALID_REQUEST", "NONE")],
+        [outcome(_ALTER, "an unknown setting of a broker", "INVALID_REQUEST", "NONE")],
     ),
     Difference(
         "Settings of loggers and client metrics",
@@ -546,14 +513,14 @@ DIFFERENCES = [
         "Resolves names, keeps a removed user's quotas, and counts mutations at the controller.",
         "No look-up holds up a broker, no client slips past a default, and a later user of the same"
         " name inherits nothing. Any broker may change topics.",
-        [_outcome("AlterClientQuotas", "a host's name", "INVALID_REQUEST", "NONE")],
+        [outcome("AlterClientQuotas", "a host's name", "INVALID_REQUEST", "NONE")],
     ),
     Difference(
         "A classic member that was removed from a consumer group joins under its old id",
         "`UNKNOWN_MEMBER_ID`, as in a classic group.",
         "Accepted, as a new member.",
         "It would go on with partitions that have gone to others.",
-        [_outcome("JoinGroup", "* no longer in a consumer group", "UNKNOWN_MEMBER_ID", "NONE")],
+        [outcome("JoinGroup", "* no longer in a consumer group", "UNKNOWN_MEMBER_ID", "NONE")],
     ),
     Difference(
         "A static member of a classic group restarts with other topics, or before it has joined"
@@ -572,9 +539,9 @@ DIFFERENCES = [
         "`UNKNOWN_SERVER_ERROR`, or no reply.",
         "Kafka's answer is that of an exception which it did not expect.",
         [
-            _outcome(_ALTER, "an unknown operation", "INVALID_REQUEST", "UNKNOWN_SERVER_ERROR"),
-            _outcome("Fetch", "an unknown isolation level", "NONE", "UNKNOWN_SERVER_ERROR"),
-            _outcome("Metadata", "neither id *", "INVALID_TOPIC_EXCEPTION", "UNKNOWN_SERVER_ERROR"),
+            outcome(_ALTER, "an unknown operation", "INVALID_REQUEST", "UNKNOWN_SERVER_ERROR"),
+            outcome("Fetch", "an unknown isolation level", "NONE", "UNKNOWN_SERVER_ERROR"),
+            outcome("Metadata", "neither id *", "INVALID_TOPIC_EXCEPTION", "UNKNOWN_SERVER_ERROR"),
             Place("Produce", "null for a batch", "", "*INVALID_RECORD*", "<no reply>"),
         ],
     ),

@@ -20,7 +20,7 @@ PREFIX = re.compile(r"play\d+-")
 UNKNOWN_ID = b"no such topic id"
 
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
-_PROSE = {"error_message", "batch_index_error_message"}
+_PROSE = {"error_message", "batch_index_error_message", "acknowledge_error_message"}
 _CLOCKS = {"log_append_time_ms", "timestamp", "max_timestamp", "base_timestamp", "last_timestamp"}
 _CLOCKS |= {"transaction_start_time_ms"}
 _COUNTERS = {"producer_id", "session_id"}

@@ -133,6 +133,10 @@ class Talk(Driver):
             else:
                 self._note(case, request, self.version(request), NO_REPLY)
 
+    def compare(self, case, request, response):
+        """For an exchange that the story has made by itself."""
+        return self._record(case, request, self.version(request), response)
+
     def settle(self):
         """Kafka acknowledges a change to the metadata before its broker has applied it.
 

@@ -6,8 +6,8 @@ from kio.schema.index import api_key_map
 from floodmark.protocol.errors import ErrorCode
 from floodmark.protocol.messages.fetch import FetchRequest
 from tests.conformance.answers.comparison import Comparison, Findings, story
-from tests.conformance.answers.differences import Place
 from tests.conformance.answers.guarded.stories import STORIES as GUARDED_STORIES
+from tests.conformance.answers.places import Place
 from tests.conformance.answers.stories import STORIES
 from tests.conformance.answers.stories.producing import batch
 from tests.conformance.answers.talk import CLOSED

@@ -1,9 +1,12 @@
 """Share sessions: which partitions a member fetches from this broker, and where it holds locks.
 
-A session belongs to the connection that opened it, and the member's locks end with either.
+A session belongs to the connection that opened it, and the member's locks end with either. Only
+the principal that opened it can find it, since to close it is to use up its records' deliveries.
 """
 
+from collections import Counter
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from floodmark.coordinator.share.manager import SharePartitionManager
 from floodmark.coordinator.share.share_partition import SharePartition
@@ -14,8 +17,16 @@ from floodmark.runtime.waiting import Signal
 OPENING_EPOCH, CLOSING_EPOCH = 0, -1
 #: In all the sessions of a broker.
 SESSION_PARTITIONS_MAX = 1_000_000
+#: In those of one connection, which all end in one step.
+CONNECTION_PARTITIONS_MAX = 20_000
 
 _EPOCH_MAX = 2**31 - 1
+
+
+class SessionKey(NamedTuple):
+    principal: str
+    group_id: str
+    member_id: str
 
 
 @dataclass(slots=True, eq=False)
@@ -38,9 +49,10 @@ class CachedPartition:
 
 
 class ShareSession:
-    def __init__(self, group_id: str, member_id: str, connection: int) -> None:
-        self.group_id = group_id
-        self.member_id = member_id
+    def __init__(self, key: SessionKey, connection: int) -> None:
+        self.key = key
+        self.group_id = key.group_id
+        self.member_id = key.member_id
         self.connection = connection
         #: That of its next request.
         self.epoch = 1
@@ -56,27 +68,28 @@ class ShareSession:
 class ShareSessionCache:
     def __init__(self, manager: SharePartitionManager) -> None:
         self._manager = manager
-        self._sessions: dict[tuple[str, str], ShareSession] = {}
+        self._sessions: dict[SessionKey, ShareSession] = {}
         self._by_connection: dict[int, dict[ShareSession, None]] = {}
         self._partitions = 0
+        self._partitions_by_connection: Counter[int] = Counter()
 
-    def open(self, group_id: str, member_id: str, connection: int) -> ShareSession:
+    def open(self, key: SessionKey, connection: int) -> ShareSession:
         """It takes the place of the member's old session, and keeps that one's locks."""
-        old = self._sessions.get((group_id, member_id))
+        old = self._sessions.get(key)
         limit = self._manager.view.settings.group_share_max_share_sessions
         if old is None and len(self._sessions) >= limit:
             raise _limit_reached(f"{limit} share sessions (group.share.max.share.sessions)")
-        session = ShareSession(group_id, member_id, connection)
+        session = ShareSession(key, connection)
         if old is not None:
             self._remove(old)
             session.served = old.served
-        self._sessions[group_id, member_id] = session
+        self._sessions[key] = session
         self._by_connection.setdefault(connection, {})[session] = None
         return session
 
-    def resume(self, group_id: str, member_id: str, epoch: int) -> ShareSession:
+    def resume(self, key: SessionKey, epoch: int) -> ShareSession:
         """Count a request in the session. A fetch of it that still waits gives up."""
-        if (session := self._sessions.get((group_id, member_id))) is None:
+        if (session := self._sessions.get(key)) is None:
             raise KafkaError(ErrorCode.SHARE_SESSION_NOT_FOUND)
         if epoch not in (session.epoch, CLOSING_EPOCH):
             raise KafkaError(ErrorCode.INVALID_SHARE_SESSION_EPOCH)
@@ -90,15 +103,22 @@ class ShareSessionCache:
         if self._partitions >= SESSION_PARTITIONS_MAX:
             self.close(session)
             raise _limit_reached(f"{SESSION_PARTITIONS_MAX} partitions in its share sessions")
+        if self._partitions_by_connection[session.connection] >= CONNECTION_PARTITIONS_MAX:
+            self.close(session)
+            raise _limit_reached(f"{CONNECTION_PARTITIONS_MAX} partitions for this connection")
         self._partitions += 1
+        self._partitions_by_connection[session.connection] += 1
         cached = session.partitions[partition_id] = CachedPartition(session, partition_id)
         session.pending[cached] = None
 
     def forget(self, session: ShareSession, partition_id: PartitionId) -> None:
         if cached := session.partitions.pop(partition_id, None):
             self._partitions -= 1
+            self._partitions_by_connection[session.connection] -= 1
             cached.watch(None)
             session.pending.pop(cached, None)
+            if self._manager.find(session.group_id, partition_id) is None:
+                session.served.pop(partition_id, None)
 
     def close(self, session: ShareSession) -> None:
         """Release all that its member holds."""
@@ -113,12 +133,17 @@ class ShareSessionCache:
             self.close(session)
 
     def _remove(self, session: ShareSession) -> None:
-        del self._sessions[session.group_id, session.member_id]
+        del self._sessions[session.key]
+        for cached in session.partitions.values():
+            cached.watch(None)
+        self._partitions -= len(session.partitions)
+        self._partitions_by_connection[session.connection] -= len(session.partitions)
+        session.partitions.clear()
+        session.pending.clear()
         del (of_connection := self._by_connection[session.connection])[session]
         if not of_connection:
             del self._by_connection[session.connection]
-        for partition_id in list(session.partitions):
-            self.forget(session, partition_id)
+            del self._partitions_by_connection[session.connection]
         session.is_closed = True
         session.woken.set()
 

@@ -1,9 +1,11 @@
 """ShareFetch and ShareAcknowledge, v1-2. What a member gets is decided in `coordinator/share/`."""
 
 import asyncio
+import bisect
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from floodmark.cluster.view import ClusterView
@@ -12,6 +14,7 @@ from floodmark.coordinator.share.manager import SharePartitionManager
 from floodmark.coordinator.share.sessions import (
     CLOSING_EPOCH,
     OPENING_EPOCH,
+    SessionKey,
     ShareSession,
     ShareSessionCache,
 )
@@ -25,6 +28,7 @@ from floodmark.protocol.messages.share_acknowledge import (
     ShareAcknowledgeResponse,
 )
 from floodmark.protocol.messages.share_fetch import ShareFetchRequest, ShareFetchResponse
+from floodmark.protocol.records.batches import read_header
 from floodmark.runtime.tasks import paced
 from floodmark.server.apis.endpoints import BrokerEndpoint, current_leader
 from floodmark.server.apis.share_groups import check_is_on
@@ -73,7 +77,7 @@ class ShareFetchApi(Api):
             return ShareFetchResponse(error_code=error.code, error_message=error.message)
         outcomes = await _acknowledge(self.manager, self.sessions, call, session, request)
         check_rights = functools.partial(_check_rights, call)
-        limits = self._limits(call, request)
+        limits = await self._limits(call, request)
         fetch = DelayedShareFetch(self.manager, session, limits, call.reader, check_rights)
         if not session.is_closed:
             await fetch.run()
@@ -94,7 +98,7 @@ class ShareFetchApi(Api):
             answer.current_leader = share_fetch.LeaderIdAndEpoch(*hint)
             if delivery := fetch.deliveries.get(key):
                 answer.records = b"".join(delivery.batches)
-                answer.acquired_records = _acquired_records(delivery)
+                answer.acquired_records = _acquired_records(delivery, limits, request.batch_size)
         return ShareFetchResponse(
             acquisition_lock_timeout_ms=_lock_ms(self.view, session),
             responses=[share_fetch.ShareFetchableTopicResponse(*t) for t in _by_topic(answers)],
@@ -102,16 +106,16 @@ class ShareFetchApi(Api):
         )
 
     def _session(self, call: Call, request: ShareFetchRequest) -> ShareSession:
-        names = _names(self.view, request)
+        key = _session_key(self.view, call, request)
         asks = request.max_wait_ms, request.min_bytes, request.max_bytes, request.max_records
         is_known_mode = request.share_acquire_mode in (_BATCH_OPTIMIZED, _RECORD_LIMIT)
         if (request.is_renew_ack and any(asks)) or not is_known_mode:
             raise KafkaError(ErrorCode.INVALID_REQUEST)
         if request.share_session_epoch != OPENING_EPOCH:
-            return self.sessions.resume(*names, request.share_session_epoch)
+            return self.sessions.resume(key, request.share_session_epoch)
         if any(batches for _, batches in _named(request)):
             raise KafkaError(ErrorCode.INVALID_REQUEST)
-        return self.sessions.open(*names, call.connection)
+        return self.sessions.open(key, call.connection)
 
     async def _update(self, session: ShareSession, request: ShareFetchRequest) -> None:
         clock = self.manager.replicas.clock
@@ -123,11 +127,18 @@ class ShareFetchApi(Api):
             async for key in paced(forgotten, clock):
                 self.sessions.forget(session, key)
 
-    def _limits(self, call: Call, request: ShareFetchRequest) -> FetchLimits:
+    async def _limits(self, call: Call, request: ShareFetchRequest) -> FetchLimits:
         bytes_max = min(request.max_bytes, self.view.settings.fetch_max_bytes)
-        if call.charges:
-            bytes_max = call.charges.fetch_bytes_max(bytes_max)
-        wait_max_s = request.max_wait_ms / 1000 if request.min_bytes > 0 else 0
+        wait_max_s = max(request.max_wait_ms / 1000, 0)
+        if request.share_session_epoch == CLOSING_EPOCH:
+            wait_max_s = 0
+        if charges := call.charges:
+            debt_s = charges.hold_share_fetch(wait_max_s)
+            await asyncio.sleep(charges.held_s)
+            bytes_max = 0 if debt_s > wait_max_s else charges.fetch_bytes_max(bytes_max)
+            wait_max_s -= charges.held_s
+        if request.min_bytes <= 0:
+            wait_max_s = 0
         is_exact = request.share_acquire_mode == _RECORD_LIMIT
         return FetchLimits(wait_max_s, request.min_bytes, bytes_max, request.max_records, is_exact)
 
@@ -159,10 +170,10 @@ class ShareAcknowledgeApi(Api):
         self, call: Call, request: ShareAcknowledgeRequest
     ) -> ShareAcknowledgeResponse:
         try:
-            names = _names(self.view, request)
+            session_key = _session_key(self.view, call, request)
             if request.share_session_epoch == OPENING_EPOCH:
                 raise KafkaError(ErrorCode.INVALID_SHARE_SESSION_EPOCH)
-            session = self.sessions.resume(*names, request.share_session_epoch)
+            session = self.sessions.resume(session_key, request.share_session_epoch)
         except KafkaError as error:
             return ShareAcknowledgeResponse(error_code=error.code, error_message=error.message)
         outcomes = await _acknowledge(self.manager, self.sessions, call, session, request)
@@ -182,13 +193,12 @@ class ShareAcknowledgeApi(Api):
         )
 
 
-def _names(view: ClusterView, request: ShareRequest) -> tuple[str, str]:
-    """The ids of the group and the member."""
+def _session_key(view: ClusterView, call: Call, request: ShareRequest) -> SessionKey:
     check_is_on(view)
     group_id, member_id = request.group_id, request.member_id
     if group_id is None or not member_id or len(member_id) > _MEMBER_ID_LENGTH_MAX:
         raise KafkaError(ErrorCode.INVALID_REQUEST)
-    return group_id, member_id
+    return SessionKey(call.session.principal, group_id, member_id)
 
 
 def _named(request: ShareRequest) -> Iterator[tuple[PartitionId, Sequence[Any]]]:
@@ -228,6 +238,10 @@ async def _acknowledge(
                 raise KafkaError(ErrorCode.INVALID_RECORD_STATE, reason)
             if (source := manager.find(session.group_id, key)) is None:
                 raise no_locks()
+            window = source.window()
+            if window and window.unfinished and acknowledgements[-1].end > window.end_offset:
+                reason = f"No offset from {window.end_offset} on has been delivered."
+                raise KafkaError(ErrorCode.INVALID_REQUEST, reason)
             outcomes[key] = source.acknowledge(session.member_id, acknowledgements)
         except KafkaError as error:
             outcomes[key] = error
@@ -272,14 +286,34 @@ def _as_fetch_error(refusal: ErrorCode) -> ErrorCode:
     return ErrorCode.UNKNOWN_SERVER_ERROR if refusal == ErrorCode.GROUP_ID_NOT_FOUND else refusal
 
 
-def _acquired_records(delivery: Delivery) -> list[share_fetch.AcquiredRecords]:
+def _acquired_records(
+    delivery: Delivery, limits: FetchLimits, batch_size: int
+) -> list[share_fetch.AcquiredRecords]:
+    """A range that has `batch_size` records ends with its batch, unless the limit is exact."""
     ranges: list[share_fetch.AcquiredRecords] = []
     for first, end, count in delivery.ranges:
         if ranges and (ranges[-1].last_offset + 1, ranges[-1].delivery_count) == (first, count):
             ranges[-1].last_offset = end - 1
         else:
             ranges.append(share_fetch.AcquiredRecords(first, end - 1, count))
-    return ranges
+    if limits.is_exact or batch_size <= 0:
+        return ranges
+    pieces = []
+    for each in ranges:
+        while each.last_offset - each.first_offset >= batch_size:
+            index = bisect.bisect_left(delivery.batches, each.first_offset + batch_size, key=_start)
+            if index == len(delivery.batches):
+                break
+            if (start := _start(delivery.batches[index])) > each.last_offset:
+                break
+            pieces.append(replace(each, last_offset=start - 1))
+            each.first_offset = start
+        pieces.append(each)
+    return pieces
+
+
+def _start(batch: memoryview) -> int:
+    return read_header(batch).base_offset
 
 
 def _leader_hint(

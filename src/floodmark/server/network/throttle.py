@@ -121,9 +121,10 @@ class ClientThrottle:
             return reply
         if api_key == _PRODUCE_KEY:
             charges.wait_for(PRODUCE)
-        elif isinstance(reply, (FetchResponse, ShareFetchResponse)) and (
-            size := _records_bytes(reply)
-        ):
+        elif isinstance(reply, ShareFetchResponse):
+            charges.spend(FETCH, _records_bytes(reply))
+            self.counters.throttle_seconds[FETCH] += charges.held_s
+        elif isinstance(reply, FetchResponse) and (size := _records_bytes(reply)):
             self._has_waited = False
             charges.spend(FETCH, size)
             charges.wait_for(FETCH)

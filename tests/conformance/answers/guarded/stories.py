@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from floodmark.protocol.messages import alter_user_scram_credentials as altering
 from floodmark.protocol.messages import describe_user_scram_credentials as describing
+from floodmark.protocol.messages import share_acknowledge
 from floodmark.protocol.messages.add_partitions_to_txn import AddPartitionsToTxnTopic
 from floodmark.protocol.messages.api_versions import ApiVersionsRequest
 from floodmark.protocol.messages.create_acls import AclCreation, CreateAclsRequest
@@ -221,6 +222,27 @@ def logins(talk):
     talk.ask_in(handshake, "a listener without SASL", plain, talk.admin)
     talk.ask_in(authenticate, "a listener without SASL", token, talk.admin)
     talk.ask_in(authenticate, "after the login", token)
+
+
+@story()
+def a_share_session_that_loses_its_rights(talk):
+    scene = talk.scene()
+    fetch = cases.a_job(scene, 2)
+    batches = [share_acknowledge.AcknowledgementBatch(0, 0, [1])]
+    partitions = [share_acknowledge.AcknowledgePartition(0, batches)]
+    topics = [share_acknowledge.AcknowledgeTopic(scene.topic_id, partitions)]
+    accept = share_acknowledge.ShareAcknowledgeRequest(scene.queue, scene.worker, 1, topics=topics)
+    with talk.holding([acl(READ, ResourceType.GROUP, scene.queue)]):
+        with talk.holding([acl(READ, TOPIC, scene.topic)]):
+            talk.ask("a job", fetch)
+        talk.admin.settle()
+        talk.ask("an acceptance without the topic", accept)
+        fetch.topics[0].partitions[0].acknowledgement_batches = batches
+        talk.ask("an acceptance without the topic", replace(fetch, share_session_epoch=2))
+    with talk.holding([]):
+        talk.ask("an acceptance without the group", replace(accept, share_session_epoch=3))
+    closing = replace(accept, share_session_epoch=-1, topics=[])
+    talk.ask_in(2, "another principal's session", closing, talk.admin)
 
 
 @story()

@@ -48,6 +48,8 @@ from floodmark.protocol.messages import (
     offset_delete,
     offset_fetch,
     offset_for_leader_epoch,
+    share_acknowledge,
+    share_fetch,
     share_group_describe,
     sync_group,
     txn_offset_commit,
@@ -366,6 +368,20 @@ def a_worker_that_joins(scene, version):
 def the_members_of_a_share_group(scene, version):
     assert scene.worker
     return share_group_describe.ShareGroupDescribeRequest([scene.queue], True)
+
+
+@case("ShareFetch", "READ GROUP", "READ TOPIC", changes=True)
+def a_job(scene, version):
+    topics = [share_fetch.FetchTopic(scene.topic_id, [share_fetch.FetchPartition(0)])]
+    return share_fetch.ShareFetchRequest(
+        scene.queue, scene.worker, 0, TIMEOUT_MS, 1, MIB, 1, 1, topics=topics
+    )
+
+
+@case("ShareAcknowledge", "READ GROUP", outcome="SHARE_SESSION_NOT_FOUND")
+def the_end_of_a_share_session(scene, version):
+    """A session is its principal's own, so test_sharing.py tries the right to the topic."""
+    return share_acknowledge.ShareAcknowledgeRequest(scene.queue, "stranger", -1)
 
 
 @case("DescribeShareGroupOffsets", "DESCRIBE GROUP", "DESCRIBE TOPIC")

@@ -17,6 +17,7 @@ from tests.integration.security.acls.cases import CASES
 from tests.integration.security.acls.conftest import dial, guarded_broker
 from tests.integration.security.acls.scene import Absent, Scene, granted
 from tests.integration.security.acls.test_fetching import inquire_in_vain, revoke_during_a_wait
+from tests.integration.security.acls.test_sharing import store_in_vain
 from tests.support import wait_until
 
 BY_NAME = {api.name: api for api in APIS.values()}
@@ -29,6 +30,8 @@ OPEN_TO_ALL = {
 #: What a client needs in order to reach the brokers at all.
 PUBLIC = {"brokers", "cluster_id", "controller_id", "api_keys", "error_message"}
 PUBLIC |= {"supported_features", "finalized_features", "finalized_features_epoch"}
+#: ShareFetch tells it to whoever may read the group.
+PUBLIC |= {"acquisition_lock_timeout_ms"}
 KEYS = {"name", "topic", "topic_id", "group_id", "transactional_id", "key", "user", "producer_id"}
 KEYS |= {"index", "partition", "partition_index", "partition_id", "resource_type", "resource_name"}
 KEYS |= {"allow_replication_factor_change", "entity_type", "entity_name", "topic_name"}
@@ -164,6 +167,8 @@ def test_the_walk_fails_without_any_one_check(name, forgetful):
                     check_all_refusals(case, admin, alice)
             if name == "ListGroups":
                 inquire_in_vain(alice)
+            if name == "ShareAcknowledge":
+                store_in_vain(alice)
             if name == "Fetch":
                 revoke_during_a_wait(Scene.fresh(admin), alice)
 
