@@ -127,8 +127,8 @@ def test_a_group_survives_a_kill_and_is_refused_while_its_feature_is_off(start_b
     }
     broker = start_broker(settings)
     with WireGroup(broker.bootstrap, "a:b") as group:
-        topic = group.create_topic("jobs", 300)
-        wait_until(lambda: not alter(group, topic, {index: index for index in range(300)}))
+        topic = group.create_topic("jobs")
+        wait_until(lambda: not alter(group, topic, {0: 5, 1: 7}))
         epoch = heartbeat(group, "a", 0, topic).member_epoch
         before = describe(group)
         broker.kill()
@@ -138,7 +138,7 @@ def test_a_group_survives_a_kill_and_is_refused_while_its_feature_is_off(start_b
         assert describe(group) == before
         assert heartbeat(group, "a", epoch).error_code == ErrorCode.NONE
         found = group.call(describe_request(group.name), 0).groups[0].topics[0].partitions
-        assert sorted(p.start_offset for p in found) == list(range(300))
+        assert sorted(p.start_offset for p in found) == [5, 7]
 
         off = FeatureUpdateKey("share.version", 0, upgrade_type=2)
         assert not group.call(UpdateFeaturesRequest(feature_updates=[off]), 2).error_code

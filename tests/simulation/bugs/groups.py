@@ -12,6 +12,7 @@ from floodmark.coordinator.group.consumer.group import ConsumerGroup
 from floodmark.coordinator.group.consumer.manager import ConsumerGroupManager
 from floodmark.coordinator.group.groups import MemberConnections
 from floodmark.coordinator.group.shard import GroupCoordinatorShard
+from floodmark.coordinator.share.persister import Persister
 from tests.simulation.bugs.edits import Edit
 
 BUGS = {
@@ -58,6 +59,9 @@ BUGS = {
     ),
     "retention takes unfinished jobs": Edit(
         positions._lowest_in, "state.start_offset", "state.end_offset"
+    ),
+    "state kept for an unknown topic": Edit(
+        Persister._run, "operation.topic_id not in image.topics_by_id", "False"
     ),
     "static restart never rebalances": Edit(
         join._leaves_partitions_unread, "group.protocol_type != CONSUMER", "True"

@@ -126,6 +126,9 @@ class Persister:
         shard.share.group(group_id)  # No state is kept without its group.
         if operation.topic_id in image.deletions:
             raise KafkaError(ErrorCode.UNKNOWN_TOPIC_ID)
+        if operation.topic_id not in image.topics_by_id:
+            # Its metadata lags, and expiry would take the state for that of a deleted topic.
+            raise KafkaError(ErrorCode.COORDINATOR_NOT_AVAILABLE)
         # Safety rests on the compare-and-set. This keeps a busy old leader from always winning it.
         known = image.partitions.get(partition_id)
         if known is not None and operation.leader_epoch < known.leader_epoch:
