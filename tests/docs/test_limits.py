@@ -14,6 +14,8 @@ from floodmark.coordinator.group.consumer import (
     stored,
     subscriptions,
 )
+from floodmark.coordinator.group.share import assignor
+from floodmark.coordinator.group.share import heartbeat as share_heartbeat
 from floodmark.coordinator.share import dead_letters
 from floodmark.coordinator.share.sessions import CONNECTION_PARTITIONS_MAX, SESSION_PARTITIONS_MAX
 from floodmark.coordinator.transaction import metadata
@@ -60,6 +62,8 @@ FIXED = {
     "The distinct lists": [modern_group.NAMES_BYTES_MAX, stored.NAME_BYTES],
     "Its assignment": [planner.SHARE_BYTES_MAX, planner.TOPIC_BYTES, planner.PARTITION_BYTES],
     "Topics in such": [planner.SUBSCRIBED_TOPICS_MAX],
+    "The id of one": [share_heartbeat.MEMBER_ID_LENGTH_MAX],
+    "A share group's members": [assignor.READERS_MAX],
     "Names that a broker": [subscriptions.MATCHES_MAX],
     "Member ids": [join.PENDING_MEMBERS_MAX],
     "Groups' scans": [subscriptions.SCANS_MAX, subscriptions.CLIENT_SCANS_MAX],

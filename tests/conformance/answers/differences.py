@@ -85,6 +85,13 @@ DIFFERENCES = [
     ),
     *DELIVERY_DIFFERENCES,
     Difference(
+        "A topic for which AlterShareGroupOffsets is denied",
+        "The refusal has no topic id.",
+        "It has the id.",
+        "A refusal must not show that the topic exists.",
+        [Place("AlterShareGroupOffsets", "a new start offset, *", "*/topic_id", "", "<id of *")],
+    ),
+    Difference(
         "A share group's start offset below -1",
         "`INVALID_REQUEST`",
         "Stored.",
