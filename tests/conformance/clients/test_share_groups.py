@@ -12,12 +12,14 @@ from pathlib import Path
 import pytest
 from confluent_kafka import Producer
 
+from floodmark.protocol.errors import ErrorCode
 from tests.conformance.builds import go_program, java_program
 from tests.conformance.clients.test_consumer_protocol import QUICK_KAFKA
 from tests.conftest import BRISK_GROUPS, new_broker
 from tests.integration.clients.share_groups.jobs import LIBRDKAFKA, Queue, write_rough_log
 from tests.integration.cluster.conftest import QUICK_AND_SMALL
 from tests.integration.cluster.traffic import IMPATIENT
+from tests.integration.wire.share_consumer import ShareConsumer, partitions_in
 from tests.support import wait_until
 from tests.support.clients import TIMEOUT_S, create_topic, produce
 from tests.support.clusters import FloodmarkCluster, KafkaCluster
@@ -83,17 +85,31 @@ def test_jobs_are_accepted_released_rejected_and_renewed(programs, server, name,
         assert queue.events("renewed"), queue.group
 
 
-@pytest.fixture
-def cluster(broker_kind, tmp_path):
+@pytest.fixture(scope="module")
+def cluster(broker_kind, tmp_path_factory):
+    directory = tmp_path_factory.mktemp("cluster")
     if broker_kind == "kafka":
         states = {"share.coordinator.state.topic.replication.factor": 3}
-        cluster = KafkaCluster(tmp_path / "cluster", QUICK_KAFKA | BRISK_GROUPS | states)
+        cluster = KafkaCluster(directory, QUICK_KAFKA | BRISK_GROUPS | states)
     else:
-        cluster = FloodmarkCluster(tmp_path / "cluster", QUICK_AND_SMALL | BRISK_GROUPS)
+        cluster = FloodmarkCluster(directory, QUICK_AND_SMALL | BRISK_GROUPS)
     with cluster:
         yield cluster
-    print(cluster.output(3000))  # Shown if the test failed.
-    shutil.rmtree(tmp_path / "cluster")
+    shutil.rmtree(directory)
+
+
+def test_a_follower_names_the_leader(cluster, name):
+    create_topic(cluster.bootstrap, name)
+    leader = cluster.leader(name)
+    follower = cluster.others(leader)[0]
+    with ShareConsumer(follower.bootstrap, name, "member", name, b"") as member:
+        member.topic_id = member.describe(name).topic_id
+        response = member.exchange(member.share_fetch_request())
+    (answer,) = partitions_in(response)
+    assert answer.error_code == ErrorCode.NOT_LEADER_OR_FOLLOWER
+    assert answer.current_leader.leader_id == leader.node_id
+    endpoints = [(each.node_id, each.port) for each in response.node_endpoints]
+    assert endpoints == [(leader.node_id, leader.port)]
 
 
 def test_no_job_is_lost_or_comes_after_its_acceptance_while_brokers_are_killed(

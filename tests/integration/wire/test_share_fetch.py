@@ -1,12 +1,19 @@
 """ShareFetch and ShareAcknowledge: sessions, locks, limits and quotas."""
 
 import contextlib
+from dataclasses import replace
 
 import pytest
 
+from floodmark.coordinator.group.share.state import ShareState, StateBatch
+from floodmark.coordinator.share.persister import StateOperation, StateRequest
 from floodmark.coordinator.share.sessions import CONNECTION_PARTITIONS_MAX
+from floodmark.protocol.codec import encode
 from floodmark.protocol.errors import ErrorCode
+from floodmark.protocol.messages.share_acknowledge import ShareAcknowledgeRequest
 from floodmark.protocol.messages.share_fetch import ForgottenTopic
+from floodmark.protocol.schema import NO_UUID
+from floodmark.testing.wire import HungUp
 from tests.integration.wire.driver import Driver, values_in
 from tests.integration.wire.share_consumer import (
     ACCEPT,
@@ -191,10 +198,36 @@ def test_sessions_beyond_the_limit_are_refused_until_one_ends(start_broker, join
 
 @pytest.mark.floodmark_only
 def test_a_connection_with_too_many_partitions_loses_its_session(first):
-    request = first.share_fetch_request(partitions=range(CONNECTION_PARTITIONS_MAX + 1))
-    assert first.exchange(request).error_code == ErrorCode.SHARE_SESSION_LIMIT_REACHED
-    assert first.acknowledge(share_session_epoch=1) == ErrorCode.SHARE_SESSION_NOT_FOUND
-    assert first.glance() == {}
+    too_many = ErrorCode.SHARE_SESSION_LIMIT_REACHED
+    first.glance()
+    assert first.acknowledge(partitions=range(CONNECTION_PARTITIONS_MAX + 1)) == too_many
+    request = first.share_fetch_request(partitions=range(1, CONNECTION_PARTITIONS_MAX + 1))
+    assert first.exchange(request).error_code == too_many
+    assert first.acknowledge() == ErrorCode.SHARE_SESSION_NOT_FOUND
+    assert first.glance(share_session_epoch=OPEN) == {}
+
+
+@pytest.mark.floodmark_only
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"writer_id": NO_UUID},
+        {"batches": [StateBatch(0, 5, 0, 1), StateBatch(3, 4, 0, 1)]},
+        {"batches": [StateBatch(5, 4, 0, 1)]},
+        {"batches": [StateBatch(8, 9, 0, 1)]},
+        {"batches": [StateBatch(0, 0, 0, -1)]},
+        {"batches": [StateBatch(0, 0, 7, 1)]},
+    ],
+)
+def test_a_delivery_state_that_no_leader_could_have_is_not_stored(
+    wire, topic, first, second, fields
+):
+    state = replace(ShareState(9, writer_id=b"a broker's write"), **fields)
+    operation = StateOperation(topic, first.topic_id, 0, 0, state)
+    with pytest.raises(HungUp):
+        first.call(ShareAcknowledgeRequest(state_request=encode(StateRequest([operation]), 0)), 1)
+    wire.write(topic, b"job")
+    assert second.take() == {0: 1}
 
 
 @pytest.mark.floodmark_only

@@ -102,6 +102,8 @@ class Persister:
     def serve(self, request: ShareAcknowledgeRequest) -> asyncio.Future[ShareAcknowledgeResponse]:
         """Answer another broker. Its next request need not wait for this one's commits."""
         operations = codec.decode(StateRequest, _VERSION, request.state_request).operations
+        if not all(each.state.could_be_a_leaders() for each in operations if each.state):
+            raise codec.MalformedMessage("a share-partition's state contradicts itself")
         return self._tasks.spawn(_to_response([self._submit(each) for each in operations]))
 
     def _send(self, node_id: int, operation: StateOperation) -> Awaitable[StateResult | None]:

@@ -13,6 +13,7 @@ from floodmark.coordinator.share.delayed_fetch import DelayedShareFetch, Deliver
 from floodmark.coordinator.share.manager import SharePartitionManager
 from floodmark.coordinator.share.sessions import (
     CLOSING_EPOCH,
+    CONNECTION_PARTITIONS_MAX,
     OPENING_EPOCH,
     SessionKey,
     ShareSession,
@@ -198,6 +199,9 @@ def _session_key(view: ClusterView, call: Call, request: ShareRequest) -> Sessio
     group_id, member_id = request.group_id, request.member_id
     if group_id is None or not member_id or len(member_id) > _MEMBER_ID_LENGTH_MAX:
         raise KafkaError(ErrorCode.INVALID_REQUEST)
+    if sum(len(topic.partitions) for topic in request.topics) > CONNECTION_PARTITIONS_MAX:
+        reason = f"A request may name {CONNECTION_PARTITIONS_MAX} partitions."
+        raise KafkaError(ErrorCode.SHARE_SESSION_LIMIT_REACHED, reason)
     return SessionKey(call.session.principal, group_id, member_id)
 
 

@@ -25,6 +25,9 @@ class RecordState(enum.IntEnum):
     ARCHIVING = 3
 
 
+_STATES = tuple(RecordState)
+
+
 class Cause(enum.IntEnum):
     """How a record's last delivery ended."""
 
@@ -78,6 +81,16 @@ class ShareState(Message):
     @property
     def unfinished(self) -> int:
         return sum(batch.size for batch in self.batches)
+
+    def could_be_a_leaders(self) -> bool:
+        """Whoever stores or loads a state relies on this much."""
+        offset = 0
+        for batch in self.batches:
+            is_in_order = offset <= batch.first_offset <= batch.last_offset < self.end_offset
+            if not is_in_order or batch.state not in _STATES or batch.delivery_count < 0:
+                return False
+            offset = batch.last_offset + 1
+        return self.writer_id != NO_UUID
 
 
 def is_at_rest(batches: Iterable[StateBatch]) -> bool:
