@@ -36,6 +36,8 @@ BUGS = {
         "self._services.letters.write(self.group_id, self.partition, batches))]))",
     ),
     "letter's commit not awaited": Edit(DeadLetterWriter._append, "await committed", "0"),
+    "letter insists on its time": Edit(DeadLetterWriter._send, "|= error.code ==", "= None is"),
+    "new leader not reminded": Edit(Persister.keep_reminding, "self._send(state.leader,", "(0,"),
     "letter before the state": [
         Edit(SharePartition._awaiting_letters, "self._stored", "self._window.to_batches()"),
         Edit(

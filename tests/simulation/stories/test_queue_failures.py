@@ -2,6 +2,7 @@
 
 import asyncio
 
+from floodmark.config.declaration import HOUR_MS
 from tests.simulation.queues.unclean import Tally
 from tests.simulation.stories.driver import LONG_LEASES, NO_LAG_LIMIT, A, B, C
 from tests.simulation.stories.queue import (
@@ -99,6 +100,41 @@ async def test_job_is_not_done_while_only_one_broker_has_its_letter(play, queue)
     assert queue.waiting == [0]
     await play.until(lambda: not queue.waiting)
     assert queue.ledger.letters == [(JOBS, 0)]
+
+
+@queue_story("letter insists on its time")
+async def test_letter_is_written_though_its_brokers_clocks_are_hours_apart(play, queue):
+    await play.create_topic(LETTERS, [(C, B, A)], TAKES_LETTERS)
+    await queue.put("bad")
+    consumer = await queue.join("consumer")
+    play.machines[A].clock.skew_ms = 2 * HOUR_MS
+    assert await consumer.tell(REJECT, await consumer.take()) == "NONE"
+    await play.elapse(1)
+    assert queue.letters == [0] and not queue.waiting
+
+
+async def leave_a_letter_to(play, queue, successor):
+    """B coordinates the group, which has no consumer any more."""
+    await play.create_topic(LETTERS, [(A, B, C)])
+    await queue.put("bad")
+    consumer = await queue.join("consumer")
+    assert await consumer.tell(REJECT, await consumer.take()) == "NONE"
+    await consumer.close()
+    play.elect(successor)
+    await play.until_leads(successor)
+    await play.configure(TAKES_LETTERS, LETTERS)
+    await play.elapse(8)
+    assert queue.letters == [0] and not queue.waiting
+
+
+@queue_story("new leader not reminded")
+async def test_new_leader_writes_a_letter_that_is_due_with_no_consumer_to_ask(play, queue):
+    await leave_a_letter_to(play, queue, C)
+
+
+@queue_story("new leader not reminded")
+async def test_coordinator_that_comes_to_lead_writes_a_letter_that_is_due(play, queue):
+    await leave_a_letter_to(play, queue, B)
 
 
 @queue_story()

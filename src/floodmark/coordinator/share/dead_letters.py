@@ -33,6 +33,7 @@ from floodmark.protocol.messages.produce import (
     ProduceResponse,
     TopicProduceData,
 )
+from floodmark.protocol.records.batches import NO_TIMESTAMP
 from floodmark.protocol.records.validation import scan_records
 from floodmark.runtime.backoff import backoff_s
 from floodmark.runtime.environment import Environment
@@ -49,13 +50,14 @@ _READS_MAX = 16
 _REQUEST_OVERHEAD_BYTES = 128
 _COMMIT_TIMEOUT_S = 5
 _PRODUCE_VERSION = 13
-#: A new topic or an election causes these for a moment, which is not worth telling the caller.
+#: A retry soon gets past these, as after an election, so they are not worth telling the caller.
 _PASSING = (
     ErrorCode.LEADER_NOT_AVAILABLE,
     ErrorCode.NOT_LEADER_OR_FOLLOWER,
     ErrorCode.UNKNOWN_TOPIC_ID,
     ErrorCode.UNKNOWN_TOPIC_OR_PARTITION,
     ErrorCode.OFFSET_OUT_OF_RANGE,
+    ErrorCode.INVALID_TIMESTAMP,
 )
 _QUIET_RETRIES = 6
 _OUT_OF_STEP = (ErrorCode.OUT_OF_ORDER_SEQUENCE_NUMBER, ErrorCode.UNKNOWN_PRODUCER_ID)
@@ -72,6 +74,8 @@ class _Producer:
     in_doubt: list[int] = field(default_factory=list)
     #: Offsets that are done, but have not been reported as an earlier one is not.
     done: set[int] = field(default_factory=set)
+    #: Whether the topic's leader has refused this broker's time. The retry has no timestamp.
+    is_time_refused: bool = False
 
 
 class DeadLetterWriter:
@@ -155,7 +159,7 @@ class DeadLetterWriter:
             {offset: wanted[offset] for offset in offsets},
             copies_records=destination.copies_records,
             room_bytes=min(bytes_max, BATCH_BYTES_MAX),
-            now_ms=self._clock.wall_ms(),
+            now_ms=NO_TIMESTAMP if producer.is_time_refused else self._clock.wall_ms(),
         )
         async with self._sending[state.leader]:
             async with self._making:
@@ -206,9 +210,10 @@ class DeadLetterWriter:
         except KafkaError as error:
             if error.code in _OUT_OF_STEP:
                 producer.producer_id = -1
+            producer.is_time_refused |= error.code == ErrorCode.INVALID_TIMESTAMP
             raise _not_taken(destination, error) from None
         producer.sequence += len(producer.in_doubt)
-        producer.in_doubt = []
+        producer.in_doubt, producer.is_time_refused = [], False
 
     async def _append(self, target: PartitionId, batch: bytearray) -> None:
         partition = self._replicas.leader(*target)
