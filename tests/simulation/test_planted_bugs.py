@@ -3,7 +3,7 @@
 import pytest
 
 from tests.simulation.bugs import planted
-from tests.simulation.scenario import run_seed
+from tests.simulation.scenario import has_queue, run_seed
 from tests.simulation.test_seeds import SEEDS_MIN
 
 pytestmark = pytest.mark.interpreted
@@ -49,16 +49,26 @@ FIRST_SEEDS = {
     "last batch compacted away": 5,
     "revocation not awaited": 37,
 }
+#: These are looked for only in the seeds that have a queue.
+QUEUE_SEEDS = {
+    "acknowledgement answered before commit": 3,
+    "handed out before commit": 3,
+    "no fence on state writes": 23,
+    "done before the letter": 3,
+    "counts forgotten at load": 3,
+    "aborted records acquired": 3,
+}
 
 #: These also make brokers give wrong errors. The loss itself must show, in the seeds that CI runs.
 LOSSES = ("first batch overtaken", "sequence of an ended transaction taken for a retry")
 
 
-@pytest.mark.parametrize("bug", FIRST_SEEDS)
+@pytest.mark.parametrize("bug", FIRST_SEEDS | QUEUE_SEEDS)
 def test_random_runs_catch(bug):
     wanted, count = ("is not in the log", SEEDS_MIN) if bug in LOSSES else ("", SEEDS_MAX)
+    seeds = (((FIRST_SEEDS | QUEUE_SEEDS)[bug] + step) % count for step in range(count))
     with planted(bug):
-        results = (run_seed((FIRST_SEEDS[bug] + step) % count) for step in range(count))
+        results = (run_seed(seed) for seed in seeds if has_queue(seed) or bug in FIRST_SEEDS)
         caught = next((r for r in results if r.is_violation and wanted in r.failure), None)
     assert caught, f"{count} seeds missed it"
     print(f"Seed {caught.seed} caught '{bug}': {caught.failure}")
