@@ -1,12 +1,12 @@
 """The rig for workers of a queue, and stories that are played on either broker."""
 
 import time
-from collections import Counter
+from contextlib import suppress
 
 from confluent_kafka.admin import ResourceType
 
 from floodmark.admin.kafka.connection import settings_change
-from floodmark.client import Retry, Worker
+from floodmark.client import ClusterUnavailable, Retry, Worker
 from floodmark.client.share.consumer import ShareConsumer
 from tests.integration.client.reading import read_topic
 from tests.integration.client.rig import Rig
@@ -18,6 +18,7 @@ class QueueRig(Rig):
         super().__init__(bootstrap, name)
         self.kind = kind
         self.consumers = []
+        self._asking = None
         if kind == "floodmark":
             self.configure({"share.redelivery.backoff.ms": 0})
 
@@ -45,13 +46,12 @@ class QueueRig(Rig):
 
     def wait_until_finished(self, timeout_s=60):
         """Until the broker says that no job is left."""
-        asking = self.consumer(joins=False)
+        wait_until(self.is_finished, timeout_s, "a lag of 0")
 
-        def is_finished():
-            lags = [each.lag for each in asking.offsets().values()]
-            return lags == [0] * self.partitions
-
-        wait_until(is_finished, timeout_s, "a lag of 0")
+    def is_finished(self):
+        self._asking = self._asking or self.consumer(joins=False)
+        with suppress(ClusterUnavailable):
+            return [each.lag for each in self._asking.offsets().values()] == [0] * self.partitions
 
     def default_letters(self):
         name = f"{self.topic}.queue.dlq"
@@ -91,13 +91,13 @@ def outlive_a_killing_job(rig, folder, options=""):
     """Returns the number of deaths. Its neighbours are slower, so they die with it."""
     rig.create().send_numbers(range(16))
     (done := folder / "done").touch()
-    asking, deaths = rig.consumer(joins=False), 0
+    deaths = 0
     process, deadline = rig.launch(folder, KILLER, "--queue", options=options), time.time() + 150
-    while [each.lag for each in asking.offsets().values()] != [0]:
+    while not rig.is_finished():
         assert time.time() < deadline
         time.sleep(0.1)
         if process.poll() is not None:
             assert process.returncode == 9, process.communicate()
             process, deaths = rig.launch(folder, KILLER, "--queue", options=options), deaths + 1
-    assert Counter(map(int, done.read_text().split())).keys() == set(range(16)) - {7}
+    assert set(map(int, done.read_text().split())) == set(range(16)) - {7}
     return deaths

@@ -205,8 +205,8 @@ class _Sessions:
         #: The records that the caller has yet to acknowledge, and who acquired each last.
         self._out: dict[tuple[PartitionId, int], tuple[ShareRecord, Session]] = {}
         self._unpacker = Unpacker()
-        self._group_tasks = TaskScope(self._fail)
-        self._session_tasks = TaskScope(self._fail)
+        self._group_tasks = TaskScope(self.fail)
+        self._session_tasks = TaskScope(self.fail)
         self._has_changed = asyncio.Event()
         self._probe: asyncio.TimerHandle | None = None
 
@@ -257,7 +257,7 @@ class _Sessions:
     def changed(self) -> None:
         self._has_changed.set()
         with self._inbound.changed:
-            self._order_fetches(self._inbound.wanted)
+            self._order_fetches(0 if self._inbound.failure else self._inbound.wanted)
             self._inbound.asked = sum(each.asked for each in self._by_node.values())
 
     async def settle(self, timeout_s: float, fetches_too: bool) -> bool:
@@ -322,7 +322,7 @@ class _Sessions:
         if next_probe < math.inf:
             self._probe = asyncio.get_running_loop().call_later(next_probe - now, self.changed)
 
-    def _fail(self, error: BaseException) -> None:
+    def fail(self, error: BaseException) -> None:
         if not isinstance(error, ClientError):
             cause, error = error, ClientError(f"The share consumer failed: {error!r}")
             error.__cause__ = cause

@@ -2,7 +2,7 @@
 
 import bisect
 import enum
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from confluent_kafka import TIMESTAMP_CREATE_TIME, TIMESTAMP_LOG_APPEND_TIME, Message
@@ -53,9 +53,17 @@ class Unpacker:
         self._kept: dict[tuple[PartitionId, bytes], list[Record]] = {}
 
     def unpack(
-        self, topic: str, partition: PartitionId, data: Buffer, acquired: Sequence[AcquiredRecords]
+        self,
+        topic: str,
+        partition: PartitionId,
+        data: Buffer,
+        acquired: Sequence[AcquiredRecords],
+        fail: Callable[[ClientError], None],
     ) -> tuple[list[ShareRecord], list[range]]:
-        """The acquired records, and the acquired offsets at which the log has no record."""
+        """The acquired records, and the acquired offsets at which the log has no record.
+
+        The offsets of a batch that cannot be read are neither, and `fail` is told.
+        """
         whole = list(_whole_batches(data))
         # To call an offset a gap gives it up, so that is left to those that were seen to be empty.
         seen_to = whole[-1][0].end_offset if whole else 0
@@ -66,9 +74,12 @@ class Unpacker:
             for header, batch in whole[first:]:
                 if header.base_offset >= end:
                     break
-                if header.attributes & batches.CONTROL:
+                try:
+                    records = self._decode(topic, partition, header, batch)
+                except ClientError as error:
+                    fail(error)
+                    at = header.end_offset
                     continue
-                records = self._decode(topic, partition, header, batch)
                 low, high = (bisect.bisect_left(records, n, key=_offset_of) for n in (at, end))
                 for record in records[low:high]:
                     gaps.append(range(at, record.offset))
@@ -85,7 +96,8 @@ class Unpacker:
             try:
                 if batches.checksum(batch) != header.crc:
                     raise ValueError("its checksum is wrong")
-                records = list(batches.read_records(batch, RESPONSE_BYTES_MAX))
+                is_marker = header.attributes & batches.CONTROL
+                records = [] if is_marker else list(batches.read_records(batch, RESPONSE_BYTES_MAX))
             except (IndexError, ValueError, KafkaError) as error:
                 raise ClientError(
                     f"Cannot read the batch at offset {header.base_offset} of "

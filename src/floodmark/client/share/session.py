@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from floodmark.client.backoff import OUTAGE_BACKOFF, REQUEST_BACKOFF
+from floodmark.client.errors import ClientError
 from floodmark.client.share.brokers import PASSING, Brokers, cause_of, error_code
 from floodmark.client.share.member import Member
 from floodmark.client.share.policy import SHARE_VERSION
@@ -51,6 +52,9 @@ class Listener(Protocol):
 
     def lost(self, records: list[ShareRecord], cause: str) -> None: ...
 
+    def fail(self, error: BaseException) -> None:
+        """Of one partition. The session goes on, so that its records can be finished."""
+
     def changed(self) -> None:
         """A request has ended, or a connection is ready."""
 
@@ -64,6 +68,8 @@ class _Lock:
     #: What to tell the broker next, and when at the latest.
     kind: AcknowledgeType
     due_at: float
+    #: When it has surely run out. Apache Kafka refuses nothing for a record that others finished.
+    ends_at: float
     #: A broker refuses all of a partition's acknowledgements for one that it cannot take.
     goes_alone: bool = False
     failures: int = 0
@@ -262,8 +268,11 @@ class Session:
             except KafkaError as error:
                 self._trouble = f"Cannot fetch {topic}[{partition.partition}]: {cause_of(error)}."
                 continue
+            except ClientError as error:
+                self._listener.fail(error)
+                continue
             found, gaps = self._unpacker.unpack(
-                topic, partition, answer.records, answer.acquired_records
+                topic, partition, answer.records, answer.acquired_records, self._listener.fail
             )
             records += found
             for gap in gaps:
@@ -280,7 +289,10 @@ class Session:
                 key = partition, lock.offsets.start
                 if self._locks.get(key) is not lock:
                     continue
-                if code in _UNDECIDED:
+                if began > lock.ends_at:
+                    del self._locks[key]
+                    lost.append(lock.record)
+                elif code in _UNDECIDED:
                     self._trouble = f"Broker {self.node} takes no acknowledgement: {code.name}."
                     lock.failures += 1
                     lock.due_at = time.monotonic() + REQUEST_BACKOFF.after(lock.failures)
@@ -288,13 +300,14 @@ class Session:
                     lock.goes_alone, lock.due_at = True, began
                 elif code or kind != AcknowledgeType.RENEW:
                     del self._locks[key]
-                    if code and lock.record is not None:
-                        lost.append(lock.record)
-                elif lock.kind == AcknowledgeType.RENEW:
-                    lock.due_at = began + self._lock_s * _RENEWED_AT
+                    lost.append(lock.record if code else None)
+                else:
+                    lock.ends_at = time.monotonic() + self._lock_s
                     lock.goes_alone, lock.failures = False, 0
-            if lost:
-                self._listener.lost(lost, code.name)
+                    if lock.kind == AcknowledgeType.RENEW:
+                        lock.due_at = began + self._lock_s * _RENEWED_AT
+            if records := [record for record in lost if record is not None]:
+                self._listener.lost(records, code.name if code else "it ran out")
 
     async def _send(self, request: Request) -> Any:
         assert self._peer is not None
@@ -316,7 +329,8 @@ class Session:
         kind, due_at = AcknowledgeType.RENEW, self.fetched_at + self._lock_s * _RENEWED_AT
         if record is None:
             kind, due_at = AcknowledgeType.GAP, self.fetched_at
-        self._locks[partition, offsets.start] = _Lock(partition, offsets, record, kind, due_at)
+        lock = _Lock(partition, offsets, record, kind, due_at, time.monotonic() + self._lock_s)
+        self._locks[partition, offsets.start] = lock
 
     def _drop(self, cause: str) -> None:
         if self._peer is not None:

@@ -56,7 +56,8 @@ def test_each_worker_takes_only_the_jobs_that_it_can_start(rig):
     workers = [rig.start(handle, concurrency=2) for _ in range(4)]
     wait_until(lambda: len(started) == 8)
     assert [each.metric("buffered_messages") for each in workers] == [2] * 4
-    wait_until(lambda: workers[0].metric("lag") == 20)
+    if rig.kind == "floodmark":  # Kafka knows no lag before the first acknowledgement.
+        wait_until(lambda: workers[0].metric("lag") == 20)
     rig.gate.set()
     rig.wait_until_finished()
     assert sorted(started) == list(range(20))
@@ -89,6 +90,7 @@ def test_a_lost_lock_is_noticed_and_fails_no_other_acknowledgement(rig, monkeypa
     assert (again.offset, again.delivery_count) == (0, 2)
     other.acknowledge([again])
     rig.configure({"share.record.lock.duration.ms": 30_000}).send_numbers(range(1))
+    time.sleep(0.5)  # Its holder counts a lock's time from the moment that it hears of it.
     [fresh] = take(frozen, 1)
     frozen.acknowledge([stale, fresh])
     assert frozen.flush(30)

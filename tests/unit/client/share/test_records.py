@@ -4,7 +4,6 @@ import random
 
 import pytest
 
-from floodmark.client import ClientError
 from floodmark.client.share.records import Unpacker
 from floodmark.protocol.identifiers import PartitionId
 from floodmark.protocol.messages.share_fetch import AcquiredRecords
@@ -20,8 +19,8 @@ def batch_at(offset, count, headers=(), **options):
     return batch
 
 
-def unpack(data, *runs):
-    return Unpacker().unpack("t", PARTITION, data, [AcquiredRecords(*run) for run in runs])
+def unpack(data, *runs, fail=pytest.fail):
+    return Unpacker().unpack("t", PARTITION, data, [AcquiredRecords(*run) for run in runs], fail)
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -45,11 +44,13 @@ def test_each_acquired_offset_of_a_whole_batch_is_one_record_or_in_one_gap(seed)
     assert [at for gap in gaps for at in gap] == [at for at in counts if at not in present]
 
 
-def test_a_damaged_batch_is_an_error_and_no_gap():
+def test_a_damaged_batch_is_an_error_and_no_gap_and_its_neighbours_are_delivered():
     batch = batch_at(3, 2)
     batch[-2] ^= 1
-    with pytest.raises(ClientError, match="offset 3"):
-        unpack(batch, (3, 4, 1))
+    errors = []
+    records, gaps = unpack(batch_at(2, 1) + batch + batch_at(5, 1), (2, 5, 1), fail=errors.append)
+    assert ([each.offset for each in records], gaps) == ([2, 5], [])
+    assert ["offset 3" in str(each) for each in errors] == [True]
 
 
 def test_a_header_name_that_is_not_utf8_reads_as_it_does_in_a_group():
