@@ -243,3 +243,17 @@ def test_a_member_beyond_its_quota_gets_no_more_records_but_can_acknowledge(wire
     assert member.acknowledge((0, 0, ACCEPT)) == ErrorCode.NONE
     wire.call(quotas.alteration(entity, consumer_byte_rate=None), 1)
     assert member.take() == {1: 1}
+
+
+@pytest.mark.floodmark_only
+def test_a_debt_that_another_runs_up_does_not_put_off_a_members_turn(bootstrap, wire, topic, join):
+    wire.write(bulk := wire.create(f"{topic}-bulk"), bytes(900_000))
+    wire.call(quotas.alteration({"client-id": topic}, consumer_byte_rate=100), 1)
+    member = join(wire, topic, "modest", client_id=topic)
+    assert member.glance() == {}
+    with Driver(bootstrap, topic) as rival:
+        assert rival.call(rival.fetch_request(bulk), 12).throttle_time_ms
+    for _ in range(2):
+        wire.write(topic, b"job")
+    assert member.take(max_records=1) == {0: 1}
+    assert member.glance() == {}

@@ -4,6 +4,7 @@ A session belongs to the connection that opened it, and the member's locks end w
 the principal that opened it can find it, since to close it is to use up its records' deliveries.
 """
 
+import math
 from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -57,6 +58,8 @@ class ShareSession:
         #: That of its next request.
         self.epoch = 1
         self.is_closed = False
+        #: When its client's quota lets it have records again, once a fetch has worked that out.
+        self.turn = math.inf
         self.partitions: dict[PartitionId, CachedPartition] = {}
         #: Those that may have something to tell. The next to be served comes first.
         self.pending: dict[CachedPartition, None] = {}

@@ -4,6 +4,7 @@ import asyncio
 import bisect
 import functools
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -36,6 +37,7 @@ from floodmark.server.apis.share_groups import check_is_on
 from floodmark.server.auth.acls import Operation, ResourceType
 from floodmark.server.requests.api import Api, Reply
 from floodmark.server.requests.call import Call
+from floodmark.server.requests.charges import FETCH
 from floodmark.server.requests.rules import OnCluster, When, Whole, refuse_outright, verdict
 
 ShareRequest = ShareFetchRequest | ShareAcknowledgeRequest
@@ -78,10 +80,12 @@ class ShareFetchApi(Api):
             return ShareFetchResponse(error_code=error.code, error_message=error.message)
         outcomes = await _acknowledge(self.manager, self.sessions, call, session, request)
         check_rights = functools.partial(_check_rights, call)
-        limits = await self._limits(call, request)
+        limits = await self._limits(call, session, request)
         fetch = DelayedShareFetch(self.manager, session, limits, call.reader, check_rights)
         if not session.is_closed:
             await fetch.run()
+        if fetch.deliveries:
+            session.turn = math.inf
 
         is_opening = request.share_session_epoch == OPENING_EPOCH
         listed = (*(session.partitions if is_opening else ()), *outcomes, *fetch.refusals)
@@ -128,15 +132,22 @@ class ShareFetchApi(Api):
             async for key in paced(forgotten, clock):
                 self.sessions.forget(session, key)
 
-    async def _limits(self, call: Call, request: ShareFetchRequest) -> FetchLimits:
+    async def _limits(
+        self, call: Call, session: ShareSession, request: ShareFetchRequest
+    ) -> FetchLimits:
         bytes_max = min(request.max_bytes, self.view.settings.fetch_max_bytes)
         wait_max_s = max(request.max_wait_ms / 1000, 0)
         if request.share_session_epoch == CLOSING_EPOCH:
             wait_max_s = 0
         if charges := call.charges:
-            debt_s = charges.hold_share_fetch(wait_max_s)
+            # It sits out its quota here. If it were muted, its acknowledgements would go unread
+            # while its locks ran out. Debts that others run up meanwhile do not put its turn off.
+            now = self.manager.replicas.clock.monotonic()
+            session.turn = min(session.turn, now + charges.debt_s(FETCH))
+            left_s = max(session.turn - now, 0)
+            charges.has_waited, charges.held_s = True, min(left_s, wait_max_s)
             await asyncio.sleep(charges.held_s)
-            bytes_max = 0 if debt_s > wait_max_s else charges.fetch_bytes_max(bytes_max)
+            bytes_max = 0 if left_s > wait_max_s else charges.fetch_bytes_max(bytes_max)
             wait_max_s -= charges.held_s
         if request.min_bytes <= 0:
             wait_max_s = 0

@@ -68,15 +68,9 @@ class Charges:
         allowed = max(bucket.tokens(self._now()), bucket.rate * _FETCH_S)
         return bytes_max if allowed >= bytes_max else max(int(allowed), 1)
 
-    def hold_share_fetch(self, wait_max_s: float) -> float:
-        """Set `held_s`, and return how long the client's debt of fetched bytes will last.
-
-        A member of a share group sits its debt out in its fetches, and is never muted for it. Its
-        acknowledgements would go unread while its locks ran out.
-        """
-        debt_s = wait_s_for(self._buckets, FETCH, self._now())
-        self.has_waited, self.held_s = True, min(debt_s, wait_max_s)
-        return debt_s
+    def debt_s(self, kind: int) -> float:
+        """How long this bucket will be in debt. The client is not made to wait."""
+        return wait_s_for(self._buckets, kind, self._now())
 
     def mutate(self, partitions: int, *, may_refuse: bool) -> None:
         """Pay for partitions that are about to be created or deleted (KIP-599).
