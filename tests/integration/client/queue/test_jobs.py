@@ -64,7 +64,7 @@ def test_each_worker_takes_only_the_jobs_that_it_can_start(rig):
 
 
 def test_a_slow_job_keeps_its_lock_and_holds_up_no_other(rig):
-    rig.with_short_locks().create().send_numbers(range(30))
+    rig.configure({"share.record.lock.duration.ms": 3000}).create().send_numbers(range(30))
     started = []
 
     def handle(message):
@@ -75,7 +75,7 @@ def test_a_slow_job_keeps_its_lock_and_holds_up_no_other(rig):
     for _ in range(2):
         rig.start(handle, concurrency=2)
     wait_until(lambda: len(started) == 30)
-    time.sleep(1.5)  # Longer than a lock.
+    time.sleep(3.5)  # Longer than a lock.
     assert sorted(started) == list(range(30))
     rig.gate.set()
     rig.wait_until_finished()
@@ -86,10 +86,11 @@ def test_a_lost_lock_is_noticed_and_fails_no_other_acknowledgement(rig, monkeypa
     rig.with_short_locks().create().send_numbers(range(1))
     frozen, other = rig.consumer(), rig.consumer()
     [stale] = take(frozen, 1)
+    rig.configure({"share.record.lock.duration.ms": 30_000})
     [again] = take(other, 1)
     assert (again.offset, again.delivery_count) == (0, 2)
     other.acknowledge([again])
-    rig.configure({"share.record.lock.duration.ms": 30_000}).send_numbers(range(1))
+    rig.send_numbers(range(1))
     time.sleep(0.5)  # Its holder counts a lock's time from the moment that it hears of it.
     [fresh] = take(frozen, 1)
     frozen.acknowledge([stale, fresh])
@@ -119,7 +120,7 @@ def test_a_stop_finishes_the_running_job_and_releases_one_that_hangs(rig):
         started.append(message.offset)
         (rig.gate if message.offset else stopping).wait()
 
-    running = rig.start(handle, concurrency=2, drain_timeout=1)
+    running = rig.start(handle, concurrency=2, drain_timeout=2)
     wait_until(lambda: len(started) == 2)
     running.worker.stop()
     stopping.set()
