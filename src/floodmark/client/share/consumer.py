@@ -232,6 +232,8 @@ class _Sessions:
             known, former = self._out.get(key, (None, session))
             if known is not None:
                 former.forget(known)
+                if not known.is_lost:
+                    self.lost([known], "it ran out")
                 known.is_lost = not known.is_same_as(record)
             if known is None or known.is_lost:
                 fresh.append(known := record)

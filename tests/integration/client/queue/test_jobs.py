@@ -72,11 +72,11 @@ def test_a_slow_job_keeps_its_lock_and_holds_up_no_other(rig):
         if message.offset == 0:
             rig.gate.wait()
 
-    for _ in range(2):
-        rig.start(handle, concurrency=2)
+    workers = [rig.start(handle, concurrency=2) for _ in range(2)]
     wait_until(lambda: len(started) == 30)
-    time.sleep(3.5)  # Longer than a lock.
+    time.sleep(4)  # Longer than a lock.
     assert sorted(started) == list(range(30))
+    assert [each.metric("lost_locks_total") for each in workers] == [0, 0]
     rig.gate.set()
     rig.wait_until_finished()
 
@@ -109,7 +109,7 @@ def test_a_job_that_comes_back_to_its_running_handler_is_not_started_again(rig, 
     wait_until(lambda: again.extend(consumer.poll(1, 0.1)) or record.delivery_count > 1)
     consumer.acknowledge([record])
     rig.wait_until_finished()
-    assert again == []
+    assert (again, record.is_lost, consumer.lost_count) == ([], False, 1)
 
 
 def test_a_stop_finishes_the_running_job_and_releases_one_that_hangs(rig):
