@@ -14,14 +14,12 @@ logger = logging.getLogger(__name__)
 
 
 async def set_aside_tails(histories: Histories, node_id: int, storage: LogManager) -> None:
-    unusable = []
+    original_count, unusable = histories.last_original_count(node_id), []
     for key, log in storage.logs.items():
         if node_id not in histories.holders.get(key, ()):
             continue
         is_diverged = node_id in histories.diverged(key)
-        tail = (
-            log.first_epoch_after(histories.last_original_count(node_id)) if is_diverged else None
-        )
+        tail = log.first_epoch_after(original_count) if is_diverged else None
         tail = _with_uncommitted(log, tail, histories.uncommitted_epochs(key, node_id))
         if tail is None and not is_diverged:
             continue
