@@ -13,7 +13,8 @@ from collections.abc import Sequence
 from floodmark.compiled import SWITCH, build_name
 from tests.simulation import builds
 from tests.simulation.bugs import known_bugs
-from tests.simulation.scenario import EVENTS, has_queue
+from tests.simulation.events import EVENTS
+from tests.simulation.scenario import has_queue
 
 
 def parse_options() -> argparse.Namespace:

@@ -114,6 +114,11 @@ class Nemesis:
         self._aims[1:] = self._random.choices(moments, k=3)
         self._aim_chance = max(self._aim_chance, 0.5)
 
+    def lie_in_wait(self, moment: str) -> None:
+        """From the start, for a moment that comes too seldom to be hit otherwise."""
+        kind = self._random.choice([k for k in self._kinds if k in _AIMABLE] or ["process_death"])
+        self.moments.wait_for(moment, partial(self._strike_at, moment, kind))
+
     async def run(self, duration_s: float) -> None:
         random, loop = self._random, asyncio.get_running_loop()
         end = loop.time() + duration_s

@@ -20,20 +20,21 @@ from floodmark.protocol.records import batches
 from floodmark.protocol.schema import Buffer
 from floodmark.storage.log.reader import ReadRange
 from floodmark.storage.log.segment import Segment
-from tests.simulation import durability, loop, restores, sending, stragglers
+from tests.simulation import durability, loop, restores, stragglers
 from tests.simulation.census import Census
 from tests.simulation.clients import TRANSACTION_KEY, Client
 from tests.simulation.cluster import Cluster
-from tests.simulation.faults import FAULTS, Nemesis
+from tests.simulation.events import LOGGED_EVENTS
+from tests.simulation.faults import Nemesis
 from tests.simulation.groups import turnover
 from tests.simulation.history import Violation
 from tests.simulation.invariants import Checker
 from tests.simulation.machine import Machine
-from tests.simulation.moments import MOMENTS, QUEUE_MOMENTS
+from tests.simulation.moments import LETTER, QUEUE_MOMENTS
 from tests.simulation.operations import Operator
 from tests.simulation.producers import Newcomers, Producer
 from tests.simulation.queues import crew
-from tests.simulation.queues.ledger import Rules
+from tests.simulation.queues.books import Rules
 from tests.simulation.sending import Habits
 from tests.simulation.tables import STOCK, CommittedReader, Place
 from tests.simulation.trace import Trace
@@ -43,7 +44,6 @@ from tests.simulation.workloads import (
     TOPIC,
     Committer,
     Consumer,
-    Source,
     Throttler,
     Trimmer,
     Workload,
@@ -56,60 +56,6 @@ _RUN_MAX_S = 600.0
 
 #: Past `producer.id.expiration.ms`, however far the clocks then jump.
 _TWO_DAYS_MS = 48 * 3_600_000
-
-#: What enough runs must each have seen, or they prove less than they seem to.
-EVENTS = (
-    "acknowledgements",
-    "batches read",
-    "offset commits",
-    "elections",
-    "elections from the eligible replicas",
-    "elections from the longest log",
-    "ISR shrinks",
-    "ISR expansions",
-    "truncations",
-    "corrupt replicas healed",
-    "logs restarted at the leader's start",
-    "reassignments finished",
-    "reassignments cancelled",
-    "preferred leaders elected on request",
-    "rounds of automatic leader balancing",
-    "transactions committed",
-    "transactions aborted",
-    "transactions timed out",
-    "transactions ended in version 2",
-    "recoveries by an abort, in version 2",
-    "producers fenced by a second instance",
-    "offsets committed in transactions",
-    "unstable offsets withheld",
-    "reads that skipped aborted data",
-    "late WriteTxnMarkers requests",
-    "late EndTxn requests",
-    "late EndTxn requests refused",
-    *turnover.EVENTS,
-    *crew.EVENTS,
-    *sending.EVENTS,
-    stragglers.EVENT,
-    durability.EVENT,
-    *Census.EVENTS,
-    *Source.EVENTS,
-    Throttler.EVENT,
-    *restores.EVENTS,
-    "fresh copies after a purge",
-    *(f"fault: {kind}" for kind in FAULTS),
-    *(f"faults {moment}" for moment in (*MOMENTS, *QUEUE_MOMENTS)),
-)
-
-_LOGGED_EVENTS = {
-    "which the leader does not have": "truncations",
-    "copying again from the corrupt place": "corrupt replicas healed",
-    "starting afresh at offset": "logs restarted at the leader's start",
-    "back to their preferred leaders": "rounds of automatic leader balancing",
-    "past its time-out": "transactions timed out",
-    "has moved to a newer one": "late EndTxn requests refused",
-    "copying afresh, as": "fresh copies after a purge",
-    **turnover.LOGGED_EVENTS,
-}
 
 
 @dataclass(frozen=True)
@@ -147,7 +93,7 @@ def run_seed(seed: int) -> Result:
     finally:
         gc.enable()
     story = "\n".join(trace.lines)
-    trace.counts.update({event: story.count(text) for text, event in _LOGGED_EVENTS.items()})
+    trace.counts.update({event: story.count(text) for text, event in LOGGED_EVENTS.items()})
     return Result(seed, failure, trace.counts, trace.lines, is_violation)
 
 
@@ -240,7 +186,7 @@ class _Run:
         self._operator.end()
         self._spawn(self._operator.give_up_rotten_beginnings())
         try:
-            async with asyncio.timeout(CONVERGENCE_MAX_S):
+            async with asyncio.timeout(CONVERGENCE_MAX_S) as patience:
                 await cluster.until(self._has_one_view, "", CONVERGENCE_MAX_S)
                 for workload in workloads:
                     workload.end()
@@ -248,7 +194,10 @@ class _Run:
                 if self._crew and queue:
                     await cluster.until(self._has_no_open_transaction, "", CONVERGENCE_MAX_S)
                     self._crew.end()
+                    # A poison job's neighbours come one by one, and the ledger notices a stall.
+                    patience.reschedule(None)
                     await queue
+                    patience.reschedule(asyncio.get_running_loop().time() + CONVERGENCE_MAX_S)
                 while not await self._compare_logs():
                     pass
         except TimeoutError:
@@ -341,6 +290,8 @@ class _Run:
     def _add_queue(self, rules: Rules) -> crew.Crew:
         cluster, checker, random = self._cluster, self._checker, self._cluster.random
         self._nemesis.aim_at(QUEUE_MOMENTS)
+        if random.random() < 0.7:
+            self._nemesis.lie_in_wait(LETTER)
         if random.random() < 0.25:  # More jobs than the queue has locks.
             habits = self._draw_habits("bulk")._replace(records_max=120, batches_max=2)
             place = Place(TOPIC, random.randrange(2))

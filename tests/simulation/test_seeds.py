@@ -11,7 +11,8 @@ import pytest
 
 from tests.simulation import loop, scenario
 from tests.simulation.disk import FakeFile
-from tests.simulation.scenario import EVENTS, run_seed
+from tests.simulation.events import EVENTS
+from tests.simulation.scenario import run_seed
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -66,7 +67,7 @@ def replay(seed, hash_seed):
     return run.stdout.decode().splitlines()
 
 
-@pytest.mark.parametrize("seed", range(1000, 1004))
+@pytest.mark.parametrize("seed", [1000, 1001, 1002, 23])
 def test_a_seed_gives_the_same_trace_under_any_hash_seed(seed):
     trace = replay(seed, "1")
     assert trace == replay(seed, "2")

@@ -17,7 +17,8 @@ from tests.simulation.cluster import Cluster
 from tests.simulation.groups.ownership import now_s
 from tests.simulation.invariants import Checker
 from tests.simulation.queues import unclean
-from tests.simulation.queues.ledger import Ledger, Rules
+from tests.simulation.queues.books import Rules
+from tests.simulation.queues.ledger import Ledger
 from tests.simulation.queues.session import Session
 from tests.simulation.queues.worker import HEARTBEAT_MS, Scene, Worker
 from tests.simulation.tables import STOCK, Place

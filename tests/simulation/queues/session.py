@@ -16,7 +16,8 @@ from tests.simulation.clients import RETRIABLE, Client
 from tests.simulation.cluster import Cluster
 from tests.simulation.groups.ownership import now_s
 from tests.simulation.history import Violation
-from tests.simulation.queues.ledger import Acknowledgement, Handout, Ledger, Verdict
+from tests.simulation.queues.books import Acknowledgement, Handout, Verdict
+from tests.simulation.queues.ledger import Ledger
 from tests.simulation.tables import Place
 
 _OPEN, _CLOSE = 0, -1

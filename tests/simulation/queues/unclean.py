@@ -15,7 +15,8 @@ from tests.simulation.cluster import Cluster
 from tests.simulation.disk import FakeDisk
 from tests.simulation.history import Violation
 from tests.simulation.operations import UNCLEAN
-from tests.simulation.queues.ledger import Handout, Ledger, Rules
+from tests.simulation.queues.books import Handout, Rules
+from tests.simulation.queues.ledger import Ledger
 from tests.simulation.queues.worker import Scene, Worker
 from tests.simulation.tables import Place, produce_request
 from tests.simulation.workloads import TOPIC
@@ -59,6 +60,7 @@ class UncleanEnding:
         self._client = Client(cluster, "operator")
         self._machine = cluster.random.choice(list(cluster.machines.values()))
         self._backup: FakeDisk | None = None
+        self._generation = 0
         is_possible = len(cluster.machines) > 1 and TOPIC in scene.topics
         if is_possible and cluster.random.random() < _CHANCE:
             cluster.later(cluster.random.uniform(2, 8), self._back_up)
@@ -66,6 +68,9 @@ class UncleanEnding:
     @property
     def is_due(self) -> bool:
         state = self._cluster.image.partitions[self._cluster.partition_id(*_PLACE)]
+        # A restored store forgets which logs it has retired, so the backup's would stay.
+        if self._generation != self._store_generation():
+            return False
         is_writable = len(state.replicas) >= state.min_isr
         return self._backup is not None and self._machine.node_id in state.replicas and is_writable
 
@@ -86,13 +91,14 @@ class UncleanEnding:
         machine = self._machine
         if machine.is_ready and not machine.disk.has_rotted and TOPIC in self._cluster.image.topics:
             self._backup = machine.disk.after_process_death()
+            self._generation = self._store_generation()
+
+    def _store_generation(self) -> int:
+        return record.generation if (record := self._cluster.image.cluster) else 0
 
     async def _elect_backup(self) -> None:
-        cluster, node, key = (
-            self._cluster,
-            self._machine.node_id,
-            self._cluster.partition_id(*_PLACE),
-        )
+        cluster, node = self._cluster, self._machine.node_id
+        key = cluster.partition_id(*_PLACE)
         assert self._backup is not None
         cluster.trace.note("fault", f"ALL STOP, AND A BACKUP OF {self._machine.name} IS ELECTED")
         for machine in cluster.machines.values():

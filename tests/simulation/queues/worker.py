@@ -9,7 +9,8 @@ from floodmark.protocol.messages.share_group_heartbeat import ShareGroupHeartbea
 from tests.simulation.clients import RETRIABLE, Client
 from tests.simulation.cluster import Cluster
 from tests.simulation.history import Violation
-from tests.simulation.queues.ledger import Acknowledgement, Handout, Ledger, Verdict
+from tests.simulation.queues.books import Acknowledgement, Handout, Verdict
+from tests.simulation.queues.ledger import Ledger
 from tests.simulation.queues.session import FRANZ_GO, JAVA, LIBRDKAFKA, Appetite, Session
 from tests.simulation.tables import Place
 

@@ -6,7 +6,8 @@ from floodmark.protocol.messages import alter_share_group_offsets as alter
 from floodmark.protocol.messages import describe_share_group_offsets as describe
 from floodmark.protocol.records import batches
 from tests.simulation.clients import Client
-from tests.simulation.queues.ledger import Ledger, Rules, Verdict
+from tests.simulation.queues.books import Rules, Verdict
+from tests.simulation.queues.ledger import Ledger
 from tests.simulation.queues.session import Appetite, Session
 from tests.simulation.queues.worker import Membership
 from tests.simulation.stories.driver import TOPIC, A, B, C, story

@@ -1,7 +1,7 @@
 """A queue's jobs come until they are accepted or dead-lettered, whatever their consumers do."""
 
 from tests.simulation.groups.ownership import now_s
-from tests.simulation.queues.ledger import Rules
+from tests.simulation.queues.books import Rules
 from tests.simulation.stories.driver import A, B, C
 from tests.simulation.stories.producer import STATES, Producer
 from tests.simulation.stories.queue import (
