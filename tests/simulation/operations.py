@@ -17,7 +17,7 @@ from floodmark.protocol.messages.incremental_alter_configs import (
 from floodmark.protocol.schema import Request
 from tests.simulation.workloads import TOPIC, Workload
 
-_TOPIC_RESOURCE, _BROKER_RESOURCE = 2, 4
+TOPIC_RESOURCE, _BROKER_RESOURCE = 2, 4
 UNCLEAN = 1
 _PATIENCE_S = 30.0
 
@@ -53,7 +53,7 @@ class Operator(Workload):
         replicas = AlterableConfig(f"{role}.replication.throttled.replicas", 0, "*")
         rate = AlterableConfig(f"{role}.replication.throttled.rate", 0, "12000")
         resources = [
-            AlterConfigsResource(_TOPIC_RESOURCE, TOPIC, [replicas]),
+            AlterConfigsResource(TOPIC_RESOURCE, TOPIC, [replicas]),
             AlterConfigsResource(_BROKER_RESOURCE, "", [rate]),
         ]
         self._cluster.trace.note("operator", f"throttles the {role}s")

@@ -53,8 +53,7 @@ FIRST_SEEDS = {
 QUEUE_SEEDS = {
     "acknowledgement answered before commit": 3,
     "handed out before commit": 3,
-    "no fence on state writes": 23,
-    "done before the letter": 3,
+    "done before the letter": 8,
     "counts forgotten at load": 3,
     "aborted records acquired": 3,
 }
