@@ -31,6 +31,13 @@ DELIVERY_DIFFERENCES = [
         [Place(_FETCH, "a third delivery, after one without an answer", "*/last_offset", 0, 3)],
     ),
     Difference(
+        "Records in a partition that their share session has forgotten",
+        "Released when the session ends.",
+        "Stay locked until their locks run out.",
+        "Their member can no longer acknowledge them.",
+        [Place(_FETCH, "held in a forgotten partition", "*", kafka=ABSENT)],
+    ),
+    Difference(
         "Transaction markers in a share group's partition",
         "Neither acquired nor sent.",
         "Acquired and sent, for the consumer to acknowledge as gaps.",

@@ -138,6 +138,9 @@ def what_a_session_holds_when_it_ends(talk):
     first.close()
     second.receives("a record of a dropped connection")
     elsewhere.fetches("the session of a dropped connection")
+    second.glance(partitions=(), forgotten_topics_data=[ForgottenTopic(second.topic_id, [0])])
+    second.close_session()
+    elsewhere.fetches("held in a forgotten partition", share_session_epoch=OPEN, max_wait_ms=500)
 
 
 @both_apis
