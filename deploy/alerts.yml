@@ -186,6 +186,53 @@ groups:
           summary: The lag of some groups is not reported, so no other alert watches them.
           description: The console lists them first. Look for an offset that is past the end.
 
+      # Jobs await their letters for a moment all the time, so it takes a queue that stands still.
+      - alert: FloodmarkQueueLettersNotWritten
+        expr: |
+          max by (job, group, topic) (min_over_time(floodmark_queue_archiving_records[5m])) > 0
+          and max by (job, group, topic) (resets(floodmark_queue_archiving_records[5m])) == 0
+          and max by (job, group, topic) (delta(floodmark_queue_oldest_age_seconds[5m])) > 0.9 * 300
+        labels: {severity: critical}
+        annotations:
+          summary: A queue's dead letters cannot be written, and enough failed jobs will stop it.
+          description: The log of the partition's leader has the cause and the remedy.
+
+      # An age that grows as fast as the clock is one job's. That of a backlog which moves does not.
+      - alert: FloodmarkQueueStalled
+        expr: |
+          max by (job, group, topic) (delta(floodmark_queue_oldest_age_seconds[10m])) > 0.95 * 600
+          and on (job, group) max by (job, group) (floodmark_queue_members) > 0
+          unless max by (job, group, topic) (min_over_time(floodmark_queue_archiving_records[5m])) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The same job has been a queue's oldest for 15 minutes.
+          description: See `floodmark groups describe`, and look for a handler that hangs.
+
+      - alert: FloodmarkQueueHasNoMembers
+        expr: |
+          max by (job, group) (floodmark_queue_members) == 0
+          and max by (job, group) (floodmark_queue_waiting_records + floodmark_queue_in_flight_records) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: A queue has jobs and no members.
+          description: Start a worker, or delete the queue if it is unused.
+
+      - alert: FloodmarkQueueDeadLetters
+        expr: sum by (job) (increase(floodmark_queue_records_total{event="dead_lettered"}[1h])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: Jobs have become dead letters.
+          description: The console names the topic. Mend the cause, and run `floodmark dlq replay`.
+
+      - alert: FloodmarkQueueJobsDeleted
+        expr: sum by (job) (increase(floodmark_queue_records_total{event="deleted"}[1h])) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: Jobs were deleted before their queue had finished them.
+          description: Raise the topic's retention, or add workers.
+
       - alert: FloodmarkLimitReached
         expr: increase(floodmark_refusals_total{limit!="idle_time"}[5m]) > 0
         for: 10m

@@ -40,7 +40,9 @@ def runner(options=""):
     """Runs commands that all get `options`, and checks the keys of what they print."""
 
     def run(command, arguments="", input=None):
-        line = f"{command.removesuffix(' FILE')} {arguments} {options} --json"
+        line = (
+            f"{command.removesuffix(' FILE').removesuffix(' QUEUE')} {arguments} {options} --json"
+        )
         done = CliRunner().invoke(main, line.split(), input, catch_exceptions=False)
         assert done.exit_code == 0, done.output
         result, _ = json.JSONDecoder().raw_decode(done.stdout)
@@ -72,6 +74,10 @@ def test_records_on_one_broker_and_then_its_files(start_broker, tmp_path):
     ]
     assert run("groups describe", "billing")["partitions"]
     assert run("groups delete", "billing") == {"deleted": "billing"}
+    assert run("groups alter", "mailers --set share.delivery.count.limit=7")["set"]
+    assert run("groups settings", "mailers")["overrides"]
+    run("groups reset", "mailers --queue --topic orders --to start")
+    assert run("groups describe QUEUE", "mailers")["waiting"] == 1
 
     headers = [*Origin("orders", 0, 0).headers(), ("kafka_dlt-exception-message", b"Timeout")]
     produce(broker.bootstrap, "orders.dlq", [{"value": b"again", "headers": headers}])

@@ -18,6 +18,7 @@ def render() -> str:
         "traffic": _table(declarations.TRAFFIC),
         "clients": _table(declarations.CLIENTS),
         "groups": _table(declarations.GROUPS),
+        "queues": _table(declarations.QUEUES),
         "machine": _table(declarations.MACHINE),
         "worker": _table(_of_a_worker()),
         "alerts": _alerts(),

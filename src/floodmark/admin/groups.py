@@ -1,9 +1,11 @@
-"""Consumer groups: where they stand, moving their offsets, and deleting them.
+"""Consumer groups and queues: where they stand, their settings, moving them, and deleting them.
 
-Kafka's counterpart is `kafka-consumer-groups.sh`. A group with running members is never changed.
+Kafka's counterparts are `kafka-consumer-groups.sh`, `kafka-share-groups.sh` and `kafka-configs.sh`.
+A group with running members is never moved.
 """
 
-from collections.abc import Sequence
+import time
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from typing import Any, NamedTuple
 
@@ -14,25 +16,51 @@ from confluent_kafka import (
     KafkaException,
     TopicPartition,
 )
+from confluent_kafka.admin import (  # type: ignore[attr-defined]
+    ConfigResource,
+    ConfigSource,
+    ResourceType,
+)
 
-from floodmark.admin.errors import Failure
-from floodmark.admin.kafka import direct
-from floodmark.admin.kafka.connection import Connection
+from floodmark.admin import jobs
+from floodmark.admin.errors import BadInput, Failure
+from floodmark.admin.kafka import direct, share_groups
+from floodmark.admin.kafka.connection import Connection, settings_change
 from floodmark.admin.kafka.errors import explain
-from floodmark.admin.kafka.retries import REQUEST_TIMEOUT_S, checked, code_of, retried
-from floodmark.admin.lag import GroupOffsets, Lag
-from floodmark.admin.membership import Membership, find_membership
+from floodmark.admin.kafka.first_records import first_timestamps
+from floodmark.admin.kafka.retries import (
+    REQUEST_TIMEOUT_S,
+    attempts,
+    checked,
+    code_of,
+    ignoring,
+    retried,
+)
+from floodmark.admin.lag import GroupOffsets, Lag, Logs, Queue
+from floodmark.admin.membership import SHARE, Membership, find_membership
 from floodmark.admin.offsets import Offsets, Partition, by_topic
 from floodmark.admin.positions import Position
 from floodmark.admin.wording import counted
 from floodmark.protocol.messages.offset_fetch import OffsetFetchRequest
 
+QUEUE_START = "share.auto.offset.reset"
+
 _OFFSET_FETCH_VERSION = 5
+#: How long a change of settings is waited for.
+_SHOWN_TIMEOUT_S = 4
+
+
+class Setting(NamedTuple):
+    value: str | None
+    #: Whether it was given to the group, and is not the brokers' value.
+    is_override: bool
 
 
 class Group(NamedTuple):
     membership: Membership
     offsets: GroupOffsets
+    #: A queue's, if the user may see them.
+    settings: dict[str, Setting] | None = None
 
 
 class Reset(NamedTuple):
@@ -42,11 +70,14 @@ class Reset(NamedTuple):
     #: None for a group that the reset creates.
     old: Offsets | None
     new: Offsets
+    is_queue: bool = False
 
 
 def find_group(connection: Connection, name: str) -> Group | None:
     if (membership := find_membership(connection, name)) is None:
         return None
+    if membership.type == SHARE:
+        return _queue(connection, name, membership)
     # librdkafka's admin call for offsets crashes the process when the coordinator has just moved.
     found = _ask_coordinator(connection, name, membership.coordinator)
     if found is None:
@@ -67,7 +98,7 @@ def offsets_of(connection: Connection, name: str) -> GroupOffsets:
 
 
 def offsets_of_every_group(connection: Connection, unknowns: list[str]) -> dict[str, GroupOffsets]:
-    """Those that could be asked about. A sentence on each failure is added to `unknowns`."""
+    """The consumer groups that could be asked about. Each failure is added to `unknowns`."""
     listing = connection.ask(connection.admin.list_consumer_groups)
     if listing.errors:
         unknowns.append("Some brokers did not list their groups, whose lag is unknown.")
@@ -78,6 +109,73 @@ def offsets_of_every_group(connection: Connection, unknowns: list[str]) -> dict[
         except KafkaException as error:
             unknowns.append(f"The lag of group {name} is unknown: {explain(error.args[0])}")
     return found
+
+
+def offsets_of_every_queue(connection: Connection, unknowns: list[str]) -> dict[str, GroupOffsets]:
+    """As `offsets_of_every_group`."""
+    try:
+        names = sorted(share_groups.list_states(connection))
+    except Failure as error:
+        unknowns.append(f"The queues could not be listed: {error.args[0]}")
+        return {}
+    found = {}
+    for name in names:
+        try:
+            found[name] = offsets_of(connection, name)
+        except KafkaException as error:
+            unknowns.append(f"The lag of queue {name} is unknown: {explain(error.args[0])}")
+    return found
+
+
+def count_jobs(
+    connection: Connection, offsets: GroupOffsets, logs: Logs
+) -> dict[Partition, jobs.Jobs]:
+    """In each partition of a queue. The ages are known only to a user who may read the topic."""
+    assert offsets.queue is not None
+    partitions = logs.partitions(offsets.topics)
+    heads = [head for at in partitions if (head := jobs.head_of(offsets, logs, at))]
+    starts = {head.partition: head.offset for head in heads}
+    found = first_timestamps(connection, starts, read_committed=offsets.queue.is_read_committed)
+    firsts = {head: found[head.partition] for head in heads if head.partition in found}
+    now_ms = time.time_ns() // 1_000_000
+    return {at: jobs.jobs_in(offsets, logs, at, firsts, now_ms) for at in partitions}
+
+
+def group_settings(connection: Connection, name: str) -> dict[str, Setting]:
+    """A group has settings whether or not it exists."""
+    resource = ConfigResource(ResourceType.GROUP, name)
+    entries = connection.ask(connection.admin.describe_configs, [resource])
+    return {
+        key: Setting(entry.value, ConfigSource(entry.source) is ConfigSource.GROUP_CONFIG)
+        for key, entry in sorted(entries.items())
+    }
+
+
+def visible_settings(connection: Connection, name: str) -> dict[str, Setting] | None:
+    """None if the user may not see them, or the brokers are too old to have any."""
+    with ignoring(KafkaError.GROUP_AUTHORIZATION_FAILED, KafkaError.INVALID_REQUEST):
+        return group_settings(connection, name)
+    return None
+
+
+def alter_settings(connection: Connection, name: str, settings: Mapping[str, str | None]) -> None:
+    """None returns a setting to its default."""
+    # A broker reports success for the removal of a name that it has never heard of.
+    unset = {key for key, value in settings.items() if value is None}
+    if unset and (unknown := unset - group_settings(connection, name).keys()):
+        raise Failure(f"A group has no setting {min(unknown)}. See `floodmark groups settings`.")
+    change = settings_change(ResourceType.GROUP, name, settings)
+    connection.ask(connection.admin.incremental_alter_configs, [change])
+    # Brokers hear of it after the reply, and a consumer that starts next should find it.
+    with ignoring(KafkaError.GROUP_AUTHORIZATION_FAILED):
+        for _ in attempts(_SHOWN_TIMEOUT_S):
+            own = overrides_in(group_settings(connection, name))
+            if all(own.get(key) == value for key, value in settings.items()):
+                return
+
+
+def overrides_in(settings: Mapping[str, Setting]) -> dict[str, str | None]:
+    return {key: setting.value for key, setting in settings.items() if setting.is_override}
 
 
 def lag_in_words(lag: Lag | None) -> str:
@@ -92,13 +190,22 @@ def plan_reset(
     position: Position,
     topics: Sequence[str] = (),
     indexes: Sequence[int] = (),
+    *,
+    is_queue: bool = False,
 ) -> Reset:
-    """Without `topics`, it covers those that the group has offsets in. `indexes` narrow that."""
+    """Without `topics`, it covers those that the group has offsets in. `indexes` narrow that.
+
+    `is_queue` gives the type of a group that the reset creates.
+    """
     group = find_group(connection, name) if topics else describe_group(connection, name)
     if group and group.membership.members:
         raise _in_use(name)
+    if group and is_queue and group.offsets.queue is None:
+        raise BadInput(f"'{name}' is a consumer group. Drop --queue, or use another name.")
     old = group.offsets.committed if group else None
-    topics = topics or list(filter(connection.find_topic, by_topic(old or ())))
+    if group:
+        is_queue = group.offsets.queue is not None
+        topics = topics or list(filter(connection.find_topic, group.offsets.topics))
     if not topics:
         raise Failure(f"The group '{name}' has no offsets. Name a topic with --topic.")
     partitions = [p for topic in sorted(set(topics)) for p in connection.partitions(topic)]
@@ -109,7 +216,7 @@ def plan_reset(
                 "'{}' has no partition {}. See `floodmark topics describe`.".format(*min(missing))
             )
         partitions = chosen
-    return Reset(name, old, position.offsets(connection, partitions))
+    return Reset(name, old, position.offsets(connection, partitions), is_queue)
 
 
 def cost_of_reset(connection: Connection, reset: Reset) -> list[str]:
@@ -119,6 +226,8 @@ def cost_of_reset(connection: Connection, reset: Reset) -> list[str]:
     starts = connection.start_offsets(reset.new)
     steps = [offset - max(reset.old.get(p, 0), starts[p]) for p, offset in reset.new.items()]
     skipped, repeated = sum(max(step, 0) for step in steps), sum(max(-step, 0) for step in steps)
+    if reset.is_queue:  # It may have finished records beyond its start offset.
+        repeated += _finished_from(connection, reset)
     outcomes = ("skip", skipped, "that it has not read"), ("get", repeated, "again")
     return [
         f"The group would {verb} up to {counted(count, 'record')} {rest}."
@@ -132,9 +241,13 @@ def apply_reset(connection: Connection, reset: Reset) -> None:
     request = [ConsumerGroupTopicPartitions(reset.name, partitions)]
     alter = connection.admin.alter_consumer_group_offsets
     try:
-        retried(lambda: checked(connection.ask(alter, request).topic_partitions))
+        if reset.is_queue:
+            share_groups.alter_offsets(connection, reset.name, reset.new)
+        else:
+            retried(lambda: checked(connection.ask(alter, request).topic_partitions))
     except KafkaException as error:
-        if code_of(error) == KafkaError.UNKNOWN_MEMBER_ID:  # A member has joined since the plan.
+        # A member has joined since the plan.
+        if code_of(error) in (KafkaError.UNKNOWN_MEMBER_ID, KafkaError.NON_EMPTY_GROUP):
             raise _in_use(reset.name) from None
         raise
 
@@ -157,6 +270,32 @@ def delete_group(connection: Connection, name: str) -> None:
         if code_of(error) == KafkaError.NON_EMPTY_GROUP:
             raise _in_use(name) from None
         raise
+
+
+def _queue(connection: Connection, name: str, membership: Membership) -> Group:
+    settings = visible_settings(connection, name)
+    values = {key: setting.value for key, setting in (settings or {}).items()}
+    answer = share_groups.describe_offsets(connection, name)
+    counts = (each.in_flight for topic in answer.topics for each in topic.partitions)
+    queue = Queue(
+        {},
+        len(membership.members),
+        skips_backlog=values.get(QUEUE_START) == "latest",
+        is_read_committed=values.get("share.isolation.level") != "read_uncommitted",
+        is_exact="share.redelivery.backoff.ms" in values or any(count >= 0 for count in counts),
+    )
+    return Group(membership, jobs.offsets_in(answer, membership.topics, queue), settings)
+
+
+def _finished_from(connection: Connection, reset: Reset) -> int:
+    """At most how many records a queue has finished beyond both its start offsets and the new."""
+    offsets = offsets_of(connection, reset.name)
+    logs, count = connection.logs(by_topic(reset.new)), 0
+    for at in reset.new.keys() & offsets.committed.keys():
+        behind, left = logs.lag(at, offsets.committed[at]), logs.lag_in(offsets, at)
+        if behind and left:
+            count += max(min(behind.waiting - left.waiting, logs.ends[at] - reset.new[at]), 0)
+    return count
 
 
 def _ask_coordinator(connection: Connection, name: str, node: Any) -> dict[Partition, int] | None:

@@ -17,10 +17,35 @@ class Lag(NamedTuple):
     deleted: int = 0
 
 
+class Deliveries(NamedTuple):
+    """What a queue's coordinator says of one partition. Apache Kafka tells only the first."""
+
+    #: Offsets up to the high watermark that are not finished, whether or not the log has them.
+    unfinished: int | None = None
+    in_flight: int | None = None
+    redelivered: int | None = None
+    archiving: int | None = None
+
+
+class Queue(NamedTuple):
+    """What a share group has besides its start offsets."""
+
+    #: It lacks the partitions in which the queue has no state yet.
+    deliveries: Mapping[Partition, Deliveries]
+    members: int
+    #: Whether it will begin at the end of such a partition.
+    skips_backlog: bool = False
+    is_read_committed: bool = True
+    #: Whether the broker tells all of `Deliveries`, and exact start offsets, as Floodmark does.
+    is_exact: bool = True
+
+
 class GroupOffsets(NamedTuple):
+    #: For a queue, its start offsets.
     committed: Offsets
     #: The topics that its members read, in which it may never have committed.
     subscribed: Collection[str] = ()
+    queue: Queue | None = None
 
     @property
     def topics(self) -> list[str]:
@@ -72,6 +97,29 @@ class Logs:
     def lag(self, partition: Partition, committed: int | None) -> Lag | None:
         return lag_of(committed, self.starts.get(partition), self.ends.get(partition))
 
+    def lag_in(self, group: GroupOffsets, partition: Partition) -> Lag | None:
+        """A queue finishes its records in any order, so its lag is the number that are left."""
+        queue, position = group.queue, group.committed.get(partition)
+        if queue is None:
+            return self.lag(partition, position)
+        if partition not in queue.deliveries:
+            return self._lag_at_first(group, partition)
+        whole, behind = self.lag(partition, None), self.lag(partition, position)
+        unfinished = queue.deliveries[partition].unfinished
+        if whole is None or behind is None or unfinished is None:
+            return None
+        if not (behind.deleted and unfinished):
+            return Lag(unfinished)
+        # Some of the deleted offsets may have been finished, so this is the least that it lost.
+        deleted = min(max(unfinished - whole.waiting, int(queue.is_exact)), behind.deleted)
+        return Lag(unfinished - deleted, deleted)
+
+    def position(self, group: GroupOffsets, partition: Partition) -> int | None:
+        """The first offset that the group needs. None stands for the start of the log."""
+        if group.queue and self.lag_in(group, partition) == Lag(0):
+            return self.ends[partition]
+        return group.committed.get(partition)
+
     def unread(self, topic: str) -> Lag | None:
         """The lag of a group that has read nothing of the topic."""
         if topic not in self._unread:
@@ -82,9 +130,15 @@ class Logs:
     def by_topic(self, group: GroupOffsets) -> dict[str, Lag | None]:
         """The work is linear in the group's offsets, however many partitions its topics have."""
         lags = {t: self.unread(t) for t in group.topics if t in self._partition_counts}
-        for partition, offset in group.committed.items():
+        if group.queue and group.queue.skips_backlog:
+            lags = {topic: lag and Lag(0) for topic, lag in lags.items()}
+        for partition in group.queue.deliveries if group.queue else group.committed:
             if so_far := lags.get(partition[0]):
-                whole, own = self.lag(partition, None), self.lag(partition, offset)
+                whole, own = self._lag_at_first(group, partition), self.lag_in(group, partition)
                 read = whole and own and Lag(own.waiting - whole.waiting, own.deleted)
                 lags[partition[0]] = total([so_far, read])
         return lags
+
+    def _lag_at_first(self, group: GroupOffsets, partition: Partition) -> Lag | None:
+        whole = self.lag(partition, None)
+        return Lag(0) if whole and group.queue and group.queue.skips_backlog else whole

@@ -3,10 +3,9 @@
 import time
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing
 from typing import Any
 
-from confluent_kafka import Consumer, KafkaError, KafkaException, TopicPartition
+from confluent_kafka import KafkaException
 from confluent_kafka.admin import (  # type: ignore[attr-defined]
     ConfigEntry,
     ConfigResource,
@@ -19,6 +18,7 @@ from floodmark.admin.groups import offsets_of, offsets_of_every_group
 from floodmark.admin.kafka import direct
 from floodmark.admin.kafka.connection import Connection, results_by_name
 from floodmark.admin.kafka.errors import explain
+from floodmark.admin.kafka.first_records import first_timestamps
 from floodmark.admin.kafka.retries import REQUEST_TIMEOUT_S
 from floodmark.admin.offsets import Partition, list_offsets_request, listed_offsets
 from floodmark.admin.wording import counted, some_partitions
@@ -27,7 +27,6 @@ from floodmark.audit.model import Backlog, Broker, Cluster, Notes, NotJudged, To
 from floodmark.protocol.identifiers import BY_RETENTION_AGE
 
 _TOPICS_PER_REQUEST = 200
-_READ_TIMEOUT_S = 5
 _LIST_OFFSETS_VERSION = 5
 
 
@@ -124,7 +123,9 @@ def _backlogs(
             latest = offsets_of(connection, group).committed
             yield from (b for at, b in lost.items() if latest.get(at, 0) < logs.starts[at])
         positions = {at: offsets.committed.get(at, logs.starts[at]) for at in near}
-        caught_up = _at_their_ends(connection, positions)
+        # A transaction's marker looks like lag.
+        firsts = first_timestamps(connection, positions)
+        caught_up = {at for at, timestamp in firsts.items() if timestamp is None}
         yield from (backlog for at, backlog in near.items() if at not in caught_up)
 
 
@@ -168,34 +169,3 @@ def _ask_leaders(
         connection.settings, asked, _LIST_OFFSETS_VERSION, REQUEST_TIMEOUT_S
     )
     return dict(ChainMap(*map(listed_offsets, answers.values())))
-
-
-def _at_their_ends(connection: Connection, offsets: Mapping[Partition, int]) -> set[Partition]:
-    """Those with no record from the offset on. A transaction's marker looks like lag."""
-    if not offsets:
-        return set()
-    config = {
-        "group.id": "floodmark-audit",
-        "enable.auto.commit": False,
-        "enable.auto.offset.store": False,
-        "enable.partition.eof": True,
-        "auto.offset.reset": "earliest",
-        "fetch.wait.max.ms": 10,
-        "queued.max.messages.kbytes": 4096,
-    }
-    waiting, ended = set(offsets), set()
-    deadline = time.monotonic() + _READ_TIMEOUT_S
-    with closing(connection.client(Consumer, config)) as consumer:
-        consumer.assign([TopicPartition(*p, offset) for p, offset in offsets.items()])
-        while waiting and time.monotonic() < deadline:
-            message = consumer.poll(0.1)
-            if message is None:
-                continue
-            partition = (message.topic() or "", message.partition() or 0)
-            if partition in waiting:
-                waiting.remove(partition)
-                consumer.pause([TopicPartition(*partition)])
-                error = message.error()
-                if error is not None and error.code() == KafkaError._PARTITION_EOF:
-                    ended.add(partition)
-    return ended

@@ -1,19 +1,23 @@
-"""Which groups there are, who is in one, and what each member owns, under either group protocol.
+"""Which groups there are, who is in one, and what each member owns, under each group protocol.
 
-librdkafka answers with any login, so it is asked first. It leaves out the consumer protocol's
-epochs and two of its states, which are then asked of the brokers directly, where that can be done.
+librdkafka answers with any login, so it is asked first. It leaves out queues, and the consumer
+protocol's epochs and two of its states. Those are asked of the brokers directly, where that can be.
 """
 
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from confluent_kafka import ConsumerGroupState, ConsumerGroupType, KafkaError, KafkaException
 
-from floodmark.admin.kafka import direct
+from floodmark.admin.errors import BadInput
+from floodmark.admin.kafka import direct, share_groups
 from floodmark.admin.kafka.connection import Connection
 from floodmark.admin.kafka.retries import ignoring, retried
 from floodmark.admin.offsets import Partition
 from floodmark.protocol.messages.consumer_group_describe import ConsumerGroupDescribeRequest
 from floodmark.protocol.messages.list_groups import ListGroupsRequest
+
+SHARE = "share"
 
 _LIST_GROUPS_VERSION = 5
 _DESCRIBE_VERSION = 1
@@ -50,6 +54,8 @@ class Membership(NamedTuple):
     coordinator: Any
     epoch: int | None = None
     assignment_epoch: int | None = None
+    #: Known only of a queue.
+    subscribed: Collection[str] = ()
 
     @property
     def owners(self) -> dict[Partition, str]:
@@ -59,7 +65,7 @@ class Membership(NamedTuple):
     def topics(self) -> set[str]:
         """A partition that is on its way to a member has no owner, and counts too."""
         targets = (partition for each in self.members for partition in each.target or ())
-        return {topic for topic, _ in (*self.owners, *targets)}
+        return {topic for topic, _ in (*self.owners, *targets)}.union(self.subscribed)
 
 
 def list_groups(connection: Connection) -> list[ListedGroup]:
@@ -78,15 +84,23 @@ def list_groups(connection: Connection) -> list[ListedGroup]:
         asked = [(node, request) for node in connection.brokers()]
         for answer in direct.ask_if_able(connection.settings, asked, _LIST_GROUPS_VERSION).values():
             states |= {group.group_id: group.group_state.lower() for group in answer.groups}
-    return sorted(group._replace(state=states.get(group.name, group.state)) for group in groups)
+    groups = [group._replace(state=states.get(group.name, group.state)) for group in groups]
+    try:
+        queues = share_groups.list_states(connection)
+    except BadInput as error:
+        queues = {}
+        connection.note(f"Queues are left out. {error}")
+    return sorted(groups + [ListedGroup(name, state, SHARE) for name, state in queues.items()])
 
 
 def find_membership(connection: Connection, name: str) -> Membership | None:
     found = None
     with ignoring(KafkaError.GROUP_ID_NOT_FOUND):
         found = connection.ask(connection.admin.describe_consumer_groups, [name])
-    if found is None or found.state == ConsumerGroupState.DEAD:
+    if found is None:
         return None
+    if found.state == ConsumerGroupState.DEAD:
+        return _find_queue(connection, name, found.coordinator)
     kind = _type(found)
     members = [
         Member(
@@ -111,17 +125,13 @@ def find_epochs(connection: Connection, name: str, known: Membership) -> Members
     response = direct.ask_if_able(connection.settings, asked, _DESCRIBE_VERSION).get(node.id)
     if response is None or (group := response.groups[0]).error_code:
         return known
-
-    def partitions(assignment: Any) -> list[Partition]:
-        return sorted((t.topic_name, i) for t in assignment.topic_partitions for i in t.partitions)
-
     members = [
         Member(
             *(each.member_id, each.client_id, each.client_host, each.instance_id),
             type=_MEMBER_TYPES.get(each.member_type),
             epoch=each.member_epoch,
-            assignment=partitions(each.assignment),
-            target=partitions(each.target_assignment),
+            assignment=_described(each.assignment),
+            target=_described(each.target_assignment),
         )
         for each in group.members
     ]
@@ -131,6 +141,36 @@ def find_epochs(connection: Connection, name: str, known: Membership) -> Members
         epoch=group.group_epoch,
         assignment_epoch=group.assignment_epoch,
     )
+
+
+def _find_queue(connection: Connection, name: str, coordinator: Any) -> Membership | None:
+    try:
+        group = share_groups.describe(connection, name)
+    except BadInput as error:
+        connection.note(f"Whether '{name}' is a queue is unknown. {error}")
+        return None
+    if group is None:
+        return None
+    members = [
+        Member(
+            *(each.member_id, each.client_id, each.client_host, None),
+            type=None,
+            epoch=each.member_epoch,
+            assignment=_described(each.assignment),
+            target=None,
+        )
+        for each in group.members
+    ]
+    return Membership(
+        *(group.group_state.lower(), SHARE, group.assignor_name or None, members, coordinator),
+        epoch=group.group_epoch,
+        assignment_epoch=group.assignment_epoch,
+        subscribed={topic for each in group.members for topic in each.subscribed_topic_names},
+    )
+
+
+def _described(assignment: Any) -> list[Partition]:
+    return sorted((t.topic_name, i) for t in assignment.topic_partitions for i in t.partitions)
 
 
 def _type(group: Any) -> str:

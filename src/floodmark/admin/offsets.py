@@ -31,9 +31,13 @@ def by_topic(partitions: Iterable[Partition]) -> dict[str, list[int]]:
 def list_offsets_request(
     partitions: Iterable[Partition], timestamp: int, replica_id: int
 ) -> ListOffsetsRequest:
+    return request_for_each(dict.fromkeys(partitions, timestamp), replica_id)
+
+
+def request_for_each(timestamps: Mapping[Partition, int], replica_id: int) -> ListOffsetsRequest:
     topics = [
-        ListOffsetsTopic(topic, [ListOffsetsPartition(index, -1, timestamp) for index in indexes])
-        for topic, indexes in by_topic(partitions).items()
+        ListOffsetsTopic(t, [ListOffsetsPartition(i, -1, timestamps[t, i]) for i in indexes])
+        for t, indexes in by_topic(timestamps).items()
     ]
     return ListOffsetsRequest(replica_id, topics=topics)
 

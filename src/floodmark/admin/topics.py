@@ -19,7 +19,7 @@ from confluent_kafka.admin import (  # type: ignore[attr-defined]
 
 from floodmark.admin import offsets
 from floodmark.admin.errors import Failure
-from floodmark.admin.groups import offsets_of_every_group
+from floodmark.admin.groups import offsets_of_every_group, offsets_of_every_queue
 from floodmark.admin.kafka import direct
 from floodmark.admin.kafka.connection import Connection, settings_change
 from floodmark.admin.kafka.errors import explain
@@ -163,6 +163,7 @@ def cost_of_deletion(connection: Connection, topic: str) -> list[str]:
     unknowns: list[str] = []
     try:
         groups = offsets_of_every_group(connection, unknowns)
+        groups |= offsets_of_every_queue(connection, unknowns)
         logs = connection.logs([topic])
     except KafkaException as error:
         return [f"What topic {topic} holds is unknown: {explain(error.args[0])}"]
@@ -172,7 +173,8 @@ def cost_of_deletion(connection: Connection, topic: str) -> list[str]:
         records = f"up to {counted(held.waiting, 'record')}" if held.waiting else "no records"
     lags = {n: logs.by_topic(g).get(topic) for n, g in groups.items() if topic in g.topics}
     lines = [
-        f"Group {name} reads it, and its lag is {f'{lag.waiting:,}' if lag else 'unknown'}."
+        f"{'Queue' if groups[name].queue else 'Group'} {name} reads it, "
+        f"and its lag is {f'{lag.waiting:,}' if lag else 'unknown'}."
         for name, lag in sorted(lags.items(), key=lambda each: each[1] or (), reverse=True)
     ] + unknowns
     if len(lines) > _GROUPS_NAMED_MAX:

@@ -7,6 +7,13 @@ def counted(count: int, noun: str, plural: str = "") -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 
 
+def duration(seconds: float) -> str:
+    """In the largest unit of which it has at least two."""
+    units = ("d", 86_400), ("h", 3600), ("min", 60)
+    unit, size = next((each for each in units if seconds >= 2 * each[1]), ("s", 1))
+    return f"{int(seconds // size):,} {unit}"
+
+
 def label(partition: tuple[str, int]) -> str:
     return f"{partition[0]}-{partition[1]}"
 

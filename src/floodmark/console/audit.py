@@ -163,7 +163,7 @@ class ClusterAudit:
             for at in logs.partitions([topic]):
                 if pacer.is_due():
                     await pacer.rest()
-                offset = groups[group].committed.get(at)
+                offset = logs.position(groups[group], at)
                 # A lag of one may be a transaction's marker, which no consumer is given.
                 if offset is not None and logs.lag(at, offset) == (1, 0):
                     continue

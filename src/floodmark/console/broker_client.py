@@ -14,8 +14,12 @@ from floodmark.cluster.view import ClusterView
 from floodmark.protocol.errors import KafkaError
 from floodmark.protocol.messages.consumer_group_describe import ConsumerGroupDescribeRequest
 from floodmark.protocol.messages.describe_groups import DescribeGroupsRequest
+from floodmark.protocol.messages.describe_share_group_offsets import (
+    DescribeShareGroupOffsetsRequest,
+)
 from floodmark.protocol.messages.list_groups import ListGroupsRequest
 from floodmark.protocol.messages.offset_fetch import OffsetFetchRequest
+from floodmark.protocol.messages.share_group_describe import ShareGroupDescribeRequest
 from floodmark.protocol.schema import Request
 from floodmark.runtime.environment import Clock
 from floodmark.runtime.peer import Peer
@@ -32,10 +36,13 @@ _ABOUT_GROUPS = (
     DescribeGroupsRequest.API_KEY,
     ListGroupsRequest.API_KEY,
     OffsetFetchRequest.API_KEY,
+    ShareGroupDescribeRequest.API_KEY,
 )
+#: And this waits for the partitions' leaders too.
+_ABOUT_JOBS = DescribeShareGroupOffsetsRequest.API_KEY
 
-#: A broker's id, and whether the connection is the one for requests about groups.
-_Channel = tuple[int, bool]
+#: A broker's id, and whether the connection is the one for groups, or the one for jobs.
+_Channel = tuple[int, bool, bool]
 
 
 @dataclass
@@ -54,7 +61,7 @@ class BrokerClient:
 
     async def ask(self, node_id: int, request: Request, version: int) -> Any:
         """The response, or None if the broker is down or does not answer in time."""
-        channel = node_id, request.API_KEY in _ABOUT_GROUPS
+        channel = node_id, request.API_KEY in _ABOUT_GROUPS, request.API_KEY == _ABOUT_JOBS
         if self._clock.monotonic() < self._silent_until.get(channel, 0):
             return None
         try:

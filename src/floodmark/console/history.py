@@ -6,14 +6,18 @@ that it takes has a bound too. An idle partition takes no room in a sample.
 
 import asyncio
 import heapq
+import itertools
 import logging
 from collections import deque
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from floodmark.admin.lag import GroupOffsets, Lag, Logs
+from floodmark.admin.offsets import Partition
+from floodmark.admin.queue_health import Standstill, standstill
 from floodmark.cluster.lifecycle import BrokerLifecycle
 from floodmark.cluster.view import ClusterView
+from floodmark.config.topic import takes_dead_letters
 from floodmark.console.lookups import Lookups
 from floodmark.runtime.environment import Clock
 from floodmark.runtime.tasks import paced
@@ -27,6 +31,8 @@ _INTERVAL_MIN_S = 5.0
 _INTERVAL_PER_OFFSET_S = 0.003
 _RETRY_S = 60.0
 _BEHIND_KEPT = 200
+#: The partitions of queues that are watched for a standstill.
+WATCHED_MAX = 50_000
 
 #: A group's lag in each of its topics, where it is known.
 Lags = tuple[tuple[str, Lag | None], ...]
@@ -53,6 +59,10 @@ class History:
         self.samples: deque[Sample] = deque()
         #: The pairs of group and topic that had lost most, or had most to read, in the last sample.
         self.behind: list[tuple[str, str]] = []
+        #: For each queue, its partitions that had a job in the last sample.
+        self.standstills: dict[str, dict[Partition, Standstill]] = {}
+        #: For each topic that takes queues' dead letters, those that no group or replay had read.
+        self.unread_letters: dict[str, int | None] = {}
         #: Whether a coordinator did not answer for the last sample.
         self.misses_groups = False
         self._view = view
@@ -102,8 +112,11 @@ class History:
                     records[topic.topic_id] = grown
             self._ends[topic.topic_id] = new
 
-        logs = await self._lookups.logs(groups.values(), ends)
+        takers = [t.name for t in topics if takes_dead_letters(t.settings)]
+        logs = await self._lookups.logs([*groups.values(), GroupOffsets({}, takers)], ends)
         lags = await self._lags(groups, logs)
+        await self._watch_queues(groups, logs, now)
+        await self._count_letters(takers, lags, logs)
         points = 1 + sum(len(grown) + 4 for grown in records.values())
         points += sum(1 + 2 * len(each) for each in lags.values())
         seconds = 0 if self._sampled_at is None else now - self._sampled_at
@@ -148,6 +161,27 @@ class History:
                     put(behind, (deleted, waiting, group_id, topic))
         self.behind = [(group_id, topic) for _, _, group_id, topic in behind]
         return lags
+
+    async def _watch_queues(
+        self, groups: Mapping[str, GroupOffsets], logs: Logs, now: float
+    ) -> None:
+        queues = {name: group for name, group in groups.items() if group.queue}
+        found: dict[str, dict[Partition, Standstill]] = {name: {} for name in queues}
+        pairs = ((n, at) for n, queue in queues.items() for at in logs.partitions(queue.topics))
+        async for name, at in paced(itertools.islice(pairs, WATCHED_MAX), self._clock):
+            before = self.standstills.get(name, {}).get(at)
+            if still := standstill(before, queues[name], logs, at, now):
+                found[name][at] = still
+        self.standstills = found
+
+    async def _count_letters(self, topics: list[str], lags: Mapping[str, Lags], logs: Logs) -> None:
+        """A replay keeps its place as a group's offsets too."""
+        left = {topic: logs.unread(topic) async for topic in paced(topics, self._clock)}
+        async for each in paced(lags.values() if left else (), self._clock):
+            for topic, lag in each:
+                if lag and (so_far := left.get(topic)):
+                    left[topic] = min(lag, so_far)
+        self.unread_letters = {topic: lag.waiting if lag else None for topic, lag in left.items()}
 
 
 def growth(old: Ends, new: Ends) -> tuple[Ends, dict[int, int]]:

@@ -9,7 +9,7 @@ from urllib.parse import quote
 import jinja2
 from markupsafe import Markup
 
-from floodmark.admin.wording import counted
+from floodmark.admin.wording import counted, duration
 from floodmark.console import text
 from floodmark.console.pages.request import link
 
@@ -33,6 +33,7 @@ _TEMPLATES.filters |= {
     "marked": text.marked,
     "clipped": text.clipped,
     "counted": counted,
+    "duration": duration,
     "number": text.number,
     "size": text.size,
     "moment": text.moment,

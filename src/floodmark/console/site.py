@@ -98,7 +98,8 @@ class Site:
             if page is None:
                 raise Refusal(404, "No such page", "The console has nothing at this address.")
             async with asyncio.timeout(_TIMEOUT_S):
-                return page.template, await page.gather(page_request)
+                content = await page.gather(page_request)
+            return str(content.get("template", page.template)), content
         except Refusal as error:
             refusal = error
         except TimeoutError:

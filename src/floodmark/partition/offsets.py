@@ -1,14 +1,20 @@
 """Finds offsets in a leader's log, by position or by time."""
 
+import functools
+
 from floodmark.partition.partition import Partition
 from floodmark.protocol.errors import ErrorCode, KafkaError
-from floodmark.protocol.records.batches import NO_TIMESTAMP
+from floodmark.protocol.records import batches
+from floodmark.protocol.records.batches import NO_TIMESTAMP, BatchHeader
+from floodmark.protocol.schema import Buffer
 from floodmark.storage.log.epochs import NO_EPOCH
-from floodmark.storage.log.reader import LogReader, TimestampAndOffset
+from floodmark.storage.log.log import Log
+from floodmark.storage.log.reader import LogReader, ReadRange, TimestampAndOffset
 from floodmark.storage.log.retention import end_of_segments_older_than
 
 LATEST, EARLIEST, MAX_TIMESTAMP, EARLIEST_LOCAL = -1, -2, -3, -4
 NOT_FOUND = TimestampAndOffset(NO_TIMESTAMP, -1, NO_EPOCH)
+_BATCHES_MAX = 64
 
 
 async def find_offset(
@@ -33,6 +39,43 @@ async def find_offset(
     if timestamp == MAX_TIMESTAMP:
         return await reader.offset_of_max_timestamp(log, end_offset) or NOT_FOUND
     return NOT_FOUND
+
+
+async def first_record_from(
+    partition: Partition, reader: LogReader, offset: int, *, read_committed: bool
+) -> TimestampAndOffset:
+    """If it lies behind too many markers and aborted batches, it is given without a timestamp."""
+    partition.check_leader()
+    log = partition.log
+    end_offset = log.last_stable_offset if read_committed else log.high_watermark
+    for _ in range(_BATCHES_MAX):
+        offset = max(offset, log.log_start_offset)
+        if offset >= end_offset:
+            return NOT_FOUND
+        found = await reader.read(log, ReadRange(offset, end_offset, 0))
+        for header, batch in batches.split(found.records):
+            is_withheld = read_committed and _is_aborted(log, header)
+            if not (header.attributes & batches.CONTROL or is_withheld):
+                look = functools.partial(_first_in, header, batch, offset)
+                if first := await reader.workers.run(look):
+                    return first
+        offset = found.next_offset
+        partition.check_leader()
+    return TimestampAndOffset(NO_TIMESTAMP, offset, NO_EPOCH)
+
+
+def _is_aborted(log: Log, header: BatchHeader) -> bool:
+    return bool(header.attributes & batches.TRANSACTIONAL) and any(
+        aborted.producer_id == header.producer_id
+        for aborted in log.aborted.overlapping(header.base_offset, header.end_offset)
+    )
+
+
+def _first_in(header: BatchHeader, batch: Buffer, offset: int) -> TimestampAndOffset | None:
+    for record in batches.read_records(batch):
+        if record.offset >= offset:
+            return TimestampAndOffset(record.timestamp, record.offset, header.leader_epoch)
+    return None
 
 
 def first_younger(partition: Partition, time_ms: int) -> TimestampAndOffset:

@@ -7,6 +7,9 @@ from typing import NamedTuple
 #: Floodmark's own replica id for ListOffsets. It finds the first segment that is newer than the
 #: timestamp as retention counts, from the append. Release 0.1.0 answers as it does to a consumer.
 BY_RETENTION_AGE = -1000
+#: Another. The timestamp is an offset, and it finds the first record from there that a consumer
+#: would be given. Unlike a fetch, it costs no record's bytes and counts as nobody's traffic.
+BY_OFFSET = -1001
 
 
 class PartitionId(NamedTuple):

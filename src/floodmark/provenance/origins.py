@@ -19,6 +19,8 @@ REPLAYS = "floodmark-replays"
 FORMAT_HEADER = "floodmark-format"
 #: Of the headers that a broker gives to a share group's letters (KIP-1191).
 SHARE_PREFIX = "__dlq.errors."
+SHARE_GROUP = f"{SHARE_PREFIX}group"
+SHARE_DELIVERIES = f"{SHARE_PREFIX}delivery.count"
 
 _INT32 = struct.Struct(">i")
 _INT64 = struct.Struct(">q")
@@ -72,8 +74,10 @@ class Dialect(NamedTuple):
         found = {name: value for name, value in pairs if value is not None}
         try:
             topic, partition, offset = found[self.topic], found[self.partition], found[self.offset]
-            if self is CONNECT:
-                origin = Origin(topic.decode(), int(partition), int(offset))
+            if self in (CONNECT, SHARE):
+                group = found.get(SHARE_GROUP) if self is SHARE else None
+                name = None if group is None else group.decode(errors="replace")
+                origin = Origin(topic.decode(), int(partition), int(offset), None, name)
             else:
                 stamp, group = found.get(self.timestamp or "", b""), found.get(ORIGINAL_GROUP)
                 origin = Origin(
@@ -118,16 +122,23 @@ CONNECT = Dialect(
     ),
     ("__connect.errors.",),
 )
+#: Apache Kafka's own letters, which have no other headers. Floodmark's have SPRING's as well.
+SHARE = Dialect(
+    *(f"{SHARE_PREFIX}topic", f"{SHARE_PREFIX}partition", f"{SHARE_PREFIX}offset", None),
+    Cause("", f"{SHARE_PREFIX}message", ""),
+    (SHARE_PREFIX,),
+)
 _DIALECTS = (SPRING, RETRYABLE_TOPIC, CLOUD_STREAM, CONNECT)
 
 
 def dialect_of(headers: Iterable[tuple[str, bytes | None]] | None) -> Dialect:
     """That of the latest failure, since each writer adds its headers at the end."""
-    for name, _ in reversed(list(headers or ())):
+    names = [name for name, _ in headers or ()]
+    for name in reversed(names):
         for dialect in _DIALECTS:
             if name in (dialect.topic, dialect.partition, dialect.offset, *dialect.cause):
                 return dialect
-    return SPRING
+    return SHARE if any(name.startswith(SHARE_PREFIX) for name in names) else SPRING
 
 
 def replayed_origin(headers: Iterable[tuple[str, bytes | None]] | None) -> Origin | None:

@@ -34,6 +34,14 @@ def elections(kind):
 SHRINKS = 'floodmark_isr_changes_total{kind="shrink"}'
 LAG = 'floodmark_group_lag_records{group="billing",topic="orders"}'
 DELETED = LAG.replace("lag", "deleted")
+WAITING, IN_FLIGHT, ARCHIVING, AGE = (
+    f'floodmark_queue_{name}{{group="mailers",topic="mail"}}'
+    for name in ("waiting_records", "in_flight_records", "archiving_records", "oldest_age_seconds")
+)
+MEMBERS = 'floodmark_queue_members{group="mailers"}'
+LETTERS, LOST = (
+    f'floodmark_queue_records_total{{event="{e}"}}' for e in ("dead_lettered", "deleted")
+)
 CERTIFICATE = 'floodmark_certificate_expiry_timestamp_seconds{listener="SSL"}'
 KEYS = 'floodmark_jwks_failures{listener="SASL_SSL"}'
 SYNCS = "floodmark_sync_duration_seconds", 'file="journal",', "0.25"
@@ -65,6 +73,14 @@ HEALTHY = {
     LAG: rising(-100, 90_000),
     DELETED: steady(0),
     "floodmark_group_lags_omitted{}": "0x115 2x4",
+    # A queue works through last month's backlog, and always has a letter on its way.
+    MEMBERS: "4x112 0x3 4x3",
+    WAITING: rising(-100, 90_000),
+    IN_FLIGHT: steady(8),
+    ARCHIVING: steady(1),
+    AGE: rising(20, 30 * DAY_S),
+    LETTERS: steady(7),
+    LOST: steady(7),
     'floodmark_refusals_total{limit="idle_time"}': rising(9),
     'floodmark_failed_logins_total{method="sasl"}': rising(1),
     CERTIFICATE: f"{13 * DAY_S}x60 {15 * DAY_S}x59",
@@ -97,6 +113,11 @@ FAULTS = [
     ("GroupFallingBehind", {LAG: rising(1000)}),
     ("GroupMissedRecords", {DELETED: steady(1)}),
     ("GroupLagUnknown", {"floodmark_group_lags_omitted{}": steady(1)}),
+    ("QueueLettersNotWritten", {AGE: rising(60)}),
+    ("QueueStalled", {AGE: rising(60), ARCHIVING: steady(0), MEMBERS: steady(4)}),
+    ("QueueHasNoMembers", {AGE: rising(60), ARCHIVING: steady(0), MEMBERS: steady(0)}),
+    ("QueueDeadLetters", {LETTERS: "0x100 1x19"}),
+    ("QueueJobsDeleted", {LOST: "0x100 1x19"}),
     ("LimitReached", {'floodmark_refusals_total{limit="connections"}': rising(1)}),
     ("FailedLogins", {'floodmark_failed_logins_total{method="sasl"}': rising(60)}),
     ("CertificateExpiring", {CERTIFICATE: steady(13 * DAY_S)}),

@@ -14,7 +14,7 @@ from floodmark.admin.kafka.retries import REQUEST_TIMEOUT_S
 from floodmark.admin.positions import Position
 from floodmark.client.records import dead_letters
 from floodmark.client.records.message import read_headers
-from floodmark.provenance.origins import CONNECT, Cause, Headers, Origin, dialect_of
+from floodmark.provenance.origins import CONNECT, SHARE, Cause, Headers, Origin, dialect_of
 
 _TOPIC_NAME = re.compile(r"(?!\.\.?$)[a-zA-Z0-9._-]{1,249}")
 _FIXED_SETTINGS = {
@@ -40,8 +40,9 @@ class Letter(NamedTuple):
     headers: Headers
     origin: Origin | None
     cause: Cause
-    #: Why there is no origin.
+    #: Why it cannot go back: it has no origin, or no record.
     problem: str | None
+    has_record: bool
 
     @property
     def place(self) -> str:
@@ -137,14 +138,17 @@ def _parse(record: Message, partition: int, offset: int) -> Letter:
         problem = _find_problem(headers)
     elif not _TOPIC_NAME.fullmatch(origin.topic):
         origin, problem = None, "its headers give an origin that is no topic's name"
+    has_record = not dead_letters.lacks_record(record.key(), record.value(), headers)
+    if not has_record:
+        problem = "it holds no record"
     cause = dead_letters.read_cause(headers)
-    return Letter(record, partition, offset, headers, origin, cause, problem)
+    return Letter(record, partition, offset, headers, origin, cause, problem, has_record)
 
 
 def _find_problem(headers: Headers) -> str:
     """Names the header at fault, by trying each in a set that is otherwise sound."""
     dialect, found = dialect_of(headers), dict(reversed(headers))
-    values = [b"0"] * 3 if dialect is CONNECT else [b"topic", bytes(4), bytes(8)]
+    values = [b"0"] * 3 if dialect in (CONNECT, SHARE) else [b"topic", bytes(4), bytes(8)]
     sound = dict(zip((dialect.topic, dialect.partition, dialect.offset), values, strict=True))
     if found.keys() & sound.keys():
         for name in sound:

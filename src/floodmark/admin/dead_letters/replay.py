@@ -70,6 +70,8 @@ class Replay:
         self.sent: Counter[str] = Counter()
         self.chosen = 0
         self.skipped = 0
+        #: Those of the `skipped` that hold no record.
+        self.empty = 0
 
     def begin(self, is_cancelled: Callable[[], bool]) -> bool:
         """Finds where to start, and says whether an earlier run had saved a place."""
@@ -104,12 +106,15 @@ class Replay:
             return
         place, filters = self._progress.places[letter.partition], self.selection.filters
         topic = self.destination or (letter.origin.topic if letter.origin else None)
-        if topic is not None and filters.match(letter):
+        # A letter that does not tell its origin may be one of those that are wanted.
+        possible = filters if letter.origin else filters._replace(origin=None, group=None)
+        if topic is not None and letter.has_record and filters.match(letter):
             is_due = not self._progress.has_passed(letter, to_origin=self.destination is None)
             if is_due and not self._add(letter, topic):
                 return
-        elif letter.problem and filters._replace(origin=None, group=None).match(letter):
+        elif letter.problem and possible.match(letter):
             self.skipped += 1
+            self.empty += not letter.has_record
             self.connection.note(f"{letter.place} is left out: {letter.problem}.")
             if place.left_out is None and not self.skip_malformed:
                 place.left_out = letter.offset

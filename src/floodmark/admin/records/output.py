@@ -101,7 +101,7 @@ def _tracking(descriptor: int) -> Output:
     elif sys.platform == "darwin" and not status.st_nlink:  # A named one has a link.
         return _MacPipe(descriptor)
     raise BadInput(
-        "--group commits only what was read, which this kind of output does not tell.",
+        "A group or queue takes only what was read, which this kind of output does not tell.",
         "Send it to a file, or through a pipe as in `| cat`.",
     )
 

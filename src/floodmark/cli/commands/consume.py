@@ -10,6 +10,7 @@ from floodmark.admin.errors import BadInput
 from floodmark.admin.kafka.connection import Connection
 from floodmark.admin.positions import Position
 from floodmark.admin.records.output import open_output
+from floodmark.admin.records.queue import QueueReader
 from floodmark.admin.records.stream import TopicReader, check_settings
 from floodmark.cli.interruption import Interruption
 from floodmark.cli.options import POSITION, cluster_command
@@ -23,6 +24,12 @@ _CLOSE_TIMEOUT_S = 10
 @click.command()
 @click.argument("topic", type=NAME)
 @option("--group", "Join this group, resume at its offsets and commit.", type=NAME)
+@option(
+    "--queue",
+    "Join this share group, and accept each job that is printed.",
+    type=NAME,
+    metavar="GROUP",
+)
 @option(
     "--from position",
     "Where to begin; with --group, only where the group has no offset.",
@@ -38,6 +45,7 @@ def consume(
     connection: Connection,
     topic: str,
     group: str | None,
+    queue: str | None,
     position: Position,
     until_end: bool,
     max_records: int | None,
@@ -56,12 +64,21 @@ def consume(
     If the next records were deleted, or a restored log lacks some that were read, it names the
     offsets and fails. It waits for brokers that go away. Under --until-end that is a failure, and
     so is a transaction that holds it back for 10 s.
+
+    A queue accepts a job by the rule by which a group commits. It takes no more jobs than
+    --max-records, whereas `| head` may cost the next job one of its deliveries. Under --until-end
+    it stops once no job from before the end waits, and may print later ones. On Apache Kafka it
+    first corrects the group's unsafe defaults, and says so.
     """
     as_json = wants_json()
     if as_json and key_separator:
         raise BadInput("--json already prints the key. Drop --key-separator.")
+    if group and queue:
+        raise BadInput("Give --group or --queue, and not both.")
+    if queue and position.kind != "start":
+        raise BadInput("A queue takes no --from. Place it with `floodmark groups reset --queue`.")
     check_settings(connection)
-    output = open_output(tracks_arrival=group is not None)
+    output = open_output(tracks_arrival=bool(group or queue))
 
     def as_line(message: Message) -> bytes:
         if as_json:
@@ -74,10 +91,12 @@ def consume(
         return line
 
     interruption = Interruption()
-    is_cancelled = interruption.is_requested
-    reader = TopicReader(
-        connection, topic, group, position, until_end, max_records, output, as_line, is_cancelled
-    )
+    common = until_end, max_records, output, as_line, interruption.is_requested
+    reader: TopicReader | QueueReader
+    if queue is None:
+        reader = TopicReader(connection, topic, group, position, *common)
+    else:
+        reader = QueueReader(connection, topic, queue, *common)
     with interruption, closing(reader):
         try:
             bar = progress(reader.expected_records, wanted=reader.is_finite and output.is_file)

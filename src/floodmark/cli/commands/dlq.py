@@ -30,7 +30,7 @@ _CLOSE_TIMEOUT_S = 45
 @click.group()
 @example("floodmark dlq replay orders.dlq --error timeout --dry-run")
 def dlq() -> None:
-    """List and replay dead letters: Floodmark's, Spring's or Kafka Connect's."""
+    """List and replay dead letters: a Worker's, a queue's, Spring's or Kafka Connect's."""
 
 
 def _choosing_letters(function: Callable[..., None]) -> Callable[..., None]:
@@ -41,7 +41,7 @@ def _choosing_letters(function: Callable[..., None]) -> Callable[..., None]:
     @option("--group", "Only letters that failed in this group.", type=NAME)
     @option("--key", "Only letters with exactly this key.")
     @option("--error", "Only letters whose error contains TEXT, in any letter case.")
-    @flag("--malformed", "Only letters whose origin cannot be read.")
+    @flag("--malformed", "Only letters with no origin or no record.")
     @option("--from first", "Where to begin.", type=POSITION, default="start")
     @option("--until", "Stop before this.", type=POSITION, default="end")
     @number("--max-records", 1, None, "Stop after N letters.")
@@ -86,7 +86,7 @@ def list_letters(connection: Connection, selection: Selection, max_records: int 
 @_choosing_letters
 @option("--destination", "Send there, and not to the origin.", type=NAME, metavar="TOPIC")
 @flag("--again", "Start over, with letters that were replayed before.")
-@flag("--skip-malformed", "Pass letters whose origin cannot be read, for good.")
+@flag("--skip-malformed", "Pass letters with no origin or no record, for good.")
 @flag("--dry-run", "Count what would be sent, and change nothing.")
 @cluster_command
 @example("floodmark dlq replay orders.dlq --origin orders")
@@ -101,7 +101,8 @@ def replay(
     It stops at the end that TOPIC has now, and saves its place in the topic `TOPIC.replays`. A
     later run goes on from there: it skips nothing, and may repeat 500 letters. Each choice of
     filters, --from and --destination has a place of its own. A letter with no origin is left out,
-    and gives exit code 1 until --skip-malformed passes it.
+    and gives exit code 1 until --skip-malformed passes it. So is a queue's letter that holds no
+    record, which is what Apache Kafka writes by default.
     """
     run = Replay(connection, selection, **options)
     with Interruption() as interruption, closing(run):
@@ -137,6 +138,13 @@ def replay(
         "destinations": dict(run.sent),
     }
     print_outcome(summary, as_json=result)
+    if run.empty and not run.skip_malformed:
+        raise Failure(
+            f"{counted(run.empty, 'letter')} cannot be replayed, for want of a record. Read each "
+            "at its origin with `floodmark consume`, and then pass them with --skip-malformed.",
+            "For later ones, run `floodmark groups alter GROUP --set "
+            "errors.deadletterqueue.copy.record.enable=true`.",
+        )
     if run.skipped and not run.skip_malformed:
         raise Failure(
             f"{counted(run.skipped, 'letter')} cannot be replayed, for want of an origin.",
@@ -152,6 +160,7 @@ def _fields(letter: Letter) -> dict[str, object]:
         "error": letter.cause._asdict() if any(letter.cause) else None,
         "parked": dead_letters.is_parked(letter.headers),
         "replays": dead_letters.replay_count(letter.headers),
+        "deliveries": dead_letters.delivery_count(letter.headers),
         "problem": letter.problem,
     }
 

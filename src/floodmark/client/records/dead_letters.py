@@ -5,8 +5,8 @@
 and `-timestamp` (int64), and `kafka_dlt-exception-fqcn`, `-message` and `-stacktrace` (UTF-8, and
 capped). Each appears once, however often the record has failed. `floodmark-parked` marks a letter
 that was never tried, because an earlier record of its key is a dead letter; it has no exception.
-The letters of `@RetryableTopic`, Spring Cloud Stream and Kafka Connect are read too. All
-their names are in `provenance/origins.py`.
+The letters of `@RetryableTopic`, Spring Cloud Stream, Kafka Connect and share groups are read too.
+All their names are in `provenance/origins.py`.
 
 **A replay** has the letter's key and value, and `replay_headers(letter's headers)`. It goes to the
 origin's topic *and partition*, and the letters of a key go in the order in which they were read.
@@ -44,6 +44,9 @@ from floodmark.provenance.origins import (
     FORMAT_HEADER,
     PARKED,
     REPLAYS,
+    SHARE,
+    SHARE_DELIVERIES,
+    SHARE_PREFIX,
     SPRING,
     Cause,
     Headers,
@@ -67,7 +70,7 @@ def read_origin(headers: Iterable[tuple[str, bytes | None]] | None) -> Origin | 
     split = max((at for at, (name, _) in enumerate(pairs) if name == REPLAYS), default=0)
     replayed, latest = SPRING.origin(pairs[:split]), dialect.origin(pairs[split:])
     if latest is None:
-        return dialect.origin(pairs)
+        return dialect.origin(pairs) or SHARE.origin(pairs)
     return replayed if replayed and replayed[:2] == latest[:2] else latest
 
 
@@ -86,6 +89,19 @@ def is_parked(headers: Iterable[tuple[str, bytes | None]] | None) -> bool:
 def replay_count(headers: Iterable[tuple[str, bytes | None]] | None) -> int:
     text = dict(headers or ()).get(REPLAYS) or b""
     return int(text) if text.isdigit() and len(text) < 10 else 0
+
+
+def delivery_count(headers: Iterable[tuple[str, bytes | None]] | None) -> int | None:
+    """How often a queue delivered the record before it gave up."""
+    text = dict(headers or ()).get(SHARE_DELIVERIES) or b""
+    return int(text) if text.isdigit() and len(text) < 10 else None
+
+
+def lacks_record(key: object, value: object, headers: Headers) -> bool:
+    """Whether it is a queue's letter that only says where its record was, as Kafka's may."""
+    is_a_queues = any(name.startswith(SHARE_PREFIX) for name, _ in headers)
+    is_bare = all(name.startswith("floodmark-") for name, _ in own_headers(headers))
+    return is_a_queues and is_bare and key is None and value is None
 
 
 def later_format_of_letter(headers: Iterable[tuple[str, bytes | None]] | None) -> int | None:

@@ -5,7 +5,7 @@ No series is per partition. docs/reference/metrics.md is generated from this.
 
 from typing import Literal, NamedTuple, get_args
 
-from floodmark.runtime.meters import ElectionKind, Limit, LoginMethod
+from floodmark.runtime.meters import ElectionKind, Limit, LoginMethod, QueueEvent
 
 PREFIX = "floodmark_"
 
@@ -122,7 +122,7 @@ CLIENTS = (
 GROUPS = (
     _gauge(
         "group_lag_records",
-        "Records that wait for a group that this broker coordinates.",
+        "Records that a group or queue which this broker coordinates has yet to finish.",
         "group",
         "topic",
     ),
@@ -133,6 +133,30 @@ GROUPS = (
         "topic",
     ),
     _gauge("group_lags_omitted", "Pairs of group and topic whose lag is left out."),
+)
+_PAIR = "group", "topic"
+QUEUES = (
+    _gauge("queue_members", "The members of a queue that this broker coordinates.", "group"),
+    _gauge("queue_waiting_records", "Jobs that wait for a member, or out their back-off.", *_PAIR),
+    _gauge("queue_in_flight_records", "Jobs that a member holds.", *_PAIR),
+    _gauge(
+        "queue_redelivered_records",
+        "Jobs that were delivered before, and wait or are in flight again.",
+        *_PAIR,
+    ),
+    _gauge("queue_archiving_records", "Jobs that await their dead letter.", *_PAIR),
+    _gauge(
+        "queue_oldest_age_seconds",
+        "The age of the oldest unfinished job by its timestamp, and 0 if there is none.",
+        *_PAIR,
+    ),
+    _counter(
+        "queue_records_total",
+        "What became of jobs in the partitions that this broker leads. A lock has `expired`, and a"
+        " job was `deleted` before it was finished.",
+        "event",
+        values=get_args(QueueEvent),
+    ),
 )
 MACHINE = (
     _histogram(
@@ -158,4 +182,4 @@ MACHINE = (
     ),
     _gauge("build_info", "Always 1.", "version"),
 )
-METRICS = (*SAFETY, *TRAFFIC, *CLIENTS, *GROUPS, *MACHINE)
+METRICS = (*SAFETY, *TRAFFIC, *CLIENTS, *GROUPS, *QUEUES, *MACHINE)

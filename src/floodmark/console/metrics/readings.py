@@ -4,18 +4,20 @@ import hashlib
 import heapq
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple, get_args
 
 from floodmark import __version__
 from floodmark.admin.health import copies_wanted
+from floodmark.admin.lag import GroupOffsets, Logs
 from floodmark.cluster.stores.space import StoreSpace
 from floodmark.cluster.view import ClusterView
 from floodmark.console.lookups import Lookups
+from floodmark.console.queues import count_jobs
 from floodmark.partition.maintenance.retention import Retention
 from floodmark.partition.replica_manager import ReplicaManager
 from floodmark.runtime.environment import Clock, Environment
-from floodmark.runtime.meters import ClientMeters, Histogram, Meters, QuotaKind
+from floodmark.runtime.meters import ClientMeters, Histogram, Meters, QueueEvent, QuotaKind
 from floodmark.runtime.tasks import paced
 from floodmark.server.network.listeners import Listeners
 from floodmark.server.registry import APIS
@@ -104,24 +106,54 @@ async def _replicas(view: ClusterView, clock: Clock, manager: ReplicaManager) ->
 
 
 async def _group_lag(lookups: Lookups, clock: Clock) -> Readings:
-    groups = await lookups.own_group_offsets()
+    groups, omitted = await lookups.own_group_offsets()
     logs = await lookups.logs(groups.values())
     #: A heap, with the pair that has lost least and has least to read on top.
     largest: list[tuple[int, int, str, str]] = []
-    omitted = 0
     async for group_id, offsets in paced(groups.items(), clock):
-        label = _label(group_id)
         for topic, lag in logs.by_topic(offsets).items():
             if lag is not None:
-                heapq.heappush(largest, (lag.deleted, lag.waiting, label, topic))
+                heapq.heappush(largest, (lag.deleted, lag.waiting, group_id, topic))
             if len(largest) > LAG_SERIES_MAX:
                 heapq.heappop(largest)
                 omitted += 1
             omitted += lag is None
+    served = [(name, topic) for _, _, name, topic in sorted(largest, reverse=True)]
     return {
-        "group_lag_records": (((group, topic), waiting) for _, waiting, group, topic in largest),
-        "group_deleted_records": (((group, topic), lost) for lost, _, group, topic in largest),
+        "group_lag_records": (((_label(g), topic), waiting) for _, waiting, g, topic in largest),
+        "group_deleted_records": (((_label(g), topic), lost) for lost, _, g, topic in largest),
         "group_lags_omitted": omitted,
+        **await _queues(lookups, clock, groups, logs, served),
+    }
+
+
+async def _queues(
+    lookups: Lookups,
+    clock: Clock,
+    groups: Mapping[str, GroupOffsets],
+    logs: Logs,
+    served: list[tuple[str, str]],
+) -> Readings:
+    """Of the pairs of group and topic whose lag is served, so that one bound holds for both."""
+    queues = {name: groups[name] for name, _ in served if groups[name].queue}
+    counted = await count_jobs(lookups, clock, queues, logs, lambda topic: True)
+    rows = [
+        ((_label(name), topic), counted[name].by_topic[topic])
+        async for name, topic in paced(served, clock)
+        if name in counted
+    ]
+
+    def series(field: str) -> Iterable[tuple[tuple[str, ...], Value]]:
+        values = ((labels, getattr(jobs, field)) for labels, jobs in rows)
+        return ((labels, value) for labels, value in values if value is not None)
+
+    return {
+        "queue_members": ((_label(n), g.queue.members) for n, g in queues.items() if g.queue),
+        "queue_waiting_records": series("waiting"),
+        "queue_in_flight_records": series("in_flight"),
+        "queue_redelivered_records": series("redelivered"),
+        "queue_archiving_records": series("archiving"),
+        "queue_oldest_age_seconds": series("oldest_age_s"),
     }
 
 
@@ -134,6 +166,7 @@ def _counted(meters: Meters) -> Readings:
         "connection_wait_seconds_total": meters.connection_wait_seconds,
         "refusals_total": meters.refusals.items(),
         "failed_logins_total": meters.failed_logins.items(),
+        "queue_records_total": [(e, meters.queue_records[e]) for e in get_args(QueueEvent)],
         "denials_total": meters.denials,
         "elections_total": meters.elections.items(),
         "isr_changes_total": [("shrink", meters.isr_shrinks), ("expand", meters.isr_expansions)],

@@ -1,22 +1,25 @@
-"""The list of groups, furthest behind first, and one group with its members and its lag."""
+"""The list of groups, furthest behind first, and one group or queue with its members and lag."""
 
 import asyncio
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from floodmark.admin.lag import Lag, total
+from floodmark.admin.jobs import Jobs
+from floodmark.admin.lag import GroupOffsets, Lag, Logs, total
 from floodmark.admin.offsets import Partition
 from floodmark.cluster.records import OFFSETS_TOPIC
+from floodmark.config.group import dead_letter_topic
 from floodmark.console import charts
 from floodmark.console.access import Viewer
 from floodmark.console.history import Lags
-from floodmark.console.lookups import Description
+from floodmark.console.lookups import DescribedQueue, Description
+from floodmark.console.pages.queues import queue_rows
 from floodmark.console.pages.request import Content, PageRequest, Refusal, no_such
 from floodmark.coordinator.group.groups import CONSUMER
 from floodmark.protocol import codec
 from floodmark.protocol.consumer_protocol import ConsumerAssignment, read_embedded
 from floodmark.protocol.errors import ErrorCode
-from floodmark.protocol.messages import consumer_group_describe
+from floodmark.protocol.messages import consumer_group_describe, share_group_describe
 from floodmark.protocol.messages.describe_groups import DescribedGroup
 from floodmark.runtime.tasks import paced
 
@@ -24,6 +27,7 @@ from floodmark.runtime.tasks import paced
 _ASSIGNMENT_BYTES_MAX = 64 << 10
 _ASSIGNED_MAX = 50_000
 _CLASSIC_MEMBER = 0
+_LETTER_TOPICS_MAX = 20
 
 
 class GroupRow(NamedTuple):
@@ -58,6 +62,14 @@ class OffsetRow(NamedTuple):
     next_reader: MemberRow | None
 
 
+class JobRow(NamedTuple):
+    topic: str
+    partition: int
+    start_offset: int | None
+    high_watermark: int | None
+    jobs: Jobs
+
+
 def visible_lag(viewer: Viewer, lags: Lags | None) -> Lag | None:
     """The sum over the topics that the viewer may see, if every part of it is known."""
     return None if lags is None else total(lag for topic, lag in lags if viewer.sees_topic(topic))
@@ -84,8 +96,10 @@ async def groups(request: PageRequest) -> Content:
     rows.sort(key=lambda row: (worst_first(row.lag), row.name))
     paging = request.page_of(rows)
     trends = [await _lag_chart(request, row.name, charts.SPARK_POINTS) for row in paging.rows]
+    shown = {row.name: offsets[row.name] for row in paging.rows if row.name in offsets}
     return {
         "paging": paging,
+        "queues": await queue_rows(request, shown, logs, viewer.sees_topic),
         "trends": trends,
         "search": request.search,
         "is_complete": listing.is_complete,
@@ -99,12 +113,20 @@ async def group(request: PageRequest) -> Content:
     if offsets is None:
         raise _no_coordinator()
     members = await _members(request, described)
+    logs = await lookups.logs([offsets])
+    content: Content = {
+        "group": described,
+        "coordinator": lookups.coordinator(name),
+        "trend": await _lag_chart(request, name, charts.CHART_POINTS),
+        "members": request.page_of(members, "members"),
+    }
+    if isinstance(described, DescribedQueue):
+        return content | await _queue(request, name, offsets, logs)
     readers: dict[Partition, MemberRow] = {}
     targets: dict[Partition, MemberRow] = {}
     async for member in paced(members, request.clock):
         readers.update(dict.fromkeys(member.assignment, member))
         targets.update(dict.fromkeys(member.target, member))
-    logs = await lookups.logs([offsets])
     visible, rows = logs.partitions(filter(viewer.sees_topic, offsets.topics)), []
     async for at in paced(visible, request.clock):
         offset, end = offsets.committed.get(at), logs.ends.get(at)
@@ -112,15 +134,34 @@ async def group(request: PageRequest) -> Content:
         next_reader = None if target is reader else target
         rows.append(OffsetRow(*at, offset, end, logs.lag(at, offset), reader, next_reader))
     rows.sort(key=lambda row: worst_first(row.lag))
-    return {
-        "group": described,
+    return content | {
         "is_classic": isinstance(described, DescribedGroup),
-        "coordinator": lookups.coordinator(name),
         "lag": visible_lag(viewer, tuple(logs.by_topic(offsets).items())),
         "lag_max": max((row.lag.waiting for row in rows if row.lag), default=0),
-        "trend": await _lag_chart(request, name, charts.CHART_POINTS),
         "offsets": request.page_of(rows),
-        "members": request.page_of(members, "members"),
+    }
+
+
+async def _queue(request: PageRequest, name: str, offsets: GroupOffsets, logs: Logs) -> Content:
+    viewer, unread = request.viewer, request.history.unread_letters
+    queue = (await queue_rows(request, {name: offsets}, logs, viewer.sees_topic)).get(name)
+    if queue is None:  # It was deleted since it was described.
+        raise no_such("group")
+    rows = [
+        JobRow(*at, offsets.committed.get(at), logs.ends.get(at), jobs)
+        async for at, jobs in paced(queue.by_partition.items(), request.clock)
+    ]
+    rows.sort(key=lambda row: worst_first(row.jobs.lag))
+    named = request.view.group_settings(name).errors_deadletterqueue_topic_name
+    takers = {dead_letter_topic(named, t) for t in filter(viewer.sees_topic, offsets.topics)}
+    letters = [
+        (topic, unread.get(topic)) for topic in sorted(filter(request.visible_topic, takers))
+    ]
+    return {
+        "template": "queue",
+        "queue": queue,
+        "partitions": request.page_of(rows),
+        "letters": letters[:_LETTER_TOPICS_MAX],
     }
 
 
@@ -143,6 +184,9 @@ def _no_coordinator() -> Refusal:
 
 
 async def _members(request: PageRequest, described: Description) -> list[MemberRow]:
+    if isinstance(described, DescribedQueue):
+        sharers = paced(described.members, request.clock)
+        return [_share_member(request, member) async for member in sharers]
     if not isinstance(described, DescribedGroup):
         members = paced(described.members, request.clock)
         return [_consumer_member(request, member) async for member in members]
@@ -157,18 +201,30 @@ async def _members(request: PageRequest, described: Description) -> list[MemberR
 
 
 def _consumer_member(request: PageRequest, member: consumer_group_describe.Member) -> MemberRow:
-    def visible(assignment: consumer_group_describe.Assignment | None) -> list[Partition]:
-        named = assignment.topic_partitions if assignment else ()
-        topics = (topic for topic in named if request.visible_topic(topic.topic_name))
-        return [(topic.topic_name, index) for topic in topics for index in topic.partitions]
-
     return MemberRow(
         *(member.member_id, member.client_id, member.client_host, member.instance_id),
-        assignment=visible(member.assignment),
-        target=visible(member.target_assignment),
+        assignment=_visible(request, member.assignment),
+        target=_visible(request, member.target_assignment),
         epoch=member.member_epoch,
         is_classic=member.member_type == _CLASSIC_MEMBER,
     )
+
+
+def _share_member(request: PageRequest, member: share_group_describe.Member) -> MemberRow:
+    names = member.member_id, member.client_id, member.client_host, None
+    return MemberRow(*names, _visible(request, member.assignment), epoch=member.member_epoch)
+
+
+def _visible(
+    request: PageRequest,
+    assignment: consumer_group_describe.Assignment | share_group_describe.Assignment | None,
+) -> list[Partition]:
+    return [
+        (topic.topic_name, index)
+        for topic in (assignment.topic_partitions if assignment else ())
+        if request.visible_topic(topic.topic_name)
+        for index in topic.partitions
+    ]
 
 
 def _assigned(request: PageRequest, assignment: bytes) -> list[Partition]:

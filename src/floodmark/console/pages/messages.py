@@ -37,6 +37,9 @@ class DeadLetter(NamedTuple):
     stack: str
     is_parked: bool
     replays: int
+    #: Only a queue's letter tells these.
+    deliveries: int | None
+    lacks_record: bool
 
 
 class Row(NamedTuple):
@@ -150,7 +153,9 @@ def _row(record: pages.Record) -> Row:
     origin, cause = dead_letters.read_origin(heads), dead_letters.read_cause(heads)
     is_parked, letter = dead_letters.is_parked(heads), None
     if origin or any(cause):
-        letter = DeadLetter(origin, *cause, is_parked, dead_letters.replay_count(heads))
+        counts = dead_letters.replay_count(heads), dead_letters.delivery_count(heads)
+        lacks_record = dead_letters.lacks_record(fields.key, fields.value, heads)
+        letter = DeadLetter(origin, *cause, is_parked, *counts, lacks_record)
         own = {name for name, _ in own_headers(heads)}
         named = [header for header in named if header[0] in own]
     return Row(

@@ -5,6 +5,7 @@ import heapq
 from floodmark.admin import health
 from floodmark.admin.health import Condition
 from floodmark.cluster.stores.space import CONSEQUENCE
+from floodmark.console.pages import queues
 from floodmark.console.pages.brokers import disks
 from floodmark.console.pages.groups import visible_lag, worst_first
 from floodmark.console.pages.request import Content, PageRequest
@@ -53,6 +54,7 @@ async def overview(request: PageRequest) -> Content:
         "members": None,
         "misses_brokers": bool(down or audit.silent),
         **await _lagging(request),
+        **await _queues(request),
     }
     if viewer.sees_cluster():
         full = [
@@ -60,6 +62,28 @@ async def overview(request: PageRequest) -> Content:
         ]
         content |= {"members": image.members, "down": down, "silent": audit.silent, "full": full}
     return content
+
+
+async def _queues(request: PageRequest) -> Content:
+    history, viewer = request.history, request.viewer
+    still_since = {
+        name: min(each.since for each in standstills.values())
+        async for name, standstills in paced(history.standstills.items(), request.clock)
+        if standstills
+    }
+    longest_first = sorted(still_since, key=still_since.__getitem__)
+    rows = await queues.examine(request, longest_first, viewer.sees_topic)
+    troubled = [row for row in rows if row.troubles]
+    letters = [
+        (topic, count)
+        async for topic, count in paced(history.unread_letters.items(), request.clock)
+        if count and request.visible_topic(topic)
+    ]
+    return {
+        "troubled": troubled[:_LISTED],
+        "letters": heapq.nlargest(_LISTED, letters, key=lambda each: each[1]),
+        "queue_trouble_count": len(troubled) + len(letters),
+    }
 
 
 async def _lagging(request: PageRequest) -> Content:

@@ -11,6 +11,7 @@ from floodmark.audit.model import Severity
 from floodmark.cluster.records import PartitionState, Topic
 from floodmark.config import ConfigSource
 from floodmark.console import charts
+from floodmark.console.pages import queues
 from floodmark.console.pages.request import ROWS_PER_PAGE, Content, PageRequest, no_such
 from floodmark.runtime.tasks import paced
 
@@ -128,9 +129,23 @@ async def topic(request: PageRequest) -> Content:
         "records_max": max(records.values(), default=0),
         "seconds": sum(sample.seconds for sample in request.history.recent(_SKEW_SPAN_S)),
         "settings": settings,
+        "queues": await _queues_of(request, found.name),
+        "unread_letters": request.history.unread_letters.get(found.name),
         "may_read": request.viewer.reads_topic(found.name),
         "watermark_x": charts.WATERMARK_X,
     }
+
+
+async def _queues_of(request: PageRequest, name: str) -> list[queues.QueueRow]:
+    """Those that read the topic at the last sample."""
+    history = request.history
+    lags = history.samples[-1].lags if history.samples else {}
+    readers = [
+        queue
+        async for queue in paced(history.standstills, request.clock)
+        if any(topic == name for topic, _ in lags.get(queue, ()))
+    ]
+    return await queues.examine(request, readers, name.__eq__)
 
 
 async def _skewed(request: PageRequest, names: Sequence[str]) -> set[str]:

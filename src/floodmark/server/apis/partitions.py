@@ -13,11 +13,18 @@ from floodmark.cluster.controller.administration import check_topic_name
 from floodmark.cluster.records import INTERNAL_TOPICS
 from floodmark.partition.fetch.read_index import ReadIndex
 from floodmark.partition.leadership import Leadership
-from floodmark.partition.offsets import LATEST, NOT_FOUND, end_of_epoch, find_offset, first_younger
+from floodmark.partition.offsets import (
+    LATEST,
+    NOT_FOUND,
+    end_of_epoch,
+    find_offset,
+    first_record_from,
+    first_younger,
+)
 from floodmark.partition.partition import Partition
 from floodmark.partition.replica_manager import ReplicaManager
 from floodmark.protocol.errors import ErrorCode, KafkaError
-from floodmark.protocol.identifiers import BY_RETENTION_AGE
+from floodmark.protocol.identifiers import BY_OFFSET, BY_RETENTION_AGE
 from floodmark.protocol.messages.delete_records import (
     DeleteRecordsPartitionResult,
     DeleteRecordsRequest,
@@ -124,10 +131,14 @@ class ListOffsetsApi(Api):
             if timestamp < 0 and call.version < _SINCE.get(timestamp, NEVER):
                 raise KafkaError(ErrorCode.UNSUPPORTED_VERSION)
             partition = self.replicas.leader(topic, index, wanted.current_leader_epoch)
+            read_committed = request.isolation_level == 1
             if request.replica_id == BY_RETENTION_AGE:
                 found = first_younger(partition, timestamp)
+            elif request.replica_id == BY_OFFSET:
+                found = await first_record_from(
+                    partition, self.storage.reader, timestamp, read_committed=read_committed
+                )
             else:
-                read_committed = request.isolation_level == 1
                 found = await find_offset(
                     partition, self.storage.reader, timestamp, read_committed=read_committed
                 )
