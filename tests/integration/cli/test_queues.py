@@ -132,6 +132,16 @@ def test_only_what_a_pipes_reader_took_is_accepted(cli, name):
     assert figures(cli, name, "lag") == (4,)
 
 
+@pytest.mark.floodmark_only
+def test_a_last_delivery_that_kafka_would_drop_is_named(cli, name):
+    as_kafka = "ShareConsumer.make_safe = lambda *_: Policy(1, keeps_letters=False)"
+    cli.patch("floodmark.client.share.consumer", as_kafka)
+    process = cli.start("consume", name, "--queue", name, bufsize=0)
+    assert process.stdout.read(1) == b"0"
+    process.stdout.close()
+    assert (process.wait(30), f"{name}:0:0".encode() in process.stderr.read()) == (1, True)
+
+
 def test_a_consumer_group_is_no_queue(cli, name):
     cli.output("groups", "reset", name, "--topic", name, "--to", "start")
     for command in (

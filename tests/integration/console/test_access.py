@@ -9,8 +9,10 @@ import pytest
 from floodmark.cli.stores import StoredUsers
 from floodmark.console.connections import CONNECTIONS_MAX
 from floodmark.console.site import PAGES
+from floodmark.protocol.messages import alter_share_group_offsets as altering
 from floodmark.protocol.messages.create_acls import AclCreation, CreateAclsRequest
 from floodmark.protocol.messages.create_topics import CreateTopicsRequest
+from floodmark.protocol.messages.delete_groups import DeleteGroupsRequest
 from floodmark.server.auth.acls import CLUSTER_NAME, Operation, Permission, ResourceType
 from floodmark.testing.ports import free_port
 from floodmark.testing.waiting import wait_until
@@ -200,3 +202,25 @@ def test_no_password_reaches_the_log_even_from_a_broken_request(secured):
 def test_passwords_that_would_cross_a_network_in_the_clear_get_a_warning(start_broker):
     broker = start_broker(ACLS, arguments=["--http", f"0.0.0.0:{free_port()}"])
     wait_until(lambda: "will cross the network in the clear" in broker.output())
+
+
+def test_queues_show_only_the_groups_and_topics_that_the_viewer_may_see(secured):
+    right = ResourceType.GROUP, "shown-q", 3, "User:alice", "*", Operation.DESCRIBE
+    starts = [altering.AlterShareGroupOffsetsRequestPartition(0, 0)]
+    topics = [altering.AlterShareGroupOffsetsRequestTopic(t, starts) for t in ("open", "hidden-t")]
+    with secured.connect() as admin:
+        admin.call(CreateAclsRequest([AclCreation(*right, Permission.ALLOW)]), 2)
+        for name in "hidden-q", "shown-q":
+            assert not admin.call(
+                altering.AlterShareGroupOffsetsRequest(name, topics), 0
+            ).error_code
+        try:
+            wait_until(lambda: "shown-q Jobs and no members" in get(secured, "/", "alice").text, 90)
+            assert "Waiting 4,326" in get(secured, "/group?name=shown-q", "admin").text
+            assert "Waiting 5 " in get(secured, "/group?name=shown-q", "alice").text
+            assert get(secured, "/group?name=hidden-q", "alice").status == 404
+            for path in "/", "/groups", "/group?name=shown-q", "/topics/open":
+                body = get(secured, path, "alice").body
+                assert "shown-q" in body and "hidden-" not in body and "4,32" not in body
+        finally:
+            admin.call(DeleteGroupsRequest(["hidden-q", "shown-q"]), 2)
