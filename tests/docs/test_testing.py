@@ -21,13 +21,14 @@ def test_the_examples_pass_and_the_first_fails_without_idempotence(tmp_path):
         "marker": example(PAGE, "pytest.mark.floodmark"),
         "shared": example(PAGE, 'scope="session"'),
         "worker": example(PAGE, "Worker("),
+        "queue": example(PAGE, "configure_group"),
         "power_cut": example("docs/guarantees.md", "power_cut"),
     }
     for name, block in files.items():
         (tmp_path / f"test_{name}.py").write_text(block.text)
     command = [sys.executable, "-m", "pytest", "-q", f"--basetemp={tmp_path / 'base'}"]
     output = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
-    assert "1 failed, 5 passed" in output, output
+    assert "1 failed, 6 passed" in output, output
     assert "FAILED test_careless.py" in output and "(0, 2) == (0, 1)" in output
 
 

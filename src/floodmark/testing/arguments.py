@@ -39,8 +39,8 @@ def setting_texts(settings: Settings | None) -> dict[str, str]:
     return {name.strip().lower(): text for name, text in as_texts(settings).items()}
 
 
-def broker_settings(settings: Settings | None) -> dict[str, str]:
-    texts = setting_texts(settings)
+def broker_settings(settings: Settings | None, over: Settings) -> dict[str, str]:
+    texts = as_texts(over) | setting_texts(settings)
     if fixed := [name for name in _OWN_SETTINGS if name in texts]:
         raise ValueError(f"{fixed[0]} cannot be set, because the cluster chooses it.")
     try:

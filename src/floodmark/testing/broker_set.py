@@ -9,7 +9,16 @@ from floodmark.protocol.messages.create_topics import (
     CreatableTopicConfig,
     CreateTopicsRequest,
 )
+from floodmark.protocol.messages.describe_configs import (
+    DescribeConfigsRequest,
+    DescribeConfigsResource,
+)
 from floodmark.protocol.messages.find_coordinator import FindCoordinatorRequest
+from floodmark.protocol.messages.incremental_alter_configs import (
+    AlterableConfig,
+    AlterConfigsResource,
+    IncrementalAlterConfigsRequest,
+)
 from floodmark.protocol.messages.list_offsets import (
     ListOffsetsPartition,
     ListOffsetsRequest,
@@ -31,6 +40,7 @@ TIMEOUT_S = 60
 POLL_INTERVAL_S = 0.05
 
 _LATEST = _CONSUMER = -1
+_GROUP, _SET = 32, 0
 
 
 def ask(broker: BrokerProcess, request: Request, version: int) -> Any:
@@ -124,6 +134,23 @@ class BrokerSet(Generic[B]):
             kind = TimeoutError if error is ErrorCode.REQUEST_TIMED_OUT else ValueError
             raise kind(f"Cannot create topic {name!r}: {result.error_message or error.name}")
         wait_until(lambda: self._is_served(name, partitions), TIMEOUT_S, f"{name} to be served")
+
+    def configure_group(self, name: str, settings: dict[str, str]) -> None:
+        """Return once every broker that is awake has the settings."""
+        configs = [AlterableConfig(key, _SET, text) for key, text in settings.items()]
+        request = IncrementalAlterConfigsRequest([AlterConfigsResource(_GROUP, name, configs)])
+        first, *others = self.witnesses()
+        (result,) = ask(first, request, 1).responses
+        if result.error_code:
+            reason = result.error_message or ErrorCode(result.error_code).name
+            raise ValueError(f"Cannot configure group {name!r}: {reason}")
+        question = DescribeConfigsRequest([DescribeConfigsResource(_GROUP, name, None)])
+        wanted = ask(first, question, 4).results
+        wait_until(
+            lambda: all(ask(broker, question, 4).results == wanted for broker in others),
+            TIMEOUT_S,
+            f"the brokers to hear of the settings of {name}",
+        )
 
     def leader(self, topic: str, partition: int = 0) -> B:
         def named_by(broker: B) -> int:

@@ -33,6 +33,12 @@ _SMALL = {
     "offsets.topic.num.partitions": 3,
     "transaction.state.log.num.partitions": 3,
 }
+#: So that a test can give a queue short locks and sessions. They change no default.
+_LOW_BOUNDS = {
+    "group.share.min.record.lock.duration.ms": 1000,
+    "group.share.min.heartbeat.interval.ms": 1,
+    "group.share.min.session.timeout.ms": 1,
+}
 
 
 class Cluster:
@@ -46,7 +52,7 @@ class Cluster:
     def __init__(self, brokers: int = 1, *, settings: Mapping[str, object] | None = None) -> None:
         self._size = arguments.whole_number("brokers", brokers, 1, _BROKERS_MAX)
         replicas = {"default.replication.factor": min(brokers, 3)}
-        self._settings = {**_SMALL, **replicas, **arguments.broker_settings(settings)}
+        self._settings = {**_SMALL, **replicas, **arguments.broker_settings(settings, _LOW_BOUNDS)}
         self._started: BrokerSet[Node] | None = None
         self._resources = contextlib.ExitStack()
         self._last_logs: dict[int, str] = {}
@@ -131,6 +137,11 @@ class Cluster:
             -1 if replicas is None else arguments.whole_number("replicas", replicas, 1, self._size),
             arguments.setting_texts(settings),
         )
+
+    def configure_group(self, group: str, settings: Mapping[str, object]) -> None:
+        """Give a group settings of its own, and return once they hold. It need not exist yet."""
+        name = arguments.name_of("group", group)
+        self._nodes.configure_group(name, arguments.setting_texts(settings))
 
     def leader_of(self, topic: str, partition: int = 0) -> int:
         """The partition's leader. If that is down or paused, this waits for the next one."""
@@ -218,6 +229,12 @@ class Cluster:
         self._views_of(topic, 0)
         self._add_fault(ProduceRequest.API_KEY, topic=topic)
 
+    def drop_next_reply(self, api: str) -> None:
+        """Let a client's next request of this API take effect, and cut its connection in place of
+        the reply. A ShareFetch counts only if it acknowledges or acquires records.
+        """
+        self._add_fault(arguments.api_key(api))
+
     def fail_next(self, api: str, error: str | int) -> None:
         """Refuse a client's next request of this API, on any broker. The request has no effect.
 
@@ -236,6 +253,8 @@ class Cluster:
             error = self._node(self.coordinator_of(group)).command("rebalance", group)
             if error == ErrorCode.GROUP_ID_NOT_FOUND:
                 raise RuntimeError(f"Group {group!r} has no members. Poll until one has joined.")
+            if error == ErrorCode.INCONSISTENT_GROUP_PROTOCOL:
+                raise RuntimeError(f"Group {group!r} is a share group, which has no rebalances.")
             return not error
 
         wait_until(has_begun, TIMEOUT_S, f"the coordinator of {group} to be ready")

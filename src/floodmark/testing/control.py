@@ -23,8 +23,9 @@ class Fault(NamedTuple):
 
     token: str
     api_key: int
-    #: The error to refuse a request with, or else the topic whose acknowledgement is lost.
+    #: The error to refuse a request with. Without one, its reply is lost.
     error_code: int = 0
+    #: Of a Produce, the topic that the lost reply must acknowledge.
     topic: str | None = None
 
 

@@ -27,6 +27,7 @@ from floodmark.protocol.messages.metadata import (
     MetadataResponseBroker,
 )
 from floodmark.protocol.messages.produce import ProduceRequest, ProduceResponse
+from floodmark.protocol.messages.share_fetch import ShareFetchRequest, ShareFetchResponse
 from floodmark.protocol.schema import Request, Response
 from floodmark.runtime.network import OsNetwork
 from floodmark.runtime.peer import Peer
@@ -96,6 +97,8 @@ class FaultInjector:
                 group.rebalance()
             elif isinstance(group, ConsumerGroup) and not group.is_empty:
                 take_all_partitions(group)
+            elif group is not None and group.TYPE == "share":
+                return ErrorCode.INCONSISTENT_GROUP_PROTOCOL
             else:
                 return ErrorCode.GROUP_ID_NOT_FOUND
         except KafkaError as error:
@@ -140,27 +143,37 @@ class FaultInjector:
                     raise CloseConnection
                 return api.refuse_all(call, request, error)  # It holds up the batches behind.
         reply = api.handle(call, request)
-        if isinstance(request, ProduceRequest) and request.acks:
-            return amended(reply, functools.partial(self._drop_if_wanted, call))
-        return reply
+        if isinstance(request, ProduceRequest) and not request.acks:
+            return reply
+        return amended(reply, functools.partial(self._drop_if_wanted, api, call, request))
 
-    def _drop_if_wanted(self, call: Call, response: ProduceResponse) -> ProduceResponse:
+    def _drop_if_wanted(self, api: Api, call: Call, request: Request, response: Any) -> Any:
         """Sees the response before its connection does, and may cut that."""
-        by_id = self._broker.view.image.topics_by_id
-        acknowledged = [
-            by_id[topic.topic_id].name if topic.topic_id in by_id else topic.name
-            for topic in response.responses
-            if any(not partition.error_code for partition in topic.partition_responses)
-        ]
+        if isinstance(request, ShareFetchRequest) and _is_idle(request, response):
+            return response
         connection = self._broker.connections.get(call.connection)
         if connection is None or not connection.is_open:
             return response  # This reply is lost already, and must not use up another fault.
         for fault in list(self._faults):
-            if fault.topic in acknowledged and self._claim(fault):
-                logger.info("Fault: an acknowledgement for %s is lost", fault.topic)
+            if fault.api_key != request.API_KEY or fault.error_code:
+                continue
+            is_meant = fault.topic is None or fault.topic in self._acknowledged(response)
+            if is_meant and self._claim(fault):
+                if fault.topic is None:
+                    logger.info("Fault: a reply to %s is lost", api.name)
+                else:
+                    logger.info("Fault: an acknowledgement for %s is lost", fault.topic)
                 connection.abort()
                 break
         return response
+
+    def _acknowledged(self, response: ProduceResponse) -> list[str]:
+        by_id = self._broker.view.image.topics_by_id
+        return [
+            by_id[topic.topic_id].name if topic.topic_id in by_id else topic.name
+            for topic in response.responses
+            if any(not partition.error_code for partition in topic.partition_responses)
+        ]
 
     def _claim(self, fault: Fault) -> bool:
         self._faults.remove(fault)
@@ -169,6 +182,12 @@ class FaultInjector:
         except FileNotFoundError:
             return False
         return True
+
+
+def _is_idle(request: ShareFetchRequest, response: ShareFetchResponse) -> bool:
+    sent = (p.acknowledgement_batches for topic in request.topics for p in topic.partitions)
+    got = (p.acquired_records for topic in response.responses for p in topic.partitions)
+    return not any(sent) and not any(got)
 
 
 def _refusal(

@@ -103,6 +103,8 @@ class Refuser:
                 for item in _find(asked, name) or ():
                     answers.append((yield from self._answer(layout.kind[0], item)))
                     yield
+            elif name == "current_leader" and layout.tag is None:  # It cannot be left out.
+                values[name] = cast(type, layout.kind)(leader_id=-1, leader_epoch=-1)
         return kind(**values)
 
 
