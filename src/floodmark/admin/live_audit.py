@@ -7,9 +7,7 @@ from typing import Any
 
 from confluent_kafka import KafkaException
 from confluent_kafka.admin import (  # type: ignore[attr-defined]
-    ConfigEntry,
     ConfigResource,
-    ConfigSource,
     ResourceType,
 )
 
@@ -20,10 +18,11 @@ from floodmark.admin.kafka.connection import Connection, results_by_name
 from floodmark.admin.kafka.errors import explain
 from floodmark.admin.kafka.first_records import first_timestamps
 from floodmark.admin.kafka.retries import REQUEST_TIMEOUT_S
+from floodmark.admin.live_queues import described, entries_of, read_share_groups
 from floodmark.admin.offsets import Partition, list_offsets_request, listed_offsets
 from floodmark.admin.wording import counted, some_partitions
 from floodmark.audit import live, model
-from floodmark.audit.model import Backlog, Broker, Cluster, Notes, NotJudged, Topic
+from floodmark.audit.model import Backlog, Cluster, Notes, NotJudged, Topic
 from floodmark.protocol.identifiers import BY_RETENTION_AGE
 
 _TOPICS_PER_REQUEST = 200
@@ -32,8 +31,11 @@ _LIST_OFFSETS_VERSION = 5
 
 def read_live_cluster(connection: Connection, only: Sequence[str], notes: Notes) -> Cluster:
     nodes = connection.brokers()
+    settings = {node.id: described(connection, ResourceType.BROKER, str(node.id)) for node in nodes}
     brokers = {
-        node.id: _broker(connection, node, is_alone=len(nodes) == 1)
+        node.id: live.live_broker(
+            node.id, node.host, node.rack, settings[node.id], is_alone=len(nodes) == 1
+        )
         for node in sorted(nodes, key=lambda n: n.id)
     }
     listed = connection.topics()
@@ -65,23 +67,18 @@ def read_live_cluster(connection: Connection, only: Sequence[str], notes: Notes)
     for topic in (*topics.values(), *planned):
         for name in sorted(live.REPORTED - topic.settings.keys()):
             notes.append(NotJudged(connection.bootstrap, name, "It was not reported.", fix))
-    return Cluster(brokers, [*topics.values(), *planned], len(brokers), behind)
-
-
-def _broker(connection: Connection, node: Any, *, is_alone: bool) -> Broker:
-    resource = ConfigResource(ResourceType.BROKER, str(node.id))
-    entries = _entries(connection.ask(connection.admin.describe_configs, [resource]))
-    return live.live_broker(node.id, node.host, node.rack, entries, is_alone=is_alone)
+    queues = list(read_share_groups(connection, nodes, settings[nodes[0].id], listed, only, notes))
+    return Cluster(brokers, [*topics.values(), *planned], len(brokers), behind, share_groups=queues)
 
 
 def _describe_topics(connection: Connection, names: Sequence[str]) -> dict[str, live.Entries]:
-    described: dict[str, live.Entries] = {}
+    entries: dict[str, live.Entries] = {}
     for start in range(0, len(names), _TOPICS_PER_REQUEST):
         batch = names[start : start + _TOPICS_PER_REQUEST]
         resources = [ConfigResource(ResourceType.TOPIC, name) for name in batch]
         answers = connection.admin.describe_configs(resources, request_timeout=REQUEST_TIMEOUT_S)
-        described |= {name: _entries(found) for name, found in results_by_name(answers).items()}
-    return described
+        entries |= {name: entries_of(found) for name, found in results_by_name(answers).items()}
+    return entries
 
 
 def _topic(name: str, listing: Any, entries: live.Entries) -> Topic:
@@ -90,10 +87,6 @@ def _topic(name: str, listing: Any, entries: live.Entries) -> Topic:
         for index, p in sorted(listing.partitions.items())
     ]
     return live.live_topic(name, partitions, entries)
-
-
-def _entries(described: Mapping[str, ConfigEntry]) -> live.Entries:
-    return {name: (e.value, ConfigSource(e.source).value) for name, e in described.items()}
 
 
 def _backlogs(

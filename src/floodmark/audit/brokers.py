@@ -1,7 +1,7 @@
 """The defaults of Floodmark and of Apache Kafka, and the topics that a broker would create."""
 
-from floodmark.audit.model import UNLIMITED, Broker, Purpose, Settings, Topic
-from floodmark.audit.vocabulary import TOPIC
+from floodmark.audit.model import UNLIMITED, Broker, Purpose, Settings, ShareGroup, Topic
+from floodmark.audit.vocabulary import BACKOFF, COPY_RECORD, LETTER_TOPIC, TOPIC
 
 SERVERS = {"floodmark": "Floodmark", "kafka": "Apache Kafka"}
 
@@ -21,12 +21,35 @@ DEFAULTS = {
         "offsets.topic.replication.factor": "3",
         "transaction.state.log.replication.factor": "3",
         "transaction.state.log.min.isr": "2",
+        "share.coordinator.state.topic.replication.factor": "3",
+        "share.coordinator.state.topic.min.isr": "2",
+    },
+}
+SHARE_GROUP_DEFAULTS = {
+    "floodmark": {
+        "share.auto.offset.reset": "earliest",
+        "share.isolation.level": "read_committed",
+        BACKOFF: "1000",
+        LETTER_TOPIC: "default",
+        COPY_RECORD: "true",
+    },
+    "kafka": {
+        "share.auto.offset.reset": "latest",
+        "share.isolation.level": "read_uncommitted",
+        BACKOFF: "0",
+        LETTER_TOPIC: "none",
+        COPY_RECORD: "false",
     },
 }
 _FACTORS = {
     Purpose.NEW_TOPICS: "default.replication.factor",
     Purpose.OFFSETS: "offsets.topic.replication.factor",
     Purpose.TRANSACTIONS: "transaction.state.log.replication.factor",
+    Purpose.SHARE_STATE: "share.coordinator.state.topic.replication.factor",
+}
+_MINIMUMS = {
+    Purpose.TRANSACTIONS: "transaction.state.log.min.isr",
+    Purpose.SHARE_STATE: "share.coordinator.state.topic.min.isr",
 }
 
 
@@ -45,8 +68,19 @@ def planned_topic(broker: Broker, purpose: Purpose, is_hypothetical: bool = Fals
     settings = Settings({name: own[source] for name, source in TOPIC.items() if source in own})
     if factor := own.get(_FACTORS[purpose]) or own.get("default.replication.factor"):
         settings["replication.factor"] = factor
-    if purpose is Purpose.TRANSACTIONS and "transaction.state.log.min.isr" in own:
-        settings["min.insync.replicas"] = own["transaction.state.log.min.isr"]
+    if minimum := own.get(_MINIMUMS.get(purpose, "")):
+        settings["min.insync.replicas"] = minimum
     if "auto.create.topics.enable" in own:
         settings["auto.create.topics.enable"] = own["auto.create.topics.enable"]
     return Topic(broker.label, purpose, settings, is_hypothetical=is_hypothetical)
+
+
+def planned_share_group(broker: Broker | None, is_hypothetical: bool) -> ShareGroup:
+    """What this broker gives a group with no settings of its own. Without one, what Kafka does."""
+    own = broker.settings if broker else Settings()
+    server = "floodmark" if "durability" in own else "kafka"
+    settings = Settings().over_defaults(SHARE_GROUP_DEFAULTS[server], SERVERS[server])
+    if backoff := own.get(f"group.{BACKOFF}"):
+        settings[BACKOFF] = backoff
+    label = "share groups with no settings of their own"
+    return ShareGroup(label, settings, server == "floodmark", False, is_hypothetical)

@@ -3,6 +3,7 @@
 import re
 
 from floodmark.audit.model import UNLIMITED, Client, Library, Settings, Value
+from floodmark.audit.vocabulary import NOT_FOR_SHARE_CONSUMERS
 
 LIBRARIES = ("java", "spring", "quarkus", "librdkafka", "kafka-python", "aiokafka")
 IN_FLIGHT = "max.in.flight.requests.per.connection"
@@ -68,6 +69,8 @@ def has_setting(library: Library, name: str) -> bool:
         return knows_consumer_protocol(library)
     if name == "enable.auto.offset.store":
         return library.name == "librdkafka"
+    if name.startswith("share."):
+        return _core(library).name in ("java", "librdkafka")
     if name == "max.poll.records":
         return library.name != "librdkafka"
     if name == "partitioner.ignore.keys":
@@ -152,6 +155,41 @@ def consumer(label: str, library: Library, written: Settings) -> Client:
     elif core.name != "aiokafka":
         defaults["max.poll.records"] = "500"
     return Client(label, "consumer", library, written.over_defaults(defaults, library))
+
+
+def consumers(label: str, library: Library, written: Settings) -> list[Client]:
+    """A member of a consumer group, one of a share group, or both if the settings may serve two.
+
+    `share-group` is what a reader has seen beside the client's settings: `true` for a consumer that
+    is certainly a share group's, and `code` for an application that makes one.
+    """
+    mode, seen = "share.acknowledgement.mode", written.text("share-group")
+    own = Settings({name: value for name, value in written.items() if name.startswith("share.")})
+    if library.name == "quarkus":
+        # SmallRye acknowledges each job itself, and keeps the other settings from the client.
+        is_share = seen == "true"
+        own = Settings({name: value for name, value in own.items() if name != mode})
+        share = Client(label, "consumer", library, own, is_share=True)
+        return [share if is_share else consumer(label, library, written)]
+    share = Client(
+        label, "consumer", library, own.over_defaults({mode: "implicit"}, library), (), True
+    )
+    if seen == "true":
+        return [share]
+    # Java logs every setting that either kind of consumer has.
+    is_logged = written.text("partition.assignment.strategy") == "logged"
+    is_shown = written.text(mode) == "explicit" if is_logged else bool(own)
+    if library.name in ("kafka-streams", "spring-cloud-stream") or not (is_shown or seen):
+        return [consumer(label, library, written)]
+    if is_logged:
+        return [share]
+    if seen:
+        return [consumer(label, library, written), share]
+    refused = {
+        n: v for n, v in written.items() if n in NOT_FOR_SHARE_CONSUMERS and not v.is_default
+    }
+    share.settings.update(refused)
+    return [consumer(label, library, written), share] if refused else [share]
 
 
 def _core(library: Library) -> Library:

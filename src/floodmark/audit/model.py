@@ -132,6 +132,8 @@ class Client:
     settings: Settings
     #: Settings that the library refuses beside idempotence.
     conflicts: Sequence[Value] = ()
+    #: Whether the consumer is a member of a share group.
+    is_share: bool = False
 
 
 class Purpose(Enum):
@@ -139,6 +141,7 @@ class Purpose(Enum):
     NEW_TOPICS = auto()
     OFFSETS = auto()
     TRANSACTIONS = auto()
+    SHARE_STATE = auto()
 
 
 @dataclass(frozen=True, slots=True)
@@ -173,6 +176,22 @@ class Broker:
 
 
 @dataclass(frozen=True, slots=True)
+class ShareGroup:
+    """A queue's group, or what brokers would give one. Its dead-letter topic is `none`, `default`
+    or `named`."""
+
+    label: str
+    settings: Settings
+    is_on_floodmark: bool
+    #: False if it may have settings of its own, which are out of sight.
+    is_seen: bool = True
+    #: Whether it may well never exist like this, so that its faults are only warnings.
+    is_hypothetical: bool = False
+    #: What must be done before letters can be written to the topic that it names.
+    letter_obstacle: str = ""
+
+
+@dataclass(frozen=True, slots=True)
 class Backlog:
     """A partition in which a group has not read what retention deletes next, or has deleted."""
 
@@ -203,6 +222,8 @@ class Cluster:
     size: int | None = None
     backlogs: Sequence[Backlog] = ()
     temporary_data: Sequence[TemporaryData] = ()
+    #: None unless the cluster is live.
+    share_groups: Sequence[ShareGroup] | None = None
 
 
 @dataclass(slots=True)
@@ -211,6 +232,7 @@ class Setup:
     consumers: list[Client] = field(default_factory=list)
     clusters: list[Cluster] = field(default_factory=list)
     notes: Notes = field(default_factory=list)
+    share_consumers: list[Client] = field(default_factory=list)
 
     @property
     def topics(self) -> list[Topic]:

@@ -62,6 +62,12 @@ def _partitioner(text: str) -> str:
     return "custom"
 
 
+def _reset(text: str) -> str:
+    return (
+        "by_duration" if text.startswith("by_duration:") else _choice(earliest="", latest="")(text)
+    )
+
+
 def _store(url: str) -> str:
     return "shared" if url.lower().startswith(("etcd", "zookeeper")) else "embedded"
 
@@ -117,6 +123,27 @@ CONSUMER = {
     "partition.assignment.strategy": Term(
         lambda text: "logged" if text.startswith("[class ") else "set"
     ),
+    "share.acknowledgement.mode": Term(_choice(implicit="", explicit=""), Risk.LOSS),
+    "share.acquire.mode": Term(lambda text: "set"),
+    # These two are the group's, and no client takes them. People write them here all the same.
+    "share.auto.offset.reset": Term(lambda text: "set"),
+    "share.isolation.level": Term(lambda text: "set"),
+}
+#: Java's share consumer and librdkafka's both refuse these.
+NOT_FOR_SHARE_CONSUMERS = frozenset(
+    {"enable.auto.commit", "auto.offset.reset", "isolation.level", "session.timeout.ms"}
+    | {"heartbeat.interval.ms", "group.protocol", "group.remote.assignor"}
+    | {"partition.assignment.strategy"}
+)
+BACKOFF = "share.redelivery.backoff.ms"
+LETTER_TOPIC = "errors.deadletterqueue.topic.name"
+COPY_RECORD = "errors.deadletterqueue.copy.record.enable"
+SHARE_GROUP = {
+    "share.auto.offset.reset": Term(_reset, Risk.LOSS),
+    "share.isolation.level": Term(CONSUMER["isolation.level"].parse, Risk.DUPLICATE),
+    BACKOFF: Term(_count, Risk.LOSS),
+    LETTER_TOPIC: Term(lambda text: "named", Risk.LOSS),
+    COPY_RECORD: Term(_flag, Risk.LOSS),
 }
 #: At worst they keep a consumer from starting, so one that no reader takes leaves no doubt.
 ASSIGNORS = frozenset({"group.remote.assignor", "partition.assignment.strategy"})
@@ -137,6 +164,7 @@ FRAMEWORK = {
             record="", batch="", time="", count="", count_time="", manual="", manual_immediate=""
         )
     ),
+    "share-group": Term(_flag, Risk.LOSS),
     "sync": Term(_flag, Risk.LOSS),
     "enable-dlq": Term(_flag, Risk.LOSS),
     "reset-offsets": Term(_flag, Risk.LOSS),
@@ -160,6 +188,10 @@ BROKER = {
     "offsets.topic.replication.factor": Term(_count, Risk.DUPLICATE),
     "transaction.state.log.replication.factor": Term(_count, Risk.STALL),
     "transaction.state.log.min.isr": Term(_count, Risk.STALL),
+    # These matter only to queues, so one that is not known is left to the rules about those.
+    "share.coordinator.state.topic.replication.factor": Term(_count),
+    "share.coordinator.state.topic.min.isr": Term(_count),
+    "group.share.redelivery.backoff.ms": Term(_count),
     "auto.create.topics.enable": Term(_flag),
     "group.min.session.timeout.ms": Term(_duration, Risk.STALL),
     "group.max.session.timeout.ms": Term(_duration, Risk.STALL),
@@ -231,4 +263,6 @@ JAVA_ONLY = _names(
     partitioner.ignore.keys sasl.jaas.config ssl.truststore.location
     sasl.login.callback.handler.class"""
 )
-FLOODMARK_ONLY = _names("durability metadata.store http.listener journal.bytes")
+FLOODMARK_ONLY = _names(
+    "durability metadata.store http.listener journal.bytes group.share.redelivery.backoff.ms"
+)

@@ -23,7 +23,7 @@ from floodmark.audit.rules import RULES
 from floodmark.protocol.errors import ErrorCode
 from floodmark.protocol.messages.produce import ProduceRequest
 from floodmark.testing import Cluster
-from tests.integration.audit import cluster_proofs
+from tests.integration.audit import cluster_proofs, kafka_proofs, test_queue_proofs
 from tests.integration.audit.proving import (
     QUICK,
     Sender,
@@ -50,7 +50,8 @@ from tests.unit.audit.running import audit
 
 
 def test_every_rule_that_claims_a_harm_has_a_proof():
-    tests = [*globals().values(), *vars(cluster_proofs).values()]
+    others = (cluster_proofs, kafka_proofs, test_queue_proofs)
+    tests = [*globals().values(), *(each for module in others for each in vars(module).values())]
     proven = {test.proven_rule for test in tests if callable(test) and hasattr(test, "proven_rule")}
     proven.add("created-topic")  # Its harms are those of single-replica, min-isr and the like.
     harms = (Risk.LOSS, Risk.DUPLICATE, Risk.REORDER)

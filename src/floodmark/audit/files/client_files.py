@@ -17,7 +17,7 @@ from floodmark.audit.files.applications import (
     unread,
 )
 from floodmark.audit.files.applications.application import CLIENTS_MAX, Application, Found, under
-from floodmark.audit.files.applications.project import library_of_build
+from floodmark.audit.files.applications.project import library_of_build, share_consumer_in
 from floodmark.audit.files.documents import Document, Syntax
 from floodmark.audit.model import Client, Context, Library, NotJudged, Unreadable
 
@@ -61,7 +61,7 @@ class ClientFiles:
             if not one.is_certain:
                 outcome = "its defaults were judged" if one.label in judged else "it was left out"
                 self._notes.append(f"{one.label}: it sets nothing for a {role}, so {outcome}.")
-        return [self._client(role, one, program) for program, one in kept]
+        return [each for program, one in kept for each in self._clients(role, one, program)]
 
     def _may_be(self, role: str, program: programs.Program) -> bool:
         """Whether a program that only connects may have the role, being nothing else."""
@@ -121,13 +121,26 @@ class ClientFiles:
         self._notes.extend(unread.settings(rest, role))
         return found
 
-    def _client(self, role: str, found: Found, program: programs.Program) -> Client:
+    def _clients(self, role: str, found: Found, program: programs.Program) -> list[Client]:
         self._notes.extend(program.unseen)
-        build = clients.producer if role == "producer" else clients.consumer
-        client = build(found.label, found.library, found.settings)
+        label, library, settings = found.label, found.library, found.settings
+        if role == "producer":
+            built = [clients.producer(label, library, settings)]
+        else:
+            if library.name == "spring" and program.project.sources:
+                settings = share_consumer_in(program.project.sources) | settings
+            built = clients.consumers(label, library, settings)
+        for name in ("share.auto.offset.reset", "share.isolation.level"):
+            if name in settings and clients.is_on_java(library):
+                remedy = "set it on the group, with `floodmark groups alter`"
+                self._notes.append(f"{settings[name].origin}: a client ignores {name}; {remedy}.")
+        self._name_doubts(built[0], found, program)
+        return built
+
+    def _name_doubts(self, client: Client, found: Found, program: programs.Program) -> None:
         for name in found.doubtful:
             value, (favourable, safe) = client.settings.get(name), _DECISIVE[name]
-            is_guess = value and (role == "consumer" or value.origin.startswith("default"))
+            is_guess = value and (client.role == "consumer" or value.origin.startswith("default"))
             if is_guess and client.settings.text(name) == favourable:
                 why = "The file does not show which client reads it, and clients differ in this."
                 fix = f"Name the client with --client, or set {name}={safe}."
@@ -139,7 +152,6 @@ class ClientFiles:
                 fix = "Audit the application's own files instead"
                 fix += ", or give the container acks=all." if acks else "."
                 self._context.cannot_judge(found.label, "image", why, fix)
-        return client
 
 
 def _framework(program: programs.Program, named: Library | None) -> str | None:

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from floodmark.audit.model import Finding, Setup
-from floodmark.audit.rules import clusters, consumers, frameworks, producers, unknowns
+from floodmark.audit.rules import clusters, consumers, frameworks, producers, queues, unknowns
 from floodmark.audit.rules.declaration import Rule
 
 RULES = {
     rule.name: rule
-    for module in (producers, consumers, frameworks, clusters, unknowns)
+    for module in (producers, consumers, frameworks, clusters, queues, unknowns)
     for rule in vars(module).values()
     if isinstance(rule, Rule)
 }

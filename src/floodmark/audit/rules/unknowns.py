@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from floodmark.audit.model import Broker, Client, NotJudged, Risk, Setup, Topic, Value
+from floodmark.audit.model import Broker, Client, NotJudged, Risk, Setup, ShareGroup, Topic, Value
 from floodmark.audit.rules.declaration import Fault, rule
 from floodmark.audit.vocabulary import TERMS
 
@@ -17,8 +17,10 @@ def unknown_value(setup: Setup) -> Iterator[Fault]:
     """A variable with no default decides a setting. An error."""
     why = "The value is decided at deployment, so it cannot be taken for safe."
     brokers = [broker for cluster in setup.clusters for broker in cluster.brokers.values()]
-    parties: list[Client | Broker | Topic] = [*setup.producers, *setup.consumers, *brokers]
-    for party in (*parties, *setup.topics):
+    groups = [group for cluster in setup.clusters for group in cluster.share_groups or ()]
+    clients = (*setup.producers, *setup.consumers, *setup.share_consumers)
+    parties: list[Client | Broker | Topic | ShareGroup] = [*clients, *brokers, *setup.topics]
+    for party in (*parties, *groups):
         for value in party.settings.values():
             risk = TERMS[value.name].risk if value.name in TERMS else Risk.LOSS
             if risk and not value.is_known:

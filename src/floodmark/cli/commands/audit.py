@@ -100,7 +100,8 @@ def audit(
         for argument in producers:
             setup.producers += files.read("producer", *_file_and_library(argument, library))
         for argument in consumers:
-            setup.consumers += files.read("consumer", *_file_and_library(argument, library))
+            for consumer in files.read("consumer", *_file_and_library(argument, library)):
+                (setup.share_consumers if consumer.is_share else setup.consumers).append(consumer)
         if brokers:
             setup.clusters += read_clusters(brokers, context)
     if is_live:
@@ -128,7 +129,8 @@ def _print_findings(setup: Setup, findings: Sequence[Finding], waived: Sequence[
     notes = [text for text in dict.fromkeys(setup.notes) if isinstance(text, str)]
     if waived:
         notes.append(f"Waived {counted(len(waived), 'finding')}: {_rules(waived)}.")
-    parts = {"brokers": setup.clusters, "producers": setup.producers, "consumers": setup.consumers}
+    consumers = setup.consumers + setup.share_consumers
+    parts = {"brokers": setup.clusters, "producers": setup.producers, "consumers": consumers}
     if unseen := [name for name, found in parts.items() if not found]:
         notes.append(f"Not checked, so not part of the verdict: {' and '.join(unseen)}.")
     if wants_json():

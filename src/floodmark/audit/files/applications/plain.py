@@ -15,7 +15,7 @@ from floodmark.audit.files.applications import kafka_streams
 from floodmark.audit.files.applications.application import CLIENTS_MAX, Application, Found
 from floodmark.audit.files.documents import Document, Leaf, Syntax, words_of
 from floodmark.audit.files.values import Named, Reading, named_leaves
-from floodmark.audit.model import Context, Library, Settings, Unreadable
+from floodmark.audit.model import Context, Library, Settings, Unreadable, Value
 
 Prefix = tuple[str, ...]
 
@@ -106,7 +106,15 @@ class _Reader:
             label = f"{'.'.join(prefix)} in {self._label}" if is_named else self._label
             is_certain = is_own(prefix) or _is_about(role, words_of(self._document.service))
             for found in self._client(label, prefix, layers):
+                found.settings.update(self._logged_kind())
                 yield found._replace(is_certain=is_certain or (adds_root and not prefix))
+
+    def _logged_kind(self) -> Settings:
+        """Only the heading of Java's log tells a share consumer's settings from another's."""
+        for leaf in self._document.leaves if self._role == "consumer" else ():
+            if "ShareConsumerConfig values" in " ".join((*leaf.path, leaf.text or "")):
+                return Settings({"share-group": Value("share-group", "true", leaf.place)})
+        return Settings()
 
     def _client(self, label: str, prefix: Prefix, layers: list[list[Named]]) -> Iterator[Found]:
         entries = [entry for layer in layers for entry in layer]
@@ -202,7 +210,8 @@ def _guess(entries: Sequence[Named]) -> tuple[str, str] | None:
     dotted = [entry for entry in entries if "." in entry.spelling]
     has_keywords = any(e.leaf.path[-1] == e.spelling.replace(".", "_") for e in dotted)
     is_native = spellings & vocabulary.LIBRDKAFKA_ONLY
-    if has_keywords and not is_native and not any(map(_is_exact, dotted)):
+    is_share = any(spelling.startswith("share.") for spelling in spellings)
+    if has_keywords and not is_native and not is_share and not any(map(_is_exact, dotted)):
         return "kafka-python", "its keys have underscores"
     for library, names in (
         ("java", vocabulary.JAVA_ONLY),

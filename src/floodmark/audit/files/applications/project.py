@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from floodmark.audit.files.documents import Document, Leaf, read_documents, read_text
-from floodmark.audit.model import Library, Notes, Unreadable
+from floodmark.audit.model import Library, Notes, Settings, Unreadable, Value
 
 SUFFIXES = (".properties", ".yml", ".yaml")
 #: The names by which Spring or Quarkus finds a file.
@@ -23,6 +23,11 @@ _BEFORE_A_VERSION = {
     r"|spring[.-]?boot[.-]?version",
 }
 _VERSION = r"(?:</artifactId>|version|[\s<>:='\"()\]]){1,100}+(\d{1,3}(?:\.\d{1,3}){1,2})"
+_MAKES_SHARE_CONSUMER = re.compile(
+    rb"(?m)^\s*import\s+org\.(springframework\.kafka\.[\w.]*Share(Consumer|KafkaListener)\w*Factory"
+    rb"|apache\.kafka\.clients\.consumer\.KafkaShareConsumer)\b"
+)
+_ACKNOWLEDGES = re.compile(rb'"explicit"|ShareAckMode\.MANUAL|ShareAcknowledgment\(true\)')
 
 
 @dataclass
@@ -125,6 +130,22 @@ class Project:
 
 def _up(directory: Path, steps: int) -> Path:
     return Path(os.path.normpath(directory.joinpath(*[".."] * steps)))
+
+
+def share_consumer_in(project: Path) -> Settings:
+    """Spring Boot has no property for a share consumer, so only the sources that make one tell."""
+    found = Settings()
+    for file in sorted(f for kind in ("java", "kt") for f in project.glob(f"src/main/**/*.{kind}")):
+        try:
+            source = file.read_bytes() if file.is_file() else b""
+        except OSError as error:
+            raise Unreadable(str(file), f"{error.strerror}.") from None
+        if _MAKES_SHARE_CONSUMER.search(source):
+            found["share-group"] = Value("share-group", "code", str(file))
+            if _ACKNOWLEDGES.search(source):
+                mode = "share.acknowledgement.mode"
+                found[mode] = Value(mode, "explicit", str(file))
+    return found
 
 
 def library_of_build(project: Path, is_spring: bool, notes: Notes) -> Library | None:

@@ -25,6 +25,7 @@ _AFTER_A_NAME = "|".join(
     for name in (
         *("connector", "topics?", "group.id", "(?:key|value).(?:de)?serializer"),
         *("dead.letter.queue.(?:topic|acks)", *_ATTRIBUTES["producer"], *_ATTRIBUTES["consumer"]),
+        "share.group(?:.enabled)?",
         *vocabulary.PRODUCER,
         *vocabulary.CONSUMER,
     )
@@ -81,6 +82,10 @@ def _channel(app: Application, role: str, prefixes: list[str]) -> Settings:
 
     for prefix in prefixes:
         found |= app.group(app.find(prefix, "group.id"))
+        for key in ("share-group", "share-group.enabled"):
+            found |= app.value("share-group", f"{prefix}.{key}")
+    if found.text("share-group") == "true":
+        return found  # It has no strategies.
     for term in _ATTRIBUTES[role]:
         if found.text(term) == "custom":
             why = "This strategy is the application's own, so its code decides what is committed."
