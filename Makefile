@@ -17,7 +17,7 @@ PYTEST_ON_BOTH = $(BIN)/python -m tools.compile $(COMPILE) & \
 # Only `make compile` compiles, since it shows what went wrong.
 INSTALL := FLOODMARK_INTERPRETED=1 $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: run compile unit test lint kafka test-kafka conformance gauntlet audit-proofs simulate fuzz pressure soak loss-table payments example bench bench-throttle bench-compaction bench-worker bench-outbox bench-inbox messages reference release-data install-matrix clean
+.PHONY: run compile unit test lint kafka test-kafka conformance gauntlet audit-proofs simulate fuzz pressure soak queue-soak loss-table payments example bench bench-throttle bench-compaction bench-worker bench-outbox bench-inbox messages reference release-data install-matrix clean
 
 run: compile  ## Start a broker. Pass flags with ARGS="...".
 	$(BIN)/floodmark serve $(ARGS)
@@ -50,8 +50,8 @@ conformance: compile kafka  ## Compare Floodmark's answers with Apache Kafka's, 
 gauntlet: compile kafka  ## Run real producers through seeded faults: ARGS="--client java --seeds 500 --broker kafka".
 	$(BIN)/python -m tests.gauntlet $(ARGS)
 
-audit-proofs: compile  ## Make the harm of each audit rule happen, also where it takes a cluster.
-	$(BIN)/pytest tests/integration/audit/test_proofs.py tests/integration/audit/cluster_proofs.py $(ARGS)
+audit-proofs: compile kafka  ## Make the harm of each audit rule happen, also where it takes a cluster or Apache Kafka.
+	$(BIN)/pytest tests/integration/audit/test_*proofs.py tests/integration/audit/cluster_proofs.py tests/integration/audit/kafka_proofs.py $(ARGS)
 
 simulate: compile  ## Run a cluster under faults on virtual time: ARGS="--seeds 10000".
 	$(BIN)/python -m tests.simulation $(ARGS)
@@ -67,6 +67,9 @@ pressure: compile  ## Set a crowd of heavy clients on a broker under a memory ca
 
 soak: compile  ## Run `verify` for 20 minutes under partitions and power cuts. Needs root and etcd.
 	$(BIN)/python -m tests.soak.cluster $(ARGS)
+
+queue-soak: compile  ## Send 100,000 jobs to 16 consumers of one partition, under kills, pauses and power cuts.
+	$(BIN)/python -m tests.soak.queue $(ARGS)
 
 loss-table: compile kafka  ## Count what Floodmark and Apache Kafka lose to the same faults. Needs root.
 	$(BIN)/python -m tests.soak.loss_table

@@ -49,7 +49,7 @@ def test_clients_are_judged_against_a_live_cluster(bootstrap, tmp_path):
 
 
 def test_a_running_cluster_passes_and_the_json_has_the_keys_of_the_manual(bootstrap, tmp_path):
-    block = example(PAGE, "verify -b").replacing(
+    block = example(PAGE, "--report verify.html").replacing(
         {"localhost:9092": bootstrap, "--duration 300": "--duration 1 --json"}
     )
     result = json.loads(block.run(tmp_path))
@@ -57,6 +57,14 @@ def test_a_running_cluster_passes_and_the_json_has_the_keys_of_the_manual(bootst
     tables = *rows(PAGE, "Anomaly"), *rows("docs/reference/formats.md", "Key", "Meaning")
     listed = {name for row in tables for name in names_in(row[0])}
     assert result.keys() == {"verdict", "acknowledged", "failed", "aborted", "unknown", *listed}
+
+
+def test_a_queue_passes(brisk_broker, tmp_path):
+    shorter = "--duration 1 --rate 50 --group-set share.redelivery.backoff.ms=0"
+    changes = {"localhost:9092": brisk_broker.bootstrap, "--duration 120": shorter}
+    assert "PASS. Every acknowledged job" in example(PAGE, "--queue").replacing(changes).run(
+        tmp_path
+    )
 
 
 def test_a_power_cut_loses_messages_when_relaxed(tmp_path, monkeypatch):

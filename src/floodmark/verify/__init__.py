@@ -12,13 +12,15 @@ It speaks only the Kafka protocol. Code that injects faults of its own uses it l
     result.verdict                   # "pass", "fail" or "inconclusive"
     result.as_json()                 # "acknowledged", "lost", "longest_outage_s", ...
 
-The load goes on until `finish`, or until `end_load`, after which no send is pending. The final read
-first writes to each partition, so repair the cluster before `finish`. `summary.lines(result)` is
-what the command prints, and `report.render(result)` is the HTML page.
+`QueueRun` has a share group in place of the consumer group. The load goes on until `finish`, or
+until `end_load`, after which no send is pending. The final read first writes to each partition, so
+repair the cluster before `finish`. `summary.lines(result)` is what the command prints, and
+`report.render(result)` is the HTML page.
 """
 
 from floodmark.verify.plan import BadPlan, CannotStart, Plan
+from floodmark.verify.queue import QueueRun
 from floodmark.verify.result import Result
 from floodmark.verify.run import Run
 
-__all__ = ["BadPlan", "CannotStart", "Plan", "Result", "Run"]
+__all__ = ["BadPlan", "CannotStart", "Plan", "QueueRun", "Result", "Run"]

@@ -22,14 +22,16 @@ class Kind(StrEnum):
     SKIPPED = "skipped"
     CORRUPT = "corrupt"
     COMMITS_REWOUND = "commits_rewound"
+    RESURRECTED = "resurrected"
 
     @property
     def label(self) -> str:
         return self.replace("_", " ")
 
-    @property
-    def of_transactions(self) -> bool:
-        return self in (Kind.ABORTED_READ, Kind.PARTIAL_TRANSACTIONS)
+    def is_checked(self, *, transactions: bool, queue: bool) -> bool:
+        if self in (Kind.ABORTED_READ, Kind.PARTIAL_TRANSACTIONS):
+            return transactions
+        return self is not (Kind.COMMITS_REWOUND if queue else Kind.RESURRECTED)
 
 
 MEANINGS = {
@@ -44,6 +46,12 @@ MEANINGS = {
     Kind.SKIPPED: "In the final read, but the live consumer went past it.",
     Kind.CORRUPT: "A record that no producer sent to this partition.",
     Kind.COMMITS_REWOUND: "The group's position fell below an acknowledged commit.",
+    Kind.RESURRECTED: "Delivered again after its acceptance was answered.",
+}
+QUEUE_MEANINGS = MEANINGS | {
+    Kind.LOST: "Acknowledged, but neither accepted nor dead-lettered, or absent from the log.",
+    Kind.SKIPPED: "Acknowledged, but the group began after it.",
+    Kind.ABORTED_READ: "Delivered or read, though its transaction was never committed.",
 }
 
 
@@ -100,6 +108,10 @@ class Anomalies:
         if len(self.ranges[anomaly.kind]) < RANGES_PER_KIND_MAX:
             self._latest[key] = anomaly
             self.ranges[anomaly.kind].append(anomaly)
+
+    def sort(self) -> None:
+        for ranges in self.ranges.values():
+            ranges.sort(key=lambda anomaly: anomaly.times_s or (0, 0))
 
     def unlisted(self, kind: Kind) -> int:
         """How many are counted but in no range, for want of room."""

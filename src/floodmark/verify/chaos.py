@@ -9,9 +9,12 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Protocol
 
+from floodmark.verify.queue import QueueRun
 from floodmark.verify.run import Run
 
 BROKERS = 3
+#: How many kinds of fault a queue gets.
+QUEUE_FAULTS = 11
 
 _REST_S = (1.0, 2.0)
 # On both sides of a broker's session time-out.
@@ -34,6 +37,7 @@ class Faultable(Protocol):
     def wipe(self, node: int, /) -> None: ...
     def stall_replication(self, node: int, /) -> None: ...
     def drop_next_ack(self, topic: str, /) -> None: ...
+    def drop_next_reply(self, api: str, /) -> None: ...
     def fail_next(self, api: str, error: str, /) -> None: ...
     def force_rebalance(self, group: str, /) -> None: ...
 
@@ -72,8 +76,11 @@ class Chaos:
             self._kill_leader_ahead_of_followers,
             self._drop_acknowledgement,
             self._refuse_produce,
-            self._rebalance,
         ]
+        if isinstance(self._run, QueueRun):
+            faults += (partial(self._drop_reply, api) for api in ("ShareFetch", "ShareAcknowledge"))
+        else:
+            faults.append(self._rebalance)
         while True:
             self._random.shuffle(faults)
             yield from faults
@@ -128,6 +135,10 @@ class Chaos:
     def _drop_acknowledgement(self) -> None:
         self._run.mark("Drop an acknowledgement")
         self._cluster.drop_next_ack(self._run.topic)
+
+    def _drop_reply(self, api: str) -> None:
+        self._run.mark(f"Drop the reply to a {api} request")
+        self._cluster.drop_next_reply(api)
 
     def _refuse_produce(self) -> None:
         self._run.mark("Refuse a Produce request with NOT_ENOUGH_REPLICAS")

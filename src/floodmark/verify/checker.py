@@ -30,6 +30,22 @@ _EMPTY = -2
 
 
 @dataclass
+class Jobs:
+    """What a share group made of the acknowledged messages."""
+
+    accepted: int = 0
+    #: Finished by the cluster after an acceptance whose answer did not come.
+    unconfirmed: int = 0
+    dead_lettered: int = 0
+    #: Of those, how many have a letter without the record.
+    bare_letters: int = 0
+    unfinished: int = 0
+    deliveries: int = 0
+    redeliveries: int = 0
+    by_consumer: list[int] = field(default_factory=list)
+
+
+@dataclass
 class Findings:
     outcomes: Counter[int] = field(default_factory=Counter)
     transactions: Counter[int] = field(default_factory=Counter)
@@ -38,6 +54,8 @@ class Findings:
     #: Acknowledged, and not found in a partition that was not read to its end.
     unchecked: int = 0
     unfinished_partitions: list[int] = field(default_factory=list)
+    #: Only of a queue.
+    jobs: Jobs | None = None
 
     @property
     def verdict(self) -> Verdict:
@@ -45,17 +63,17 @@ class Findings:
             return "fail"
         if self.unfinished_partitions or not self.outcomes[Outcome.ACKNOWLEDGED]:
             return "inconclusive"
-        return "pass"
+        return "inconclusive" if self.jobs and self.jobs.unfinished else "pass"
 
 
-def check(history: History) -> Findings:
+def check(history: History, *, is_read_in_order: bool = True) -> Findings:
+    """The members of a share group do not read in order, so none of them goes past a message."""
     findings = Findings(transactions=Counter(history.transactions))
     transactions = _Transactions(len(history.transactions))
     for partition in range(len(history.partitions)):
-        _PartitionCheck(history, partition, findings, transactions).run()
+        _PartitionCheck(history, partition, findings, transactions).run(is_read_in_order)
     transactions.find_partial(findings.anomalies)
-    for ranges in findings.anomalies.ranges.values():
-        ranges.sort(key=lambda anomaly: anomaly.times_s or (0, 0))
+    findings.anomalies.sort()
     return findings
 
 
@@ -129,10 +147,10 @@ class _PartitionCheck:
         self._stored_at = self._first_offsets(self._seen.final)
         self._read_live_at = self._first_offsets(self._seen.live)
 
-    def run(self) -> None:
+    def run(self, is_read_in_order: bool) -> None:
         for producer in range(len(self._seen.sends)):
             self._check_sends(producer)
-        self._check_log()
+        self._check_log(is_read_in_order)
         self._check_offsets()
         if self._seen.read_to_end:
             self._check_live_copies()
@@ -144,13 +162,8 @@ class _PartitionCheck:
     def _sent(self, reads: Reads) -> Iterator[tuple[int, int, int]]:
         """The offset, producer and sequence number of each read of a message that was sent."""
         for offset, message in reads:
-            if self._was_sent(message):
-                yield offset, *producer_and_sequence(message)
-
-    def _was_sent(self, message: int) -> bool:
-        producer, sequence = producer_and_sequence(message)
-        sends = self._seen.sends
-        return message != FOREIGN and producer < len(sends) and sequence < len(sends[producer])
+            if name := self._seen.name_of(message):
+                yield offset, *name
 
     def _first_offsets(self, reads: Reads) -> "list[array[int]]":
         found = [array("q", [NO_OFFSET]) * len(sends) for sends in self._seen.sends]
@@ -183,7 +196,7 @@ class _PartitionCheck:
             if transaction != NO_TRANSACTION and (stored or ended):
                 self._transactions.note(transaction, stored, sends.times_s[sequence])
 
-    def _check_log(self) -> None:
+    def _check_log(self, is_read_in_order: bool) -> None:
         """Duplicates and order in the final read, and what the live consumer missed of it."""
         read_live = _ByOffset(self._seen.live)
         live_end = max((offset for offset, _ in self._seen.live), default=NO_OFFSET)
@@ -204,7 +217,7 @@ class _PartitionCheck:
             highest[producer] = max(highest[producer], sequence)
             missed = self._read_live_at[producer][sequence] == NO_OFFSET
             # Where the live consumer got another message, the offset is reported as conflicting.
-            if missed and offset < live_end and offset not in read_live:
+            if is_read_in_order and missed and offset < live_end and offset not in read_live:
                 self._report(Kind.SKIPPED, producer, sequence, offset)
 
     def _check_live_copies(self) -> None:
@@ -228,7 +241,7 @@ class _PartitionCheck:
     def _check_offsets(self) -> None:
         holders, rivals, corrupt = _ByOffset(), _ByOffset(), _ByOffset()
         for offset, message in self._claims():
-            if not self._was_sent(message):
+            if not self._seen.name_of(message):
                 corrupt.claim(offset, FOREIGN)
             elif holders.claim(offset, message) != message:
                 rivals.claim(offset, message)
@@ -281,18 +294,23 @@ class _PartitionCheck:
     def _report(
         self, kind: Kind, producer: int, sequence: int, offset: int, detail: str = ""
     ) -> None:
-        at_s = self._seen.sends[producer].times_s[sequence]
-        self._findings.anomalies.add(
-            Anomaly(
-                kind,
-                partition=self._partition,
-                producer=producer,
-                sequences=(sequence, sequence),
-                offsets=None if offset == NO_OFFSET else (offset, offset),
-                times_s=(at_s, at_s),
-                detail=detail,
-            )
-        )
+        found = about_message(self._history, kind, self._partition, producer, sequence, offset)
+        found.detail = detail
+        self._findings.anomalies.add(found)
+
+
+def about_message(
+    history: History, kind: Kind, partition: int, producer: int, sequence: int, offset: int
+) -> Anomaly:
+    at_s = history.partitions[partition].sends[producer].times_s[sequence]
+    return Anomaly(
+        kind,
+        partition=partition,
+        producer=producer,
+        sequences=(sequence, sequence),
+        offsets=None if offset == NO_OFFSET else (offset, offset),
+        times_s=(at_s, at_s),
+    )
 
 
 def _named(message: int) -> str:

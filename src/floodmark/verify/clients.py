@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from confluent_kafka import Consumer, KafkaException, Producer
+from confluent_kafka import Consumer, KafkaException, Producer, ShareConsumer
 from confluent_kafka.admin import AdminClient
 
 from floodmark.client.config import uses_consumer_protocol
@@ -26,7 +26,6 @@ SOCKET_TIMEOUT_MS = 10_000
 # Quick to notice a change, so that an outage is the cluster's and not the client's.
 _COMMON = {
     "client.id": "floodmark-verify",
-    "allow.auto.create.topics": False,
     "reconnect.backoff.max.ms": 500,
     "retry.backoff.max.ms": 500,
     "topic.metadata.refresh.interval.ms": 2000,
@@ -47,6 +46,12 @@ _CONSUMER = {
     "fetch.queue.backoff.ms": 20,
     "queued.max.messages.kbytes": 16 * 1024,
 }
+_SHARE_CONSUMER = {
+    "check.crcs": True,
+    "socket.timeout.ms": SOCKET_TIMEOUT_MS,
+    "fetch.wait.max.ms": 250,
+    "max.poll.records": 100,
+}
 # Under the consumer protocol the brokers set the session.
 _CLASSIC = {"group.protocol": "classic", "session.timeout.ms": 10_000}
 # Without idempotence, no loss in the cluster is fatal to it. Its duplicates do no harm.
@@ -61,6 +66,7 @@ _RESERVED = {
     "group.id": "the run has a group of its own, which --name-prefix names",
     "transactional.id": "--transactions gives each producer its own, which --name-prefix names",
     "enable.auto.commit": "the run must know each commit that it makes",
+    "share.acknowledgement.mode": "the run must know each acknowledgement that it makes",
     "delivery.report.only.error": "the run must hear of each acknowledgement",
 }
 
@@ -124,6 +130,10 @@ class Clients:
         defaults = _CONSUMER if uses_consumer_protocol(self.settings) else _CONSUMER | _CLASSIC
         return self._make(Consumer, defaults, {"group.id": self.name, **own})
 
+    def share_consumer(self) -> ShareConsumer:
+        own = {"group.id": self.name, "share.acknowledgement.mode": "explicit"}
+        return self._make(ShareConsumer, _SHARE_CONSUMER, own)
+
     def _make(
         self,
         kind: Callable[[dict[str, Any]], T],
@@ -131,6 +141,8 @@ class Clients:
         own: Mapping[str, Any] | None = None,
     ) -> T:
         config = {"bootstrap.servers": self.plan.bootstrap, **_COMMON}
+        if kind is not ShareConsumer:  # It creates none, and refuses the setting.
+            config["allow.auto.create.topics"] = False
         if "debug" not in self.settings:
             config["log_level"] = 0
         try:

@@ -26,7 +26,6 @@ _FETCH_TIMEOUT_S = 5
 
 class FinalRead:
     def __init__(self, clients: Clients, recorder: Recorder) -> None:
-        self.positions_checked = False
         self._clients = clients
         self._recorder = recorder
         self._partitions = recorder.history.partitions
@@ -42,15 +41,15 @@ class FinalRead:
 
     def run(self, on_progress: Callable[[int], None]) -> str | None:
         """Returns why it did not finish, if it did not."""
-        try:
-            return self._read(on_progress) or self._check_starts()
-        finally:
-            self._writer.purge(in_queue=True, in_flight=True, blocking=False)
-            self._writer.poll(0)
-            # A close takes no time-out, and must not hold up the verdict.
-            closing = threading.Thread(target=self._consumer.close, daemon=True)
-            closing.start()
-            closing.join(_FETCH_TIMEOUT_S)
+        return self._read(on_progress) or self._check_starts()
+
+    def close(self) -> None:
+        self._writer.purge(in_queue=True, in_flight=True, blocking=False)
+        self._writer.poll(0)
+        # A close takes no time-out, and must not hold up the verdict.
+        closing = threading.Thread(target=self._consumer.close, daemon=True)
+        closing.start()
+        closing.join(_FETCH_TIMEOUT_S)
 
     def _read(self, on_progress: Callable[[int], None]) -> str | None:
         name, timeout_s = self._clients.name, self._clients.plan.timeout_s
@@ -75,18 +74,20 @@ class FinalRead:
                 self._trouble = f"Last error: {error_text(error.args[0])}"
                 time.sleep(_POLL_S)
             on_progress(self._count)
-        self._fetch_positions(time.monotonic() + timeout_s)
         return None
 
-    def _fetch_positions(self, give_up_at: float) -> None:
-        """The group's coordinator may be the last thing to recover."""
-        while not self.positions_checked and (left_s := give_up_at - time.monotonic()) > 0:
+    def fetch_positions(self) -> bool:
+        """Says whether it got all. The group's coordinator may be the last thing to recover."""
+        give_up_at = time.monotonic() + self._clients.plan.timeout_s
+        while (left_s := give_up_at - time.monotonic()) > 0:
             stored = committed_offsets(self._consumer, self._clients, min(left_s, _FETCH_TIMEOUT_S))
             for partition, offset in stored.items():
                 commits = self._partitions[partition].commits
                 commits.add(CommitEvent.FETCHED, offset, self._recorder.timeline.end_s)
-            self.positions_checked = len(stored) == len(self._partitions)
+            if len(stored) == len(self._partitions):
+                return True
             time.sleep(_POLL_S)
+        return False
 
     def _written(self, error: KafkaError | None, message: Message) -> None:
         if error is not None:
@@ -109,7 +110,7 @@ class FinalRead:
             self._furthest[partition], self._progress_at = offset, time.monotonic()
         key, value = message.key(), message.value()
         if key == value == END:
-            seen.read_to_end = True
+            seen.read_to_end, seen.closed_at = True, offset
             self._unfinished.remove(partition)
         else:
             self._count += 1

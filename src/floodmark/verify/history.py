@@ -116,6 +116,14 @@ class PartitionHistory:
         self.commits = Commits()
         #: The final read passed everything that was written during the load.
         self.read_to_end = False
+        #: The offset of the record at which it stopped.
+        self.closed_at: int | None = None
+
+    def name_of(self, message: int) -> tuple[int, int] | None:
+        """Its producer and its sequence number, if it was sent."""
+        producer, sequence = name = producer_and_sequence(message)
+        is_known = message != FOREIGN and producer < len(self.sends)
+        return name if is_known and sequence < len(self.sends[producer]) else None
 
 
 class History:

@@ -28,5 +28,8 @@ class Plan:
     client_settings: Mapping[str, str] = field(default_factory=dict)
     #: Starts the names of the topic, the group and the transactional ids.
     prefix: str = "floodmark-verify"
-    #: How long the last sends may take, and how long the final read may make no progress.
+    #: How long the last sends may take, and how long the final read or a queue may stand still.
     timeout_s: float = 60
+    #: Of the share group of a `QueueRun`.
+    consumers: int = 4
+    group_settings: Mapping[str, str] = field(default_factory=dict)

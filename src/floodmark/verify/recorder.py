@@ -8,7 +8,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from floodmark.verify.history import (
@@ -21,7 +21,7 @@ from floodmark.verify.history import (
 )
 from floodmark.verify.timeline import Mark, Timeline
 
-_DISTINCT_ERRORS_MAX = 50
+DISTINCT_ERRORS_MAX = 50
 
 
 class Closed(Exception):
@@ -43,6 +43,7 @@ class Progress(NamedTuple):
     read: int
     partitions_out: int
     latest_mark: str
+    faults: int
 
 
 class Recorder:
@@ -84,7 +85,8 @@ class Recorder:
             now_s, marks = self.now_s(), self.timeline.marks
             out = self.timeline.partitions_out(now_s)
             latest = marks[-1].text if marks else ""
-            return Progress(now_s, self._sent, self._acknowledged, self._read, out, latest)
+            faults = sum(not mark.repair for mark in marks)
+            return Progress(now_s, self._sent, self._acknowledged, self._read, out, latest, faults)
 
     def mark(self, text: str, repair: bool) -> None:
         with self._lock:
@@ -92,7 +94,7 @@ class Recorder:
 
     def error(self, text: str) -> None:
         with self._open():
-            if text in self.errors or len(self.errors) < _DISTINCT_ERRORS_MAX:
+            if text in self.errors or len(self.errors) < DISTINCT_ERRORS_MAX:
                 self.errors[text] += 1
 
     def sending(self, partition: int, producer: int, transaction: int) -> Send:
@@ -134,6 +136,12 @@ class Recorder:
         with self._open() as now_s:
             self._read += 1
             self.history.partitions[partition].live.add(offset, message)
+            self.timeline.read(now_s)
+
+    def count_read(self) -> None:
+        """For a reader that keeps its own record, and may outlast the load."""
+        with suppress(Closed), self._open() as now_s:
+            self._read += 1
             self.timeline.read(now_s)
 
     def commit_event(self, partition: int, event: CommitEvent, offset: int) -> None:

@@ -8,7 +8,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from floodmark import __version__
 from floodmark.verify import summary
-from floodmark.verify.anomalies import MEANINGS, Kind
+from floodmark.verify.anomalies import Kind
 from floodmark.verify.result import Result
 from floodmark.verify.summary import clock, milliseconds
 from floodmark.verify.timeline import Timeline
@@ -33,18 +33,23 @@ def render(result: Result) -> str:
     environment.filters.update(
         count="{:,}".format, clock=clock, span=summary.span, milliseconds=milliseconds
     )
-    anomalies = result.findings.anomalies
+    anomalies, is_queue = result.findings.anomalies, result.findings.jobs is not None
     page = environment.get_template("report.html.j2").render(
         result=result,
         plan=result.plan,
         facts=result.as_json(),
         headline=summary.headline(result),
         anomalies=anomalies,
-        kinds=list(Kind),
+        kinds=[
+            kind
+            for kind in Kind
+            if anomalies.counts[kind]
+            or kind.is_checked(transactions=result.plan.transactions, queue=is_queue)
+        ],
         found=[kind for kind in Kind if anomalies.counts[kind]],
-        meanings=MEANINGS,
+        meanings=result.meanings,
         outages=result.timeline.outages(),
-        charts=Charts(result.timeline),
+        charts=Charts(result.timeline, "delivered" if is_queue else "read by the live consumer"),
         frame={"WIDTH": WIDTH, "LEFT": LEFT, "RIGHT": RIGHT, "TOP": TOP, "BOTTOM": BOTTOM},
         version=__version__,
     )
@@ -71,7 +76,8 @@ class Chart(NamedTuple):
 class Charts:
     """The geometry of the charts, which share one time axis. The template draws them."""
 
-    def __init__(self, timeline: Timeline) -> None:
+    def __init__(self, timeline: Timeline, reads_label: str) -> None:
+        self._reads_label = reads_label
         self._timeline = timeline
         self._end_s = max(timeline.end_s, timeline.bucket_s)
         # The last bucket is cut short, and would look like a collapse.
@@ -117,7 +123,7 @@ class Charts:
             "Messages a second",
             [Tick(y(n * step), f"{n * step:,}") for n in range(steps + 1)],
             [
-                Line("second", "read by the live consumer", self._path(read, y)),
+                Line("second", self._reads_label, self._path(read, y)),
                 Line("first", "acknowledged", self._path(acknowledged, y)),
             ],
         )

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 from datetime import datetime
 from typing import Any
 
-from floodmark.verify.anomalies import Kind
+from floodmark.verify.anomalies import MEANINGS, QUEUE_MEANINGS, Kind
 from floodmark.verify.checker import Findings, Verdict
 from floodmark.verify.history import Outcome
 from floodmark.verify.plan import Plan
@@ -37,6 +37,12 @@ class Result:
     seed: int | None = None
     #: Of the cluster that was started for those faults.
     broker_settings: Mapping[str, str] = field(default_factory=dict)
+    #: Of a queue's group, as the cluster described them.
+    group_settings: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def meanings(self) -> Mapping[Kind, str]:
+        return QUEUE_MEANINGS if self.findings.jobs else MEANINGS
 
     @property
     def verdict(self) -> Verdict:
@@ -72,6 +78,8 @@ class Result:
                 "aborted": transactions[Outcome.ABORTED],
                 "unknown": transactions[Outcome.UNKNOWN],
             },
+            "jobs": findings.jobs and _plain(findings.jobs),
+            "group_settings": dict(self.group_settings),
             "topic": self.topic,
             "topic_kept": self.topic_kept,
             "partitions": self.plan.partitions,

@@ -26,13 +26,15 @@ from floodmark.verify.recorder import Closed, Progress, Recorder
 from floodmark.verify.result import Result, without_secrets
 
 _JOIN_GROUP_S = 10
-_GRACE_S = 3
+GRACE_S = 3
 _TICK_S = 0.02
 
-_ADMIN_TIMEOUT_S = 15
+ADMIN_TIMEOUT_S = 15
 
 
 class Run:
+    """Its reader is one member of a consumer group. `QueueRun` replaces the steps for that."""
+
     def __init__(self, plan: Plan) -> None:
         """Raises BadPlan for client settings that cannot be used. Nothing is created yet."""
         self.plan = plan
@@ -42,7 +44,7 @@ class Run:
         kind = TransactionalSender if plan.transactions else Sender
         self._senders = [kind(n, self._clients, self._recorder) for n in range(plan.producers)]
         self._admin = self._clients.admin()
-        self._consumer = LiveConsumer(self._clients, self._recorder)
+        self._make_readers()
         self._sending: list[threading.Thread] = []
         self._doubts: list[str] = []
         self._ended = False
@@ -53,13 +55,10 @@ class Run:
         try:
             for sender in self._senders:
                 sender.prepare()
-            self._consuming = self._spawn("consumer", self._consumer.run)
-            self._consumer.answered.wait(min(_JOIN_GROUP_S, self.plan.timeout_s))
-            if self._consumer.refusal:
-                raise BadPlan(self._consumer.refusal)
+            self._start_readers()
         except BaseException:
-            self._consumer.stop()
-            _remove_topic(self._admin, self.topic)
+            self._stop_readers()
+            self._remove()
             raise
         self._started = datetime.now().astimezone()
         self._recorder.start_clock()
@@ -68,6 +67,7 @@ class Run:
 
     def __exit__(self, *exception: object) -> None:
         self._end_load(0)
+        self._stop_readers()
 
     @property
     def loading(self) -> bool:
@@ -95,9 +95,9 @@ class Run:
     def finish(self, on_progress: Callable[[int], None] = lambda records: None) -> Result:
         """Reads the topic and judges the run. After a pass the topic and the group are removed."""
         self.end_load()
-        final_read = FinalRead(self._clients, self._recorder)
-        trouble = final_read.run(on_progress)
-        findings = check(self._recorder.history)
+        with contextlib.closing(FinalRead(self._clients, self._recorder)) as final_read:
+            trouble = final_read.run(on_progress)
+            findings = self._judge(final_read, has_ended=trouble is None)
         plan = replace(
             self.plan,
             client_settings=without_secrets(self.plan.client_settings),
@@ -112,11 +112,10 @@ class Run:
             result.notes.append("The load ended early, because the history was full.")
         if trouble:
             result.doubts.append(f"The final read did not finish. {trouble}")
-        elif not final_read.positions_checked:
-            result.doubts.append("The group's last commit could not be fetched, and is unchecked.")
+        self._complete(result)
         result.topic_kept = True
         if result.verdict == "pass":
-            obstacle = _remove_topic(self._admin, self.topic)
+            obstacle = self._remove()
             result.topic_kept = obstacle is not None
             if obstacle:
                 result.notes.append(f"The topic could not be deleted: {obstacle}")
@@ -129,11 +128,6 @@ class Run:
         recorder, doubts = self._recorder, []
         if idle := set(range(self.plan.partitions)) - recorder.acknowledged_in:
             doubts.append(f"No message was acknowledged in {_partitions(idle)}.")
-        if unread := recorder.uncommitted():
-            doubts.append(
-                f"The live consumer committed nothing in {_partitions(unread)}, so skipped "
-                "messages and commits are unchecked."
-            )
         if self.plan.transactions and not findings.outcomes[Outcome.ABORTED]:
             doubts.append("No transaction was aborted, so aborted reads are unchecked.")
         return doubts
@@ -146,7 +140,20 @@ class Run:
         for sender in self._senders:
             sender.stop(give_up_at)
         for thread in self._sending:
-            thread.join(max(0, give_up_at + _GRACE_S - time.monotonic()))
+            thread.join(max(0, give_up_at + GRACE_S - time.monotonic()))
+        self._end_reading(give_up_at)
+        self._recorder.close()
+
+    def _make_readers(self) -> None:
+        self._consumer = LiveConsumer(self._clients, self._recorder)
+
+    def _start_readers(self) -> None:
+        self._consuming = self._spawn("consumer", self._consumer.run)
+        self._consumer.answered.wait(min(_JOIN_GROUP_S, self.plan.timeout_s))
+        if self._consumer.refusal:
+            raise BadPlan(self._consumer.refusal)
+
+    def _end_reading(self, give_up_at: float) -> None:
         # A short load can end before the group's first commit.
         while self._recorder.uncommitted() and self._consuming.is_alive():
             if time.monotonic() >= give_up_at:
@@ -154,8 +161,31 @@ class Run:
             time.sleep(_TICK_S)
         # Before the closing records, so that all it has read lies within the final read.
         self._consumer.stop()
-        self._consuming.join(_GRACE_S)
-        self._recorder.close()
+        self._consuming.join(GRACE_S)
+
+    def _stop_readers(self) -> None:
+        self._consumer.stop()
+
+    def _judge(self, final_read: FinalRead, has_ended: bool) -> Findings:
+        """`has_ended` says whether the final read reached the end of every partition."""
+        if has_ended and not final_read.fetch_positions():
+            self.doubt("The group's last commit could not be fetched, and is unchecked.")
+        return check(self._recorder.history)
+
+    def _complete(self, result: Result) -> None:
+        """Adds what the readers have to say."""
+        if unread := self._recorder.uncommitted():
+            result.doubts.append(
+                f"The live consumer committed nothing in {_partitions(unread)}, so skipped "
+                "messages and commits are unchecked."
+            )
+
+    def _remove(self) -> str | None:
+        """Removes the group and the topic. Returns why the topic is still there, if it is."""
+        # A group that stays expires by itself.
+        with contextlib.suppress(KafkaException):
+            self._admin.delete_consumer_groups([self.group], request_timeout=5)[self.group].result()
+        return remove_topic(self._admin, self.topic)
 
     def _spawn(self, name: str, work: Callable[[], None]) -> threading.Thread:
         def guarded() -> None:
@@ -180,11 +210,11 @@ def _create_topic(admin: AdminClient, name: str, plan: Plan) -> int:
     """Returns the number of replicas, once each partition has a leader."""
     topic = NewTopic(name, plan.partitions, plan.replicas or -1, config=dict(plan.topic_settings))
     try:
-        admin.create_topics([topic], request_timeout=_ADMIN_TIMEOUT_S)[name].result()
+        admin.create_topics([topic], request_timeout=ADMIN_TIMEOUT_S)[name].result()
     except KafkaException as error:
         cause = error_text(error.args[0])
         raise CannotStart(f"Cannot create a topic at {plan.bootstrap}: {cause}") from None
-    deadline = time.monotonic() + _ADMIN_TIMEOUT_S
+    deadline = time.monotonic() + ADMIN_TIMEOUT_S
     while time.monotonic() < deadline:
         with contextlib.suppress(KafkaException):
             found = admin.list_topics(name, timeout=2).topics[name].partitions
@@ -192,17 +222,14 @@ def _create_topic(admin: AdminClient, name: str, plan: Plan) -> int:
                 return len(found[0].replicas)
         time.sleep(0.05)
     raise CannotStart(
-        f"The new topic {name} got no leaders in {_ADMIN_TIMEOUT_S} s. Check the brokers."
+        f"The new topic {name} got no leaders in {ADMIN_TIMEOUT_S} s. Check the brokers."
     )
 
 
-def _remove_topic(admin: AdminClient, name: str) -> str | None:
-    """Also removes the group. Returns why the topic is still there, if it is."""
-    # A group that stays expires by itself.
-    with contextlib.suppress(KafkaException):
-        admin.delete_consumer_groups([name], request_timeout=5)[name].result()
+def remove_topic(admin: AdminClient, name: str) -> str | None:
+    """Returns why it is still there, if it is."""
     try:
-        admin.delete_topics([name], request_timeout=_ADMIN_TIMEOUT_S)[name].result()
+        admin.delete_topics([name], request_timeout=ADMIN_TIMEOUT_S)[name].result()
     except KafkaException as error:
         if error.args[0].code() != KafkaError.UNKNOWN_TOPIC_OR_PART:
             return error_text(error.args[0])

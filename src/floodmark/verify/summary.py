@@ -1,6 +1,6 @@
 """A result in words, for the terminal and the top of the report."""
 
-from floodmark.verify.anomalies import MEANINGS, Anomaly, Kind
+from floodmark.verify.anomalies import Anomaly, Kind
 from floodmark.verify.history import Outcome
 from floodmark.verify.result import Result
 
@@ -16,6 +16,11 @@ def headline(result: Result) -> str:
     if result.verdict == "inconclusive":
         return "No anomaly was found, but not everything could be checked."
     acknowledged = result.findings.outcomes[Outcome.ACKNOWLEDGED]
+    if result.findings.jobs:
+        return (
+            f"Every acknowledged job ({acknowledged:,}) was accepted or dead-lettered, and none "
+            "came again after its acceptance."
+        )
     return f"Every acknowledged message ({acknowledged:,}) was read back, once and in order."
 
 
@@ -38,6 +43,16 @@ def lines(result: Result) -> list[str]:
     }
     if result.plan.transactions:
         rows["Transactions"] = ", ".join(f"{n:,} {how}" for how, n in facts["transactions"].items())
+    if jobs := findings.jobs:
+        ends = {
+            "accepted": jobs.accepted,
+            "accepted without an answer": jobs.unconfirmed,
+            "dead-lettered": jobs.dead_lettered,
+            "unfinished": jobs.unfinished,
+        }
+        rows["Jobs"] = ", ".join(f"{n:,} {how}" for how, n in ends.items() if n) or "none ended"
+        busy = f"{sum(map(bool, jobs.by_consumer))} of {result.plan.consumers} consumers"
+        rows["Deliveries"] = f"{jobs.deliveries:,} to {busy}, {jobs.redeliveries:,} of them again"
     if facts["acknowledged"]:
         latencies = facts["latency_ms"].items()
         rows["Latency"] = ", ".join(f"{at} {milliseconds(ms)}" for at, ms in latencies)
@@ -55,7 +70,7 @@ def lines(result: Result) -> list[str]:
     for kind in Kind:
         if count := findings.anomalies.counts[kind]:
             ranges = findings.anomalies.ranges[kind][:_RANGES_SHOWN]
-            text += ["", f"{kind.label.capitalize()}: {count:,}. {MEANINGS[kind]}"]
+            text += ["", f"{kind.label.capitalize()}: {count:,}. {result.meanings[kind]}"]
             text += [f"  {_described(anomaly)}" for anomaly in ranges]
             if more := count - sum(anomaly.count for anomaly in ranges):
                 text.append(f"  and {more:,} more; see --report or --json")

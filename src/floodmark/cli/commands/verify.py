@@ -24,7 +24,17 @@ from floodmark.cli.interruption import Interruption
 from floodmark.cli.options import cluster_command, is_bootstrap_given
 from floodmark.cli.parameters import PAIR, Parsed, flag, number, option, repeated
 from floodmark.cli.terminal import note, print_outcome
-from floodmark.verify import BadPlan, CannotStart, Plan, Result, Run, chaos, report, summary
+from floodmark.verify import (
+    BadPlan,
+    CannotStart,
+    Plan,
+    QueueRun,
+    Result,
+    Run,
+    chaos,
+    report,
+    summary,
+)
 from floodmark.verify.history import MESSAGES_MAX, PRODUCERS_MAX
 from floodmark.verify.result import without_secrets
 from floodmark.verify.summary import clock
@@ -47,6 +57,9 @@ def _prefix(value: str) -> str:
 @number("--message-bytes", 1, 10_000_000, "The size of each value.", default=Plan.message_bytes)
 @number("--producers", 1, PRODUCERS_MAX, "They share the rate.", default=Plan.producers)
 @flag("--transactions", "Send in transactions, and abort every fifth.")
+@flag("--queue", "Have a share group accept, release, reject and abandon the messages.")
+@number("--consumers", 1, 200, f"Of --queue. Default: {Plan.consumers}.")
+@repeated("--group-set group_settings", "A setting for the group of --queue.", type=PAIR)
 @number("--partitions", 1, 1000, "Of the run's topic.", default=Plan.partitions)
 @number("--replicas", 1, 10_000, "Default: the broker's.")
 @repeated("--set topic_settings", "A topic setting.", type=PAIR)
@@ -60,7 +73,7 @@ def _prefix(value: str) -> str:
     "--timeout",
     1,
     86_400,
-    "For the last sends, and a stuck final read.",
+    "For the last sends, and a stuck final read or queue.",
     default=Plan.timeout_s,
     metavar="SECONDS",
 )
@@ -78,6 +91,9 @@ def verify(
     connection: Connection,
     duration: int | None,
     topic_settings: list[tuple[str, str]],
+    queue: bool,
+    consumers: int | None,
+    group_settings: list[tuple[str, str]],
     timeout: int,
     with_chaos: bool,
     seed: int | None,
@@ -90,11 +106,15 @@ def verify(
     Numbered messages go through a new topic, which is removed after a pass. Restart or break
     brokers meanwhile, or let --chaos do so to a cluster of its own. Ctrl-C ends the load early.
 
+    With --queue, each job must end accepted or dead-lettered, and none may come again after its
+    acceptance. The group has the cluster's settings, unless --group-set gives others.
+
     \b
     Examples:
       floodmark verify -b kafka1:9092 --replicas 3 --duration 300 --report verify.html
       floodmark verify --chaos --broker-set durability=relaxed -X acks=1
       floodmark verify --chaos -X group.protocol=consumer
+      floodmark verify -b kafka1:9092 --queue --transactions
     """
     duration = duration or (_DEFAULT_CHAOS_DURATION_S if with_chaos else _DEFAULT_DURATION_S)
     plan = Plan(
@@ -102,6 +122,8 @@ def verify(
         topic_settings=dict(topic_settings),
         client_settings=connection.settings,
         timeout_s=timeout,
+        consumers=consumers or Plan.consumers,
+        group_settings=dict(group_settings),
         **load,
     )
     if duration * plan.rate > MESSAGES_MAX:
@@ -113,14 +135,17 @@ def verify(
         )
     if not with_chaos and (seed is not None or broker_settings):
         raise BadInput("--seed and --broker-set are for the cluster that --chaos starts.")
+    if not queue and (consumers or group_settings):
+        raise BadInput("--consumers and --group-set are for --queue.")
     if report_path is not None:
         _check_writable(report_path)
+    kind = QueueRun if queue else Run
     with reported_as(Failure, CannotStart), reported_as(BadInput, BadPlan):
         if with_chaos:
-            result = _with_chaos(plan, duration, seed, dict(broker_settings))
+            result = _with_chaos(kind, plan, duration, seed, dict(broker_settings))
         else:
             connection.check_reachable()
-            with _Display(duration) as display, Run(plan) as run:
+            with _Display(duration) as display, kind(plan) as run:
                 display.follow(run)
                 display.wait(duration)
                 result = display.finish()
@@ -133,7 +158,9 @@ def verify(
     sys.exit(0 if result.verdict == "pass" else 1)
 
 
-def _with_chaos(plan: Plan, duration_s: int, seed: int | None, settings: dict[str, str]) -> Result:
+def _with_chaos(
+    kind: type[Run], plan: Plan, duration_s: int, seed: int | None, settings: dict[str, str]
+) -> Result:
     from floodmark.testing import Cluster
 
     seed = random.randrange(100_000) if seed is None else seed
@@ -146,7 +173,7 @@ def _with_chaos(plan: Plan, duration_s: int, seed: int | None, settings: dict[st
             cluster.start()
         except (RuntimeError, OSError) as error:
             raise Failure(f"The brokers did not start: {_first_and_last_line(error)}") from None
-        with cluster, Run(replace(plan, bootstrap=cluster.bootstrap_servers)) as run:
+        with cluster, kind(replace(plan, bootstrap=cluster.bootstrap_servers)) as run:
             display.follow(run)
             try:
                 chaos.Chaos(cluster, run, seed, display.wait).strike_until_the_end()
@@ -239,7 +266,8 @@ class _Display(ExitStack):
         return self._run.finish(self._reading)
 
     def _reading(self, records: int) -> None:
-        self._phase = f"Reading the topic and checking: {counted(records, 'record')}"
+        work = "finishing the queue" if isinstance(self._run, QueueRun) else "checking"
+        self._phase = f"Reading the topic and {work}: {counted(records, 'record')}"
 
     def _render(self) -> RenderableType:
         if self._phase is not None:
