@@ -67,7 +67,8 @@ def read_live_cluster(connection: Connection, only: Sequence[str], notes: Notes)
     for topic in (*topics.values(), *planned):
         for name in sorted(live.REPORTED - topic.settings.keys()):
             notes.append(NotJudged(connection.bootstrap, name, "It was not reported.", fix))
-    queues = list(read_share_groups(connection, nodes, settings[nodes[0].id], listed, only, notes))
+    first = nodes[0]
+    queues = list(read_share_groups(connection, first, settings[first.id], listed, only, notes))
     return Cluster(brokers, [*topics.values(), *planned], len(brokers), behind, share_groups=queues)
 
 

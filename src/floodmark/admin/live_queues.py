@@ -1,6 +1,6 @@
 """Describes a running cluster's share groups for the audit. It only asks, and never writes."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from confluent_kafka import KafkaException
@@ -11,20 +11,16 @@ from confluent_kafka.admin import (  # type: ignore[attr-defined]
     ResourceType,
 )
 
-from floodmark.admin.kafka import direct
+from floodmark.admin.errors import Failure
+from floodmark.admin.kafka import direct, share_groups
 from floodmark.admin.kafka.connection import Connection
 from floodmark.admin.kafka.errors import explain
 from floodmark.audit import live
 from floodmark.audit.model import Notes, NotJudged, ShareGroup
 from floodmark.audit.vocabulary import LETTER_TOPIC
+from floodmark.config.group import DEAD_LETTER_SUFFIX
 from floodmark.protocol.messages.api_versions import ApiVersionsRequest
-from floodmark.protocol.messages.describe_share_group_offsets import (
-    DescribeShareGroupOffsetsRequest,
-    DescribeShareGroupOffsetsRequestGroup,
-)
-from floodmark.protocol.messages.list_groups import ListGroupsRequest
 
-_LIST_GROUPS_VERSION = 5
 _API_VERSIONS_VERSION = 3
 _TAKES_LETTERS = "errors.deadletterqueue.group.enable"
 _FIX = "Audit again once the cluster answers, as a user who may describe its groups' settings."
@@ -42,7 +38,7 @@ def entries_of(found: Mapping[str, ConfigEntry]) -> live.Entries:
 
 def read_share_groups(
     connection: Connection,
-    nodes: Sequence[Any],
+    node: Any,
     broker: live.Entries,
     topics: Collection[str],
     only: Collection[str],
@@ -51,41 +47,35 @@ def read_share_groups(
     """`broker` has one broker's settings. With `only`, a group must read one of those topics."""
     if "group.share.record.lock.duration.ms" not in broker:
         return
-    asked = [(node, ListGroupsRequest(types_filter=["share"])) for node in nodes]
-    answers = direct.ask_if_able(connection.settings, asked, _LIST_GROUPS_VERSION)
-    names = {n: [g.group_id for g in a.groups] for n, a in answers.items() if not a.error_code}
-    if len(names) < len(nodes):
-        why = "Not every broker listed its share groups."
-        is_used = "__share_group_state" in topics or any(names.values())
+    try:
+        names = sorted(share_groups.list_states(connection))
+    except (Failure, KafkaException) as error:
+        why = f"The share groups could not be listed: {_cause(error)}"
+        # Without a sign of queues, a login that only librdkafka has must not spoil the verdict.
+        is_used = any(
+            name == "__share_group_state" or name.endswith(DEAD_LETTER_SUFFIX) for name in topics
+        )
         notes.append(NotJudged(connection.bootstrap, "queues", why, _FIX) if is_used else why)
-    others = set(_reading_none_of(connection, nodes, names, only)) if only else set()
-    for name in sorted({name for listed in names.values() for name in listed} - others):
+        return
+    for name in names:
         try:
+            if only and not any(
+                topic.topic_name in only
+                for topic in share_groups.describe_offsets(connection, name).topics
+            ):
+                continue
             entries = described(connection, ResourceType.GROUP, name)
             letters = entries.get(LETTER_TOPIC, ("", 0))[0]
-            obstacle = _obstacle(connection, nodes[0], broker, topics, letters) if letters else ""
-        except KafkaException as error:
-            why = f"The settings of group {name} are unknown: {explain(error.args[0])}"
+            obstacle = _obstacle(connection, node, broker, topics, letters) if letters else ""
+        except (Failure, KafkaException) as error:
+            why = f"The settings of group {name} are unknown: {_cause(error)}"
             notes.append(NotJudged(connection.bootstrap, "queues", why, _FIX))
         else:
             yield live.live_share_group(name, entries, obstacle)
 
 
-def _reading_none_of(
-    connection: Connection,
-    nodes: Sequence[Any],
-    names: Mapping[int, Sequence[str]],
-    topics: Collection[str],
-) -> Iterator[str]:
-    def request(groups: Sequence[str]) -> DescribeShareGroupOffsetsRequest:
-        wanted = [DescribeShareGroupOffsetsRequestGroup(group, None) for group in groups]
-        return DescribeShareGroupOffsetsRequest(wanted)
-
-    asked = [(node, request(names[node.id])) for node in nodes if names.get(node.id)]
-    for answer in direct.ask_if_able(connection.settings, asked, 0).values():
-        for group in answer.groups:
-            if not group.error_code and not any(t.topic_name in topics for t in group.topics):
-                yield group.group_id
+def _cause(error: Exception) -> str:
+    return explain(error.args[0]) if isinstance(error, KafkaException) else str(error.args[0])
 
 
 def _obstacle(

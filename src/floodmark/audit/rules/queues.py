@@ -130,8 +130,8 @@ def _state_topics(setup: Setup) -> list[Topic]:
 def share_state_topic(setup: Setup) -> Iterator[Fault]:
     """Kafka's `__share_group_state` has one replica, or a minimum ISR of 1. An error."""
     why = (
-        "What the queues have finished can go with one broker's disk. They then stop until they "
-        "are reset, which skips jobs or repeats them."
+        "What the queues have finished can go with one broker's disk. They then stop, skip jobs "
+        "or repeat them."
     )
     for topic in _state_topics(setup):
         for name, enough in (("replication.factor", 3), ("min.insync.replicas", 2)):

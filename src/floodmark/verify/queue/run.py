@@ -207,6 +207,8 @@ class QueueRun(Run):
         result.errors = dict((Counter(result.errors) + self._deliveries.errors).most_common())
         if jobs.deliveries and not jobs.accepted:
             result.doubts.append("No acceptance was answered.")
+        if jobs.dead_lettered and result.verdict != "pass":
+            result.notes.append(f"The dead letters are in the topic {self._letters.topic}.")
         if jobs.bare_letters:
             result.notes.append(
                 "The dead letters only say where their jobs were, so they last no longer than "
