@@ -264,3 +264,19 @@ async def test_queue_goes_back_with_a_log_that_an_unclean_election_has_cut(play,
     assert await consumer.gets_nothing(1)
     await queue.put("new")
     assert seen(await consumer.fetch()) == [("new", 1)]
+
+
+@queue_story(**TWO_COPIES)
+async def test_offset_that_an_operator_set_goes_back_with_its_log_too(play, queue):
+    await queue.put("kept")
+    await play.stop(B)
+    await queue.put("lost1", "lost2")
+    await queue.reset(3)
+    await play.elapse(10)
+    give_up_the_promise(play, queue)
+    play.kill(A)
+    await play.start(B)
+    await play.until_leads(B)
+    await queue.put("new1", "new2", "new3")
+    consumer = await queue.join("consumer")
+    assert seen(await consumer.take()) == [("new1", 1), ("new2", 1), ("new3", 1)]

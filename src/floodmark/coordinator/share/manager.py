@@ -75,6 +75,5 @@ class SharePartitionManager:
             self._loaded.popitem()[1].close(ErrorCode.NOT_LEADER_OR_FOLLOWER)
 
     def _take_up(self, group_id: str, partition_id: PartitionId) -> None:
-        if self.find(group_id, partition_id) is None:
-            with contextlib.suppress(KafkaError):  # The coordinator will try again.
-                self.open(group_id, partition_id)
+        with contextlib.suppress(KafkaError):  # The coordinator will try again.
+            self.open(group_id, partition_id)

@@ -105,14 +105,15 @@ class ShareStateManager:
     def __init__(self, context: ShardContext) -> None:
         self._context = context
         self.by_group: dict[str, dict[PartitionId, ShareState]] = {}
-        #: Those that are not at rest, and whether `stalled` has seen each since it was written.
+        #: Those that need their leader, and whether `stalled` has seen each since it was written.
         self._unsettled: dict[tuple[str, PartitionId], bool] = {}
 
     def replay(self, record: CoordinatorRecord) -> None:
         key, state = SHARE_STATE.decode(record)
         states = self.by_group.setdefault(key.group_id, {})
         partition_id = PartitionId(key.topic_id, key.partition)
-        if state is None or is_at_rest(state.batches):
+        # An operator's offset lacks the epoch by which a later cut of the log would be noticed.
+        if state is None or (state.writer_id != NO_UUID and is_at_rest(state.batches)):
             self._unsettled.pop((key.group_id, partition_id), None)
         else:
             self._unsettled[key.group_id, partition_id] = False
@@ -127,7 +128,7 @@ class ShareStateManager:
         return self.by_group.get(group_id, {}).get(partition_id)
 
     def stalled(self) -> list[tuple[str, PartitionId]]:
-        """The share-partitions that are not at rest, and were not written since the last call."""
+        """The share-partitions that need their leader, and were not written since the last call."""
         found = [key for key, was_seen in self._unsettled.items() if was_seen]
         self._unsettled = dict.fromkeys(self._unsettled, True)
         return found
