@@ -305,7 +305,8 @@ class ReplicaManager:
                 for partition_id in missing
                 if partition_id.topic_id in topics and partition_id not in self.storage.logs
             ]
-            await self.storage.create(wanted)
+            topic_ids = {partition_id.topic_id for partition_id, _ in wanted}
+            await self.storage.create(wanted, {t: _lasting_settings(topics[t]) for t in topic_ids})
             self._reconcile(missing)
             self._view.recheck()
 

@@ -26,7 +26,7 @@ from floodmark.storage.journal import checkpoint
 from floodmark.storage.journal.checkpointer import Checkpointer
 from floodmark.storage.journal.flusher import LogFlusher
 from floodmark.storage.journal.rounds import PAGE_BYTES, JournalMark
-from floodmark.storage.log.journal_entry import EntryKind
+from floodmark.storage.log.journal_entry import EntryKind, JournalEntry
 from floodmark.storage.log.log import LoadedLog, Log
 from floodmark.storage.log.manifest import Catalog, LogManifest, creation_entry
 from floodmark.storage.log.reader import LogReader
@@ -34,6 +34,8 @@ from floodmark.storage.recovery import startup
 from floodmark.storage.space import SpaceReserve, Surplus
 
 T = TypeVar("T")
+#: By topic id.
+TopicsSettings = Mapping[bytes, Mapping[str, str]]
 
 _SPACE_CHECK_INTERVAL_S = 1.0
 _TOPIC_SETTINGS_BYTES_MAX = 4096
@@ -139,10 +141,15 @@ class LogManager:
         self._watch = TaskScope(flusher.fail)
         self._watch.spawn(self._keep_checking_space())
 
-    async def create(self, wanted: Sequence[tuple[PartitionId, str]]) -> None:
-        """Add empty logs, each given by its id and topic name. They get files when written to."""
+    async def create(
+        self, wanted: Sequence[tuple[PartitionId, str]], settings: TopicsSettings | None = None
+    ) -> None:
+        """Add empty logs, each given by its id and topic name. They get files when written to.
+
+        Their topics' settings are synced with them, so that no restore finds a log without.
+        """
         async with self._creating:
-            await self._operate(self._create(wanted))
+            await self._operate(self._create(wanted, settings or {}))
 
     async def wait_for_creations(self) -> None:
         async with self._creating:
@@ -195,9 +202,7 @@ class LogManager:
         log.journal(EntryKind.FORKED)
 
     def note_topic_settings(self, log: Log, settings: Mapping[str, str]) -> None:
-        payload = json.dumps(dict(settings)).encode()
-        fits = len(payload) <= _TOPIC_SETTINGS_BYTES_MAX
-        log.journal(EntryKind.TOPIC_SETTINGS, payload=payload if fits else b"null")
+        self._flusher.add(_settings_entry(log.manifest.number, settings))
 
     def note_reported(self, logs: Sequence[Log]) -> None:
         """The cluster has been told that these logs may have lost data."""
@@ -291,7 +296,9 @@ class LogManager:
         if not self.log_counts[key.topic_id]:
             del self.log_counts[key.topic_id]
 
-    async def _create(self, wanted: Sequence[tuple[PartitionId, str]]) -> None:
+    async def _create(
+        self, wanted: Sequence[tuple[PartitionId, str]], settings: TopicsSettings
+    ) -> None:
         def is_taken(name: str) -> bool:
             is_used = name.lower() in self._names or name.lower() in chosen
             return is_used or self._disk.exists(f"{self.data_dir}/{name}")
@@ -304,6 +311,8 @@ class LogManager:
             name = layout.directory_name(topic_name, partition_id, is_taken)
             chosen.add(name.lower())
             self._flusher.add(creation_entry(number, partition_id, topic_name, name))
+            if partition_id.topic_id in settings:
+                self._flusher.add(_settings_entry(number, settings[partition_id.topic_id]))
         await self.flush()
         for number in numbers:
             self._add_log(catalog.manifests[number])
@@ -316,3 +325,9 @@ class LogManager:
         while True:
             await asyncio.sleep(_SPACE_CHECK_INTERVAL_S)
             self._flusher.space.check()
+
+
+def _settings_entry(number: int, settings: Mapping[str, str]) -> JournalEntry:
+    payload = json.dumps(dict(settings)).encode()
+    fits = len(payload) <= _TOPIC_SETTINGS_BYTES_MAX
+    return JournalEntry(EntryKind.TOPIC_SETTINGS, number, payload=payload if fits else b"null")

@@ -36,6 +36,9 @@ BUGS = {
         Edit(ReplicaFetcherManager._leader_of, "state.leader_incarnation", "leader.incarnation"),
         Edit(ReplicaManager.start, "has_crashed = ", "has_crashed = False and "),
     ],
+    "log created without its settings": Edit(
+        ReplicaManager._create_missing, "in topic_ids}", "in ()}"
+    ),
     "rolled-back store joined": Edit(
         BrokerLifecycle._check_history, ".count < count", ".count < 0"
     ),

@@ -5,22 +5,17 @@ import itertools
 from random import Random
 from typing import Any
 
-from floodmark.config.group import default_dead_letter_topic
-from floodmark.config.topic import TAKES_DEAD_LETTERS
 from floodmark.partition.partition import Partition
 from floodmark.protocol.errors import ErrorCode
 from floodmark.protocol.messages import alter_share_group_offsets as alter
 from floodmark.protocol.messages import delete_share_group_offsets as delete
-from floodmark.protocol.messages import incremental_alter_configs as configs
 from floodmark.protocol.messages.delete_groups import DeleteGroupsRequest
 from floodmark.protocol.records import batches
 from floodmark.protocol.schema import Request
 from tests.simulation import moments
 from tests.simulation.cluster import Cluster
 from tests.simulation.groups.ownership import now_s
-from tests.simulation.history import Violation
 from tests.simulation.invariants import Checker
-from tests.simulation.operations import TOPIC_RESOURCE
 from tests.simulation.queues import unclean
 from tests.simulation.queues.books import Rules
 from tests.simulation.queues.ledger import Ledger
@@ -104,23 +99,7 @@ class Crew(Workload):
         scene.is_hurried = self._ledger.is_healed = True
         while any(self._ledger.waiting(place) for place in self._places()):
             self._replenish()
-            await self._mend_letter_topics()
             await asyncio.sleep(0.2)
-
-    async def _mend_letter_topics(self) -> None:
-        """Do as the log says, for one so new at a restore that no disk had its settings."""
-        image = self._cluster.image
-        for name in map(default_dead_letter_topic, self._scene.topics):
-            topic = image.topics.get(name)
-            if not topic or TAKES_DEAD_LETTERS in topic.settings:
-                continue
-            is_used = self._checker.history(self._cluster.partition_id(name)).end_offset
-            if is_used or not (image.cluster and image.cluster.generation):
-                raise Violation(f"{name} has lost its settings")
-            change = configs.AlterableConfig(TAKES_DEAD_LETTERS, 0, "true")
-            resources = [configs.AlterConfigsResource(TOPIC_RESOURCE, name, [change])]
-            request = configs.IncrementalAlterConfigsRequest(resources)
-            await self._client.call(self._client.any_node(), request, 1)
 
     def _places(self) -> list[Place]:
         topics = (self._cluster.image.topics[name] for name in self._scene.topics)

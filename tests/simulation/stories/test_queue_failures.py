@@ -229,6 +229,20 @@ async def test_restore_of_the_store_keeps_what_was_accepted_since_the_backup(pla
     assert queue.letters == [1]
 
 
+@queue_story("log created without its settings", replicas=(A,))
+async def test_letter_topic_that_is_made_just_before_a_restore_keeps_its_settings(play, queue):
+    await queue.put("bad")
+    consumer, machine = await queue.join("consumer"), play.machines[A]
+    backup = play.cluster.store.snapshot()
+    assert await consumer.tell(REJECT, await consumer.take()) == "NONE"
+    while all(log.manifest.topic_name != LETTERS for log in machine.broker.storage.logs.values()):
+        await asyncio.sleep(0.0001)
+    machine.cut_power()
+    await roll_back_and_recover(play, backup)
+    assert play.cluster.image.topics[LETTERS].settings.items() >= TAKES_LETTERS.items()
+    await play.until(lambda: queue.letters == [0])
+
+
 async def lose_what_only_a_had(play, queue):
     """The queue is at offset 3, and the log ends at 1. The coordinator has lost nothing."""
     await queue.put("kept")
