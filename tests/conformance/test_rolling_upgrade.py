@@ -16,9 +16,14 @@ from floodmark.protocol.messages.alter_client_quotas import (
     RequestEntityData,
     RequestEntryData,
 )
+from floodmark.protocol.messages.alter_share_group_offsets import AlterShareGroupOffsetsRequest
 from floodmark.protocol.messages.api_versions import ApiVersionsRequest
 from floodmark.protocol.messages.consumer_group_heartbeat import ConsumerGroupHeartbeatRequest
+from floodmark.protocol.messages.delete_share_group_offsets import DeleteShareGroupOffsetsRequest
 from floodmark.protocol.messages.describe_transactions import DescribeTransactionsRequest
+from floodmark.protocol.messages.share_acknowledge import ShareAcknowledgeRequest
+from floodmark.protocol.messages.share_fetch import ShareFetchRequest
+from floodmark.protocol.messages.share_group_heartbeat import ShareGroupHeartbeatRequest
 from floodmark.testing.broker_set import ask
 from tests.conformance.upgrade_load import PARTITIONS, TIMEOUT_S, TOPICS, Load
 from tests.integration.cli.conftest import Commands
@@ -139,12 +144,20 @@ def errors_of_new_requests(broker):
     heartbeat = ConsumerGroupHeartbeatRequest(
         "new", "member", 0, None, None, 1000, [], None, None, []
     )
+    joining = ShareGroupHeartbeatRequest("queue", "member", 0, None, ["orders"])
     with Driver(broker.bootstrap) as wire:
         answers = [
             wire.call(AlterClientQuotasRequest([entry]), 1).entries[0],
             wire.alter(GROUP, "new", ("consumer.session.timeout.ms", SET, "50000")),
             wire.alter(TOPIC, "orders", ("compression.type", SET, "zstd")),
             wire.call(heartbeat, 1),
+            wire.alter(GROUP, "queue", ("share.delivery.count.limit", SET, "3")),
+            wire.alter(TOPIC, "orders", ("errors.deadletterqueue.group.enable", SET, "true")),
+            wire.call(AlterShareGroupOffsetsRequest("queue"), 0),
+            wire.call(DeleteShareGroupOffsetsRequest("queue"), 0),
+            wire.call(joining, 1),
+            wire.call(ShareFetchRequest("queue", "member", 0), 2),
+            wire.call(ShareAcknowledgeRequest("queue", "member", -1), 2),
         ]
     return {answer.error_code for answer in answers} - {ErrorCode.NOT_COORDINATOR}
 
