@@ -25,7 +25,8 @@ DELIVERY_DIFFERENCES = [
     ),
     Difference(
         "A record that is delivered again and again",
-        "Comes alone on its last delivery, and from its third on if the one before got no answer.",
+        "Comes alone on its last delivery, and from its third on if the one before got no answer."
+        " For their last two deliveries, a session holds one such unanswered record at a time.",
         "Comes with fewer and fewer others, and alone on its last delivery.",
         "A record that kills its consumers must not take its neighbours to their dead letters.",
         [Place(_FETCH, "a third delivery, after one without an answer", "*/last_offset", 0, 3)],
@@ -78,7 +79,7 @@ DELIVERY_DIFFERENCES = [
     ),
     Difference(
         "A request in a share session that another principal opened",
-        "`SHARE_SESSION_NOT_FOUND`",
+        "`SHARE_SESSION_NOT_FOUND`. A session of its own with that member id has its own locks.",
         "Served.",
         "Whoever closes a session uses up a delivery of each record that it holds, which the right"
         " to the group alone must not allow.",

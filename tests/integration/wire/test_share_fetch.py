@@ -143,6 +143,16 @@ def test_a_second_acknowledgement_is_refused_with_all_that_comes_with_it(wire, t
     assert first.acknowledge((0, 0, ACCEPT)) == ErrorCode.NONE
 
 
+def test_each_mention_of_a_partition_has_its_acknowledgements_applied(wire, topic, first, second):
+    wire.write(topic, b"a", b"b")
+    first.take()
+    request = first.acknowledge_request((0, 0, ACCEPT))
+    request.topics += first.acknowledge_request((1, 1, ACCEPT)).topics
+    assert [each.error_code for each in partitions_in(first.exchange(request))] == [ErrorCode.NONE]
+    first.close_session()
+    assert second.glance() == {}
+
+
 def test_a_fetch_that_renews_acquires_nothing(wire, topic, first):
     wire.write(topic, b"a")
     first.take()

@@ -26,7 +26,7 @@ BUGS = {
     ),
     "idle leader never looks again": [
         Edit(SharePartitionManager.open, "found.writer.check()", "pass"),
-        Edit(SharePartitionManager.keep_sweeping, "each.writer.check()", "pass"),
+        Edit(SharePartition.look_again, "self.writer.check()", "pass"),
     ],
     "state outlives its log": Edit(SharePartition._within_log, "state.end_offset <= end", "True"),
     "done before the letter": Edit(
@@ -53,15 +53,19 @@ BUGS = {
     ),
     "renewal ignored": Edit(Window.acknowledge, "self.hand_out(runs, now)", "pass"),
     "only a session's first range released": Edit(
-        Window.release_all, "is_held_by(member_id)]", "is_held_by(member_id)][:1]"
+        Window.release_all, "is_held_by(holder)]", "is_held_by(holder)][:1]"
     ),
     "second acknowledgement accepted": Edit(
         Window._check_held, "if offset < end and not may_have_holes:", "if False:"
     ),
-    "anyone may acknowledge": Edit(Run.is_held_by, "self.member_id == member_id", "True"),
+    "anyone may acknowledge": Edit(Run.is_held_by, "self.holder == holder", "True"),
     "no back-off": Edit(Window._backoff_ms, "if not delivery_count:", "if True:"),
     "back-off never doubles": Edit(Window._backoff_ms, " << (delivery_count - 1)", ""),
     "poison travels in company": Edit(Window.next_available, "not self._goes_alone(run)", "True"),
+    "suspects held together": Edit(Window.has_suspect_with, "run.is_suspect", "False"),
+    "back-off forgotten between visits": Edit(
+        SharePartition.is_needed.fget, " or self._stored", ""
+    ),
     "locks without bound": Edit(Window.next_available, " - self.unfinished", ""),
     "aborted records acquired": Edit(
         delayed_fetch._is_void, "return any(", "return False and any("

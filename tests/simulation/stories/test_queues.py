@@ -99,6 +99,58 @@ async def test_jobs_that_are_released_at_once_back_off_for_longer_each_time(play
     assert now_s() - started_s > 1 + 2 + 4 + 8
 
 
+@queue_story("back-off forgotten between visits", rules=Rules(backoff_ms=10_000))
+async def test_job_that_backs_off_comes_to_a_consumer_that_only_looks_in(play, queue):
+    await queue.put("a")
+    first = await queue.join("first")
+    assert await first.tell(RELEASE, await first.take()) == "NONE"
+    await first.close()
+    await play.elapse(20)
+    assert seen(await (await queue.join("second")).fetch()) == [("a", 2)]
+
+
+@queue_story("suspects held together", rules=LONG_LOCKS)
+async def test_job_that_is_fetched_ahead_does_not_go_with_one_that_kills(play, queue):
+    """Each consumer asks for more while it works on what it has."""
+    await queue.put("poison", "innocent")
+    for number in range(LONG_LOCKS.delivery_limit):
+        consumer = await queue.join(f"consumer{number}")
+        assert seen(await consumer.take())[0] == ("poison", number + 1)
+        await consumer.fetch()
+        consumer.die()
+        await play.elapse(2)
+    assert queue.letters == [0]
+    assert await (await queue.join("survivor")).finish(1) == [("innocent", 4)]
+
+
+@queue_story(rules=LONG_LOCKS)
+async def test_consumer_that_holds_a_suspect_gets_new_jobs_and_then_the_next_one(play, queue):
+    await queue.put("a", "b")
+    for number in range(3):
+        consumer = await queue.join(f"consumer{number}")
+        await consumer.take()
+        await consumer.fetch()
+        consumer.die()
+        await play.elapse(2)
+    survivor = await queue.join("survivor")
+    held = await survivor.take()
+    await queue.put("new")
+    assert await survivor.finish(1) == [("new", 1)]
+    assert await survivor.tell(ACCEPT, held) == "NONE"
+    assert seen(await survivor.fetch()) == [("b", 4)]
+
+
+@queue_story(rules=LONG_LOCKS)
+async def test_full_partition_goes_on_when_its_limit_is_raised(play, queue):
+    await queue.put(*map(str, range(LONG_LOCKS.locks_max + 1)))
+    consumer = await queue.join("consumer")
+    await consumer.take()
+    assert await consumer.gets_nothing(1)
+    queue.ledger.rules = LONG_LOCKS._replace(locks_max=200)
+    await queue.configure({"share.partition.max.record.locks": "200"})
+    assert not await consumer.gets_nothing(20)
+
+
 @queue_story()
 async def test_batch_that_is_larger_than_the_limits_of_a_fetch_is_delivered(play, queue):
     await queue.put("a", "b", "c", value=bytes(5000))

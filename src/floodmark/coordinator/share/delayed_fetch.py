@@ -6,6 +6,7 @@ is `DelayedShareFetch`.
 """
 
 import asyncio
+import bisect
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -46,6 +47,26 @@ class Delivery:
     batches: list[memoryview] = field(default_factory=list)
     #: The first offset, end and delivery count of each run, as it was handed out.
     ranges: list[tuple[int, int, int]] = field(default_factory=list)
+
+    def pieces(self, size: int) -> list[tuple[int, int, int]]:
+        """The ranges, joined if alike. Given a size, one that has it ends with its batch."""
+        joined: list[tuple[int, int, int]] = []
+        for first, end, count in self.ranges:
+            if joined and joined[-1][1:] == (first, count):
+                first = joined.pop()[0]
+            joined.append((first, end, count))
+        if size <= 0:
+            return joined
+        pieces = []
+        for first, end, count in joined:
+            while end - first > size:
+                index = bisect.bisect_left(self.batches, first + size, key=_start)
+                if index == len(self.batches) or (start := _start(self.batches[index])) >= end:
+                    break
+                pieces.append((first, start, count))
+                first = start
+            pieces.append((first, end, count))
+        return pieces
 
 
 class DelayedShareFetch:
@@ -96,6 +117,8 @@ class DelayedShareFetch:
                 delivery.source.hand_out(delivery.acquired)
                 delivery.ranges = [(r.first, r.end, r.delivery_count) for r in delivery.acquired]
                 self._session.served[partition_id] = None
+                if delivery.acquired[0].is_suspect:
+                    self._session.suspect_in = partition_id
 
     def _is_abandoned(self) -> bool:
         """Whether its consumer could not acknowledge what it is given, or has asked anew."""
@@ -113,13 +136,22 @@ class DelayedShareFetch:
                 await reader.replies.wait_for_room(reader.number)
                 self._bytes_max = min(self._limits.bytes_max, reader.replies.room)
             session.woken.clear()
+            self._check_suspect()
             is_due = self._now() >= deadline
-            if is_due or self._may_be_enough():
+            if is_due or await self._may_be_enough():
                 await self._serve_pending()
             if self.deliveries or self._has_bad_news or self._is_hopeless() or is_due:
                 return
             if not await session.woken.wait(max(deadline - self._now(), 0)):
                 deadline = 0.0
+
+    def _check_suspect(self) -> None:
+        session = self._session
+        if session.suspect_in is not None:
+            source = self._manager.find(session.group_id, session.suspect_in)
+            window = source.window() if source else None
+            if window is None or not window.has_suspect_with(session.key):
+                session.suspect_in = None
 
     def _has_room(self) -> bool:
         return self._records_left > 0 and self._size < self._bytes_max
@@ -129,11 +161,15 @@ class DelayedShareFetch:
         is_all_refused = len(self.refusals) >= len(self._session.partitions)
         return is_all_refused and ErrorCode.GROUP_ID_NOT_FOUND not in self.refusals.values()
 
-    def _may_be_enough(self) -> bool:
+    async def _may_be_enough(self) -> bool:
         if self._limits.bytes_min <= 1:
             return True
         size = 0
         for cached in list(self._session.pending):
+            if self._pacer.is_due():
+                await self._pacer.rest()
+            if cached not in self._session.pending:
+                continue
             try:
                 source = self._source(cached)
             except KafkaError:
@@ -162,7 +198,7 @@ class DelayedShareFetch:
             except asyncio.CancelledError:
                 self._look_again(cached.partition_id)
                 raise
-            if self.deliveries or self._is_abandoned():
+            if self.deliveries or session.suspect_in or self._is_abandoned():
                 self._look_again(cached.partition_id)
 
     def _look_again(self, partition_id: PartitionId) -> None:
@@ -189,8 +225,16 @@ class DelayedShareFetch:
             raise KafkaError(ErrorCode.NOT_LEADER_OR_FOLLOWER)
         return source
 
-    def _wanted(self, window: Window, offset: int) -> tuple[int, int] | None:
-        return window.next_available(offset, self._now(), in_company=self._size > 0)
+    def _wanted(
+        self, window: Window, offset: int, *, has_taken: bool = False
+    ) -> tuple[int, int] | None:
+        """`has_taken` is for records of a batch that has yet to be added to the response."""
+        return window.next_available(
+            offset,
+            self._now(),
+            in_company=has_taken or self._size > 0,
+            takes_suspects=self._session.suspect_in is None,
+        )
 
     async def _acquire(self, cached: CachedPartition, source: SharePartition) -> None:
         log, reader = source.partition.log, self._manager.replicas.storage.reader
@@ -254,20 +298,22 @@ class DelayedShareFetch:
 
     def _take_batch(self, delivery: Delivery, window: Window, header: BatchHeader) -> bool:
         offset, batch_end, acquired = header.base_offset, header.end_offset, delivery.acquired
-        in_company, now = self._size > 0, self._now()
         while offset < batch_end and (self._records_left > 0 or not self._limits.is_exact):
-            wanted = window.next_available(offset, now, in_company=in_company)
+            wanted = self._wanted(window, offset, has_taken=offset > header.base_offset)
             if wanted is None or wanted[0] >= batch_end:
                 break
             first, offset = wanted[0], min(wanted[1], batch_end)
             if self._limits.is_exact:
                 offset = min(offset, first + self._records_left)
             self._records_left -= offset - first
-            in_company = True
-            if window.acquire(first, offset, self._session.member_id, acquired):
+            if window.acquire(first, offset, self._session.key, acquired):
                 self._records_left = 0
                 break
         return offset > header.base_offset
+
+
+def _start(batch: memoryview) -> int:
+    return batches.read_header(batch).base_offset
 
 
 def _end_offset(log: Log, window: Window) -> int:

@@ -1,7 +1,7 @@
 """The share-partitions that this broker leads. Kafka's class has the same name.
 
 One is loaded when a session fetches from it, or its coordinator says that an earlier leader has
-left it unsettled. It is forgotten once no session uses it and it is at rest.
+left it unsettled. It is forgotten once no session uses it and no record is unfinished.
 """
 
 import asyncio
@@ -37,16 +37,13 @@ class SharePartitionManager:
         self.replicas = replicas
         self.read_index = read_index
         warnings = LogLimiter(_WARNING_INTERVAL_S, _WARNED_OF_MAX)
-        reader = replicas.storage.reader
-        self._services = Services(
-            replicas.environment, self.view, reader, read_index, letters, storing, warnings
-        )
+        parts = replicas.environment, self.view, replicas.storage.reader, read_index, letters
+        self._services = Services(*parts, storing, warnings, self._forget)
         self._loaded: dict[tuple[str, PartitionId], SharePartition] = {}
         self.persister.reminder_listeners.append(self._take_up)
 
     def find(self, group_id: str, partition_id: PartitionId) -> SharePartition | None:
-        found = self._loaded.get((group_id, partition_id))
-        return None if found is None or found.refusal else found
+        return self._loaded.get((group_id, partition_id))
 
     def open(self, group_id: str, partition_id: PartitionId) -> SharePartition:
         """For a session that begins to fetch from it. Raises unless this broker leads."""
@@ -61,18 +58,18 @@ class SharePartitionManager:
     async def keep_sweeping(self) -> None:
         while True:
             await asyncio.sleep(_SWEEP_INTERVAL_S)
-            async for key in paced(list(self._loaded), self.replicas.clock):
-                each = self._loaded[key]
-                if each.is_at_rest and not each.watchers:
+            async for each in paced(list(self._loaded.values()), self.replicas.clock):
+                if each.is_needed:
+                    each.look_again()  # A member can leave its group and keep its session.
+                else:
                     each.close(ErrorCode.NOT_LEADER_OR_FOLLOWER)
-                if each.refusal:
-                    del self._loaded[key]
-                elif each.window():
-                    each.writer.check()  # A member can leave its group and keep its session.
 
     def close(self) -> None:
-        while self._loaded:
-            self._loaded.popitem()[1].close(ErrorCode.NOT_LEADER_OR_FOLLOWER)
+        for each in list(self._loaded.values()):
+            each.close(ErrorCode.NOT_LEADER_OR_FOLLOWER)
+
+    def _forget(self, closed: SharePartition) -> None:
+        del self._loaded[closed.group_id, closed.partition.partition_id]
 
     def _take_up(self, group_id: str, partition_id: PartitionId) -> None:
         with contextlib.suppress(KafkaError):  # The coordinator will try again.

@@ -1,7 +1,7 @@
 """Share sessions: which partitions a member fetches from this broker, and where it holds locks.
 
 A session belongs to the connection that opened it, and the member's locks end with either. Only
-the principal that opened it can find it, since to close it is to use up its records' deliveries.
+the principal that opened it can find it or use those locks, whoever else gives the member's id.
 """
 
 import math
@@ -53,7 +53,6 @@ class ShareSession:
     def __init__(self, key: SessionKey, connection: int) -> None:
         self.key = key
         self.group_id = key.group_id
-        self.member_id = key.member_id
         self.connection = connection
         #: That of its next request.
         self.epoch = 1
@@ -66,6 +65,8 @@ class ShareSession:
         self.woken = Signal()
         #: Where it has been given records. It may still hold some in a partition that it forgot.
         self.served: dict[PartitionId, None] = {}
+        #: Where it was last given a suspect, unless that is known to have ended.
+        self.suspect_in: PartitionId | None = None
 
 
 class ShareSessionCache:
@@ -85,7 +86,7 @@ class ShareSessionCache:
         session = ShareSession(key, connection)
         if old is not None:
             self._remove(old)
-            session.served = old.served
+            session.served, session.suspect_in = old.served, old.suspect_in
         self._sessions[key] = session
         self._by_connection.setdefault(connection, {})[session] = None
         return session
@@ -129,7 +130,7 @@ class ShareSessionCache:
             self._remove(session)
             for partition_id in session.served:
                 if source := self._manager.find(session.group_id, partition_id):
-                    source.release_all(session.member_id)
+                    source.release_all(session.key)
 
     def note_disconnected(self, connection: int) -> None:
         for session in list(self._by_connection.get(connection, ())):

@@ -8,14 +8,14 @@ too, so delivery counts outlast any crash, and a leader that has been replaced h
 import asyncio
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 from floodmark.cluster.view import ClusterView
 from floodmark.config.group import reset_duration_ms
-from floodmark.coordinator.group.share.state import RecordState, ShareState, StateBatch, is_at_rest
+from floodmark.coordinator.group.share.state import RecordState, ShareState, StateBatch
 from floodmark.coordinator.runtime.runtime import resolve
 from floodmark.coordinator.share.dead_letters import DeadLetterWriter
 from floodmark.coordinator.share.persister import StateOperation
@@ -54,6 +54,7 @@ class Services(NamedTuple):
     letters: DeadLetterWriter
     storing: Storing
     warnings: LogLimiter
+    on_closed: Callable[["SharePartition"], None]
 
 
 class SharePartition:
@@ -87,9 +88,9 @@ class SharePartition:
         return f"{self.partition} of share group {self.group_id!r}"
 
     @property
-    def is_at_rest(self) -> bool:
-        """Whether it can be forgotten, with no lock lost and no letter left unwritten."""
-        return is_at_rest(self._stored) and self.writer.is_committed
+    def is_needed(self) -> bool:
+        """A record that only waits counts too, since each load would begin its back-off anew."""
+        return bool(self.watchers or self._stored) or not self.writer.is_committed
 
     def window(self) -> Window | None:
         """The window, under the present settings and without what the log no longer has."""
@@ -104,12 +105,19 @@ class SharePartition:
         return window
 
     def acknowledge(
-        self, member_id: str, acknowledgements: Sequence[Acknowledgement]
+        self, holder: Hashable, acknowledgements: Sequence[Acknowledgement]
     ) -> asyncio.Future[ErrorCode]:
         """Raises if they are refused. Otherwise the result is NONE once they are committed."""
         if (window := self.window()) is None:
             raise no_locks()
-        accepted = window.acknowledge(member_id, acknowledgements, self._now())
+        is_renewal = any(each.type == AcknowledgeType.RENEW for each in acknowledgements)
+        if is_renewal and not window.settings.share_renew_acknowledge_enable:
+            reason = "The group has share.renew.acknowledge.enable=false."
+            raise KafkaError(ErrorCode.INVALID_RECORD_STATE, reason)
+        if window.unfinished and acknowledgements[-1].end > window.end_offset:
+            reason = f"No offset from {window.end_offset} on has been delivered."
+            raise KafkaError(ErrorCode.INVALID_REQUEST, reason)
+        accepted = window.acknowledge(holder, acknowledgements, self._now())
         if any(each.type != AcknowledgeType.RENEW for each in acknowledgements):
             self._note_change()
         outcome: asyncio.Future[ErrorCode] = self._loop.create_future()
@@ -139,10 +147,16 @@ class SharePartition:
             self._window.take_back(acquired, self._now())
             self._note_change()
 
-    def release_all(self, member_id: str) -> None:
-        if (window := self.window()) and (count := window.release_all(member_id, self._now())):
+    def release_all(self, holder: Hashable) -> None:
+        if (window := self.window()) and (count := window.release_all(holder, self._now())):
             self._counts["released"] += count
             self._note_change()
+
+    def look_again(self) -> None:
+        """Nothing tells it that its group's settings or offsets have been changed."""
+        if self.window():
+            self.writer.check()
+            self._wake_watchers()
 
     def notify(self, *, urgent: bool) -> None:
         """The partition has more records, or another role."""
@@ -160,6 +174,7 @@ class SharePartition:
         for pending in (self._timer, self._loading, self._archiving):
             if pending:
                 pending.cancel()
+        self._services.on_closed(self)
         self.writer.close(refusal)
         self._wake_watchers()
 

@@ -10,7 +10,7 @@ import bisect
 import enum
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -22,6 +22,8 @@ from floodmark.protocol.errors import ErrorCode, KafkaError
 BACKOFF_MAX_MS = 15 * 60_000
 #: How many deliveries a record may go unanswered in company.
 _DELIVERIES_IN_COMPANY = 2
+#: For how many of its last deliveries an unanswered record is a suspect.
+_DELIVERIES_AS_SUSPECT = 2
 
 AVAILABLE, ACQUIRED, ARCHIVING = RecordState.AVAILABLE, RecordState.ACQUIRED, RecordState.ARCHIVING
 _END = operator.attrgetter("end")
@@ -53,16 +55,19 @@ class Run:
     #: How the last delivery that is over has ended.
     cause: int = Cause.RELEASED
     #: Who has acquired them.
-    member_id: str = ""
+    holder: Hashable = None
     #: When their lock or their back-off ends. A lock begins only as they are handed out.
     due: float = math.inf
+    #: They may be killing their consumers, and are near the limit. A member holds one at most, or
+    #: one that fetches ahead would die with the same two each time.
+    is_suspect: bool = False
 
     @property
     def size(self) -> int:
         return self.end - self.first
 
-    def is_held_by(self, member_id: str) -> bool:
-        return self.state == ACQUIRED and self.member_id == member_id and self.due < math.inf
+    def is_held_by(self, holder: Hashable) -> bool:
+        return self.state == ACQUIRED and self.holder == holder and self.due < math.inf
 
 
 class Window:
@@ -102,7 +107,7 @@ class Window:
         return batches
 
     def next_available(
-        self, offset: int, now: float, *, in_company: bool
+        self, offset: int, now: float, *, in_company: bool, takes_suspects: bool = True
     ) -> tuple[int, int] | None:
         """The first range from `offset` on that can be acquired, if the log has it."""
         for index in range(self._index_of(offset), len(self._runs)):
@@ -111,14 +116,14 @@ class Window:
                 first = max(run.first, offset)
                 if not self._goes_alone(run):
                     return first, run.end
-                if not in_company:
+                if not in_company and (takes_suspects or not run.is_suspect):
                     return first, first + 1
         room = self.settings.share_partition_max_record_locks - self.unfinished
         if room <= 0 or self.end_offset < offset:
             return None
         return self.end_offset, self.end_offset + room
 
-    def acquire(self, first: int, end: int, member_id: str, acquired: list[Run]) -> bool:
+    def acquire(self, first: int, end: int, holder: Hashable, acquired: list[Run]) -> bool:
         """Add some of what `next_available` gave to `acquired`. True if it must travel alone."""
         if first == self.end_offset:
             self.end_offset = end
@@ -131,7 +136,7 @@ class Window:
             (run,) = self._runs[self._isolate(first, end)]
         assert (run.first, run.end, run.state) == (first, end, AVAILABLE), "acquired twice"
         goes_alone = self._goes_alone(run)
-        run.state, run.member_id, run.due = ACQUIRED, member_id, math.inf
+        run.state, run.holder, run.due = ACQUIRED, holder, math.inf
         run.delivery_count += 1
         acquired.append(run)
         return goes_alone
@@ -147,11 +152,11 @@ class Window:
             run.delivery_count -= 1
 
     def acknowledge(
-        self, member_id: str, acknowledgements: Sequence[Acknowledgement], now: float
+        self, holder: Hashable, acknowledgements: Sequence[Acknowledgement], now: float
     ) -> list[Run]:
         """Apply all of them, or raise and apply none. Returns the runs that were accepted."""
         for acknowledgement in acknowledgements:
-            self._check_held(member_id, acknowledgement)
+            self._check_held(holder, acknowledgement)
         accepted: list[Run] = []
         for first, end, kind in acknowledgements:
             runs = self._runs[place := self._isolate(first, end)]
@@ -173,9 +178,12 @@ class Window:
             self._runs.insert(self._index_of(run.first), run)
             self.unfinished += run.size
 
-    def release_all(self, member_id: str, now: float) -> int:
+    def has_suspect_with(self, holder: Hashable) -> bool:
+        return any(run.is_suspect and run.is_held_by(holder) for run in self._runs)
+
+    def release_all(self, holder: Hashable, now: float) -> int:
         """Returns how many it held."""
-        return self._end_unanswered([run for run in self._runs if run.is_held_by(member_id)], now)
+        return self._end_unanswered([run for run in self._runs if run.is_held_by(holder)], now)
 
     def expire_locks(self, now: float) -> int:
         """Returns how many have run out."""
@@ -218,10 +226,10 @@ class Window:
 
     def _end_delivery(self, run: Run, cause: int, now: float) -> None:
         run.cause = cause
-        if (
-            cause == Cause.REJECTED
-            or run.delivery_count >= self.settings.share_delivery_count_limit
-        ):
+        left = self.settings.share_delivery_count_limit - run.delivery_count
+        is_near_limit = left <= _DELIVERIES_AS_SUSPECT
+        run.is_suspect = cause == Cause.UNANSWERED and is_near_limit and self._goes_alone(run)
+        if cause == Cause.REJECTED or left <= 0:
             run.state, run.due = ARCHIVING, math.inf
         else:
             run.state, run.due = AVAILABLE, now + self._backoff_ms(run.delivery_count) / 1000
@@ -232,7 +240,7 @@ class Window:
         first_ms = self.settings.share_redelivery_backoff_ms
         return min(first_ms << (delivery_count - 1), max(first_ms, BACKOFF_MAX_MS))
 
-    def _check_held(self, member_id: str, acknowledgement: Acknowledgement) -> None:
+    def _check_held(self, holder: Hashable, acknowledgement: Acknowledgement) -> None:
         first, end, kind = acknowledgement
         # Some clients report as gaps the offsets between those that they were given.
         may_have_holes = kind == AcknowledgeType.GAP and end <= self.end_offset
@@ -240,7 +248,7 @@ class Window:
         for run in self._overlapping(first, end):
             if run.first > offset and not may_have_holes:
                 break
-            if not run.is_held_by(member_id):
+            if not run.is_held_by(holder):
                 raise _not_held(max(run.first, offset))
             offset = run.end
         if offset < end and not may_have_holes:

@@ -1,16 +1,14 @@
 """ShareFetch and ShareAcknowledge, v1-2. What a member gets is decided in `coordinator/share/`."""
 
 import asyncio
-import bisect
 import functools
-import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 from floodmark.cluster.view import ClusterView
-from floodmark.coordinator.share.delayed_fetch import DelayedShareFetch, Delivery, FetchLimits
+from floodmark.coordinator.share.acknowledgements import Batch, Outcomes, acknowledge
+from floodmark.coordinator.share.delayed_fetch import DelayedShareFetch, FetchLimits
 from floodmark.coordinator.share.manager import SharePartitionManager
 from floodmark.coordinator.share.sessions import (
     CLOSING_EPOCH,
@@ -20,8 +18,6 @@ from floodmark.coordinator.share.sessions import (
     ShareSession,
     ShareSessionCache,
 )
-from floodmark.coordinator.share.share_partition import no_locks
-from floodmark.coordinator.share.window import Acknowledgement, AcknowledgeType
 from floodmark.protocol.errors import ErrorCode, KafkaError
 from floodmark.protocol.identifiers import PartitionId
 from floodmark.protocol.messages import share_acknowledge, share_fetch
@@ -30,7 +26,6 @@ from floodmark.protocol.messages.share_acknowledge import (
     ShareAcknowledgeResponse,
 )
 from floodmark.protocol.messages.share_fetch import ShareFetchRequest, ShareFetchResponse
-from floodmark.protocol.records.batches import read_header
 from floodmark.runtime.tasks import paced
 from floodmark.server.apis.endpoints import BrokerEndpoint, current_leader
 from floodmark.server.apis.share_groups import check_is_on
@@ -41,13 +36,9 @@ from floodmark.server.requests.charges import FETCH
 from floodmark.server.requests.rules import OnCluster, When, Whole, refuse_outright, verdict
 
 ShareRequest = ShareFetchRequest | ShareAcknowledgeRequest
-#: The outcome of each partition's acknowledgements: a refusal, or their commit.
-Outcomes = dict[PartitionId, KafkaError | asyncio.Future[ErrorCode]]
 
 _BATCH_OPTIMIZED, _RECORD_LIMIT = 0, 1
 _MEMBER_ID_LENGTH_MAX = 36
-#: Twice what one partition can have locked, so that no list is walked that cannot be right.
-_ACKNOWLEDGED_MAX = 20_000
 
 
 def _may_read_group(call: Call, request: ShareRequest) -> ErrorCode:
@@ -103,7 +94,11 @@ class ShareFetchApi(Api):
             answer.current_leader = share_fetch.LeaderIdAndEpoch(*hint)
             if delivery := fetch.deliveries.get(key):
                 answer.records = b"".join(delivery.batches)
-                answer.acquired_records = _acquired_records(delivery, limits, request.batch_size)
+                pieces = delivery.pieces(0 if limits.is_exact else request.batch_size)
+                answer.acquired_records = [
+                    share_fetch.AcquiredRecords(first, end - 1, count)
+                    for first, end, count in pieces
+                ]
         return ShareFetchResponse(
             acquisition_lock_timeout_ms=_lock_ms(self.view, session),
             responses=[share_fetch.ShareFetchableTopicResponse(*t) for t in _by_topic(answers)],
@@ -216,7 +211,7 @@ def _session_key(view: ClusterView, call: Call, request: ShareRequest) -> Sessio
     return SessionKey(call.session.principal, group_id, member_id)
 
 
-def _named(request: ShareRequest) -> Iterator[tuple[PartitionId, Sequence[Any]]]:
+def _named(request: ShareRequest) -> Iterator[tuple[PartitionId, Sequence[Batch]]]:
     """Each partition, with its batches of acknowledgements."""
     for topic in request.topics:
         for each in topic.partitions:
@@ -239,55 +234,13 @@ async def _acknowledge(
     request: ShareRequest,
 ) -> Outcomes:
     """Apply the acknowledgements, and then close the session if this is its last request."""
-    outcomes: Outcomes = {}
-    settings = manager.view.group_settings(session.group_id)
-    last_mentions = {key: batches for key, batches in _named(request) if batches}
-    async for key, batches in paced(last_mentions.items(), manager.replicas.clock):
-        try:
-            _check_rights(call, key)
-            manager.replicas.leader(*key)
-            acknowledgements = _acknowledgements(batches, may_renew=request.is_renew_ack)
-            is_renewal = any(each.type == AcknowledgeType.RENEW for each in acknowledgements)
-            if is_renewal and not settings.share_renew_acknowledge_enable:
-                reason = "The group has share.renew.acknowledge.enable=false."
-                raise KafkaError(ErrorCode.INVALID_RECORD_STATE, reason)
-            if (source := manager.find(session.group_id, key)) is None:
-                raise no_locks()
-            window = source.window()
-            if window and window.unfinished and acknowledgements[-1].end > window.end_offset:
-                reason = f"No offset from {window.end_offset} on has been delivered."
-                raise KafkaError(ErrorCode.INVALID_REQUEST, reason)
-            outcomes[key] = source.acknowledge(session.member_id, acknowledgements)
-        except KafkaError as error:
-            outcomes[key] = error
+    named, check_rights = _named(request), functools.partial(_check_rights, call)
+    outcomes = await acknowledge(
+        manager, session, named, check_rights, may_renew=request.is_renew_ack
+    )
     if request.share_session_epoch == CLOSING_EPOCH:
         sessions.close(session)
     return outcomes
-
-
-def _acknowledgements(batches: Sequence[Any], *, may_renew: bool) -> list[Acknowledgement]:
-    """A batch has one type for all its offsets, or one for each."""
-    if sum(len(batch.acknowledge_types) for batch in batches) > _ACKNOWLEDGED_MAX:
-        raise KafkaError(ErrorCode.INVALID_REQUEST, "More are acknowledged than can be locked.")
-    highest = AcknowledgeType.RENEW if may_renew else AcknowledgeType.REJECT
-    found: list[Acknowledgement] = []
-    offset = 0
-    for batch in batches:
-        first, types = batch.first_offset, batch.acknowledge_types
-        size = batch.last_offset - first + 1
-        if size < 1 or first < offset or len(types) not in (1, size):
-            reason = "The batches must ascend, and each needs one type or one for each offset."
-            raise KafkaError(ErrorCode.INVALID_REQUEST, reason)
-        offset = first
-        for kind, alike in itertools.groupby(types):
-            if not 0 <= kind <= highest:
-                raise KafkaError(
-                    ErrorCode.INVALID_REQUEST, f"This request cannot have type {kind}."
-                )
-            count = size if len(types) == 1 else len(list(alike))
-            found.append(Acknowledgement(offset, offset + count, kind))
-            offset += count
-    return found
 
 
 async def _result(outcome: KafkaError | asyncio.Future[ErrorCode] | None) -> tuple[int, str | None]:
@@ -299,36 +252,6 @@ async def _result(outcome: KafkaError | asyncio.Future[ErrorCode] | None) -> tup
 def _as_fetch_error(refusal: ErrorCode) -> ErrorCode:
     """Clients know no error for a group that has gone. On this one, Kafka's, they go on asking."""
     return ErrorCode.UNKNOWN_SERVER_ERROR if refusal == ErrorCode.GROUP_ID_NOT_FOUND else refusal
-
-
-def _acquired_records(
-    delivery: Delivery, limits: FetchLimits, batch_size: int
-) -> list[share_fetch.AcquiredRecords]:
-    """A range that has `batch_size` records ends with its batch, unless the limit is exact."""
-    ranges: list[share_fetch.AcquiredRecords] = []
-    for first, end, count in delivery.ranges:
-        if ranges and (ranges[-1].last_offset + 1, ranges[-1].delivery_count) == (first, count):
-            ranges[-1].last_offset = end - 1
-        else:
-            ranges.append(share_fetch.AcquiredRecords(first, end - 1, count))
-    if limits.is_exact or batch_size <= 0:
-        return ranges
-    pieces = []
-    for each in ranges:
-        while each.last_offset - each.first_offset >= batch_size:
-            index = bisect.bisect_left(delivery.batches, each.first_offset + batch_size, key=_start)
-            if index == len(delivery.batches):
-                break
-            if (start := _start(delivery.batches[index])) > each.last_offset:
-                break
-            pieces.append(replace(each, last_offset=start - 1))
-            each.first_offset = start
-        pieces.append(each)
-    return pieces
-
-
-def _start(batch: memoryview) -> int:
-    return read_header(batch).base_offset
 
 
 def _leader_hint(

@@ -68,6 +68,18 @@ def test_another_principal_can_neither_close_a_session_nor_take_its_place(scene,
         assert alice.acknowledge((0, 0, ACCEPT)) == ErrorCode.NONE
 
 
+def test_another_principal_can_neither_use_nor_end_a_members_locks(scene, admin, member_as):
+    alice, bob = member_as("alice"), member_as("bob")
+    rights = [acl(Operation.READ, ResourceType.TOPIC, scene.topic, u) for u in ("alice", "bob")]
+    with granted(admin, rights):
+        assert alice.take() == {0: 1}
+        admin.write(scene.topic, SECRET)
+        assert bob.take() == {1: 1}
+        assert bob.acknowledge((0, 0, ACCEPT)) == ErrorCode.INVALID_RECORD_STATE
+        bob.close_session()
+        assert alice.acknowledge((0, 0, ACCEPT)) == ErrorCode.NONE
+
+
 def store_in_vain(alice):
     # The body is a list of no operations.
     refused = alice.call(ShareAcknowledgeRequest(state_request=b"\x01\x00"), 2)
