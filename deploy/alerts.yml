@@ -191,23 +191,24 @@ groups:
         expr: |
           max by (job, group, topic) (min_over_time(floodmark_queue_archiving_records[5m])) > 0
           and max by (job, group, topic) (resets(floodmark_queue_archiving_records[5m])) == 0
-          and max by (job, group, topic) (delta(floodmark_queue_oldest_age_seconds[5m])) > 0.9 * 300
+          and max by (job, group, topic) (delta(floodmark_queue_oldest_age_seconds[5m])) > 0.9 * 300 < 1.1 * 300
         labels: {severity: critical}
         annotations:
           summary: A queue's dead letters cannot be written, and enough failed jobs will stop it.
           description: The log of the partition's leader has the cause and the remedy.
 
-      # An age that grows as fast as the clock is one job's. That of a backlog which moves does not.
+      # An age that grows as fast as the clock is one job's. That of a backlog which moves grows
+      # more slowly, and it leaps when old jobs arrive or the queue is moved back.
       - alert: FloodmarkQueueStalled
         expr: |
-          max by (job, group, topic) (delta(floodmark_queue_oldest_age_seconds[10m])) > 0.95 * 600
+          max by (job, group, topic) (delta(floodmark_queue_oldest_age_seconds[10m])) > 0.95 * 600 < 1.05 * 600
           and on (job, group) max by (job, group) (floodmark_queue_members) > 0
           unless max by (job, group, topic) (min_over_time(floodmark_queue_archiving_records[5m])) > 0
         for: 5m
         labels: {severity: warning}
         annotations:
           summary: The same job has been a queue's oldest for 15 minutes.
-          description: See `floodmark groups describe`, and look for a handler that hangs.
+          description: See `floodmark groups describe`, and look for a handler or a transaction that hangs.
 
       - alert: FloodmarkQueueHasNoMembers
         expr: |

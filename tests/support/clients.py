@@ -101,6 +101,16 @@ def produce(
     return reports
 
 
+def begin_transaction(bootstrap: str, topic: str, value: bytes) -> Producer:
+    """Leaves it open, with this one record in the log."""
+    producer = Producer({"bootstrap.servers": bootstrap, "transactional.id": topic})
+    producer.init_transactions(TIMEOUT_S)
+    producer.begin_transaction()
+    producer.produce(topic, value)
+    producer.flush(TIMEOUT_S)
+    return producer
+
+
 def group_consumer(bootstrap: str, group: str, config: Config | None = None) -> Consumer:
     """A consumer with default settings, except that a new group reads from the start."""
     basics = {"bootstrap.servers": bootstrap, "group.id": group, "auto.offset.reset": "earliest"}

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
-from floodmark.admin.lag import Logs
+from floodmark.admin.lag import GroupOffsets, Logs
 from floodmark.admin.offsets import Offsets, Partition
 from floodmark.audit import live
 from floodmark.audit.brokers import SERVERS
@@ -42,15 +42,17 @@ def old_before_ms(
 def backlog(
     group: str,
     partition: Partition,
-    committed: int | None,
+    offsets: GroupOffsets,
     topic: Topic,
     logs: Logs,
     young: Offsets,
 ) -> Backlog | None:
     """`young` has the first offset that is not from before `old_before_ms`, or -1 for none."""
-    lag = logs.lag(partition, committed)
-    if lag is None or not any(lag):
+    lag = logs.lag(partition, logs.position(offsets, partition))
+    left = logs.lag_in(offsets, partition)
+    if lag is None or left is None or not any(left):
         return None
+    lag = lag._replace(deleted=left.deleted)  # A queue may have finished some of those.
     start, end = logs.starts[partition], logs.ends[partition]
     first_young = young.get(partition, 0)
     is_old = first_young < 0 or end - lag.waiting < first_young

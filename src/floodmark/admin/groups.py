@@ -5,7 +5,7 @@ A group with running members is never moved.
 """
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from typing import Any, NamedTuple
 
@@ -102,28 +102,28 @@ def offsets_of_every_group(connection: Connection, unknowns: list[str]) -> dict[
     listing = connection.ask(connection.admin.list_consumer_groups)
     if listing.errors:
         unknowns.append("Some brokers did not list their groups, whose lag is unknown.")
-    found = {}
-    for name in sorted(group.group_id for group in listing.valid):
-        try:
-            found[name] = offsets_of(connection, name)
-        except KafkaException as error:
-            unknowns.append(f"The lag of group {name} is unknown: {explain(error.args[0])}")
-    return found
+    return offsets_of_each(connection, (group.group_id for group in listing.valid), unknowns)
 
 
 def offsets_of_every_queue(connection: Connection, unknowns: list[str]) -> dict[str, GroupOffsets]:
     """As `offsets_of_every_group`."""
     try:
-        names = sorted(share_groups.list_states(connection))
+        names = share_groups.list_states(connection)
     except Failure as error:
         unknowns.append(f"The queues could not be listed: {error.args[0]}")
         return {}
+    return offsets_of_each(connection, names, unknowns)
+
+
+def offsets_of_each(
+    connection: Connection, names: Iterable[str], unknowns: list[str]
+) -> dict[str, GroupOffsets]:
     found = {}
-    for name in names:
+    for name in sorted(names):
         try:
             found[name] = offsets_of(connection, name)
         except KafkaException as error:
-            unknowns.append(f"The lag of queue {name} is unknown: {explain(error.args[0])}")
+            unknowns.append(f"The lag of group {name} is unknown: {explain(error.args[0])}")
     return found
 
 

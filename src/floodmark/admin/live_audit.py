@@ -12,13 +12,13 @@ from confluent_kafka.admin import (  # type: ignore[attr-defined]
 )
 
 from floodmark.admin import backlogs
-from floodmark.admin.groups import offsets_of, offsets_of_every_group
+from floodmark.admin.groups import offsets_of, offsets_of_each, offsets_of_every_group
 from floodmark.admin.kafka import direct
 from floodmark.admin.kafka.connection import Connection, results_by_name
 from floodmark.admin.kafka.errors import explain
 from floodmark.admin.kafka.first_records import first_timestamps
 from floodmark.admin.kafka.retries import REQUEST_TIMEOUT_S
-from floodmark.admin.live_queues import described, entries_of, read_share_groups
+from floodmark.admin.live_queues import described, entries_of, queue_names, read_share_groups
 from floodmark.admin.offsets import Partition, list_offsets_request, listed_offsets
 from floodmark.admin.wording import counted, some_partitions
 from floodmark.audit import live, model
@@ -55,10 +55,12 @@ def read_live_cluster(connection: Connection, only: Sequence[str], notes: Notes)
         f"{connection.bootstrap}: {counted(len(brokers), 'broker')} of {server}, "
         f"and {counted(len(topics), 'topic')}."
     )
+    first = nodes[0]
+    queue_ids = queue_names(connection, settings[first.id], listed, notes)
     unknowns: list[str] = []
     expiring = {name: topic for name, topic in topics.items() if backlogs.expires(topic)}
     try:
-        behind = list(_backlogs(connection, expiring, unknowns)) if expiring else []
+        behind = list(_backlogs(connection, expiring, queue_ids, unknowns)) if expiring else []
     except KafkaException as error:  # A cluster in trouble is when the other findings matter most.
         behind = []
         unknowns.append(f"The lag of groups was not checked: {explain(error.args[0])}")
@@ -67,8 +69,8 @@ def read_live_cluster(connection: Connection, only: Sequence[str], notes: Notes)
     for topic in (*topics.values(), *planned):
         for name in sorted(live.REPORTED - topic.settings.keys()):
             notes.append(NotJudged(connection.bootstrap, name, "It was not reported.", fix))
-    first = nodes[0]
-    queues = list(read_share_groups(connection, first, settings[first.id], listed, only, notes))
+    broker = settings[first.id]
+    queues = list(read_share_groups(connection, queue_ids, first, broker, listed, only, notes))
     return Cluster(brokers, [*topics.values(), *planned], len(brokers), behind, share_groups=queues)
 
 
@@ -91,10 +93,11 @@ def _topic(name: str, listing: Any, entries: live.Entries) -> Topic:
 
 
 def _backlogs(
-    connection: Connection, topics: Mapping[str, Topic], unknowns: list[str]
+    connection: Connection, topics: Mapping[str, Topic], queues: list[str], unknowns: list[str]
 ) -> Iterator[Backlog]:
     """A sentence on whatever could not be judged is added to `unknowns`."""
     groups = offsets_of_every_group(connection, unknowns)
+    groups |= offsets_of_each(connection, queues, unknowns)
     read = sorted({topic for offsets in groups.values() for topic in offsets.topics} & set(topics))
     logs = connection.logs(read)
     young = _first_young_offsets(connection, topics, list(logs.ends), unknowns)
@@ -103,10 +106,9 @@ def _backlogs(
         near: dict[Partition, Backlog] = {}
         lost: dict[Partition, Backlog] = {}
         for at in logs.partitions(topic for topic in offsets.topics if topic in topics):
-            committed = offsets.committed.get(at)
-            if logs.lag(at, committed) is None:
+            if logs.lag_in(offsets, at) is None:
                 unknown.append(at)
-            elif found := backlogs.backlog(group, at, committed, topics[at[0]], logs, young):
+            elif found := backlogs.backlog(group, at, offsets, topics[at[0]], logs, young):
                 (lost if found.deleted else near)[at] = found
         if unknown:
             unknowns.append(

@@ -38,7 +38,7 @@ class Trouble(IntEnum):
             " stop the queue. The log of the partition's leader has the cause and the remedy.",
             "Start a worker, or delete the queue if it is unused.",
             f"The same job has been the oldest for over {STALLED_S / 60:.0f} minutes. Look for a"
-            " handler that hangs, or a member that takes no jobs.",
+            " handler that hangs, a member that takes no jobs, or a transaction that stays open.",
         )[self]
 
 

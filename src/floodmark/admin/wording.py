@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from floodmark.config.group import DEAD_LETTER_SUFFIX
+
 
 def counted(count: int, noun: str, plural: str = "") -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
@@ -20,6 +22,16 @@ def label(partition: tuple[str, int]) -> str:
 
 def some_partitions(partitions: Sequence[tuple[str, int]]) -> str:
     return f"{counted(len(partitions), 'partition')}, such as {label(partitions[0])}"
+
+
+def right_to_read(topic: str) -> str:
+    """What an ACL must allow."""
+    if not topic.endswith(DEAD_LETTER_SUFFIX):
+        return "Read on the topic"
+    return (
+        "Read on the topic by its whole name, since it holds a queue's dead letters. A prefix or *"
+        " is enough only if you may also read the topic that they came from"
+    )
 
 
 def host_and_port(host: str, port: int) -> str:

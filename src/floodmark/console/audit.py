@@ -163,11 +163,12 @@ class ClusterAudit:
             for at in logs.partitions([topic]):
                 if pacer.is_due():
                     await pacer.rest()
-                offset = logs.position(groups[group], at)
+                offsets = groups[group]
+                offset = logs.position(offsets, at)
                 # A lag of one may be a transaction's marker, which no consumer is given.
                 if offset is not None and logs.lag(at, offset) == (1, 0):
                     continue
-                if backlog := backlogs.backlog(group, at, offset, audited[topic], logs, young):
+                if backlog := backlogs.backlog(group, at, offsets, audited[topic], logs, young):
                     found[backlog.limit.name, backlog.deleted > 0] = backlog
             for finding in self._findings([], list(found.values())):
                 subjects = self._subjects(finding)

@@ -5,6 +5,7 @@ that it takes has a bound too. An idle partition takes no room in a sample.
 """
 
 import asyncio
+import base64
 import heapq
 import itertools
 import logging
@@ -16,9 +17,11 @@ from floodmark.admin.lag import GroupOffsets, Lag, Logs
 from floodmark.admin.offsets import Partition
 from floodmark.admin.queue_health import Standstill, standstill
 from floodmark.cluster.lifecycle import BrokerLifecycle
+from floodmark.cluster.records import Topic
 from floodmark.cluster.view import ClusterView
 from floodmark.config.topic import takes_dead_letters
 from floodmark.console.lookups import Lookups
+from floodmark.provenance.origins import REPLAY_GROUP_PREFIX, replay_group
 from floodmark.runtime.environment import Clock
 from floodmark.runtime.tasks import paced
 
@@ -61,7 +64,7 @@ class History:
         self.behind: list[tuple[str, str]] = []
         #: For each queue, its partitions that had a job in the last sample.
         self.standstills: dict[str, dict[Partition, Standstill]] = {}
-        #: For each topic that takes queues' dead letters, those that no group or replay had read.
+        #: For each topic that takes queues' dead letters, those that nobody had dealt with.
         self.unread_letters: dict[str, int | None] = {}
         #: Whether a coordinator did not answer for the last sample.
         self.misses_groups = False
@@ -112,8 +115,9 @@ class History:
                     records[topic.topic_id] = grown
             self._ends[topic.topic_id] = new
 
-        takers = [t.name for t in topics if takes_dead_letters(t.settings)]
-        logs = await self._lookups.logs([*groups.values(), GroupOffsets({}, takers)], ends)
+        takers = [t for t in topics if takes_dead_letters(t.settings)]
+        unread = GroupOffsets({}, [topic.name for topic in takers])
+        logs = await self._lookups.logs([*groups.values(), unread], ends)
         lags = await self._lags(groups, logs)
         await self._watch_queues(groups, logs, now)
         await self._count_letters(takers, lags, logs)
@@ -174,13 +178,22 @@ class History:
                 found[name][at] = still
         self.standstills = found
 
-    async def _count_letters(self, topics: list[str], lags: Mapping[str, Lags], logs: Logs) -> None:
-        """A replay keeps its place as a group's offsets too."""
-        left = {topic: logs.unread(topic) async for topic in paced(topics, self._clock)}
-        async for each in paced(lags.values() if left else (), self._clock):
-            for topic, lag in each:
-                if lag and (so_far := left.get(topic)):
-                    left[topic] = min(lag, so_far)
+    async def _count_letters(
+        self, topics: list[Topic], lags: Mapping[str, Lags], logs: Logs
+    ) -> None:
+        """A replay keeps its place as a group's offsets too. One with a filter passes over letters
+        that it does not send, so it has not dealt with them."""
+        left: dict[str, Lag | None] = {}
+        whole_replays = set()
+        async for taker in paced(topics, self._clock):
+            left[taker.name] = logs.unread(taker.name)
+            librdkafkas_id = base64.b64encode(taker.topic_id).decode().rstrip("=")
+            whole_replays.add(replay_group(taker.name, librdkafkas_id, {}))
+        async for group_id, each in paced(lags.items() if left else (), self._clock):
+            if group_id in whole_replays or not group_id.startswith(REPLAY_GROUP_PREFIX):
+                for topic, lag in each:
+                    if lag and (so_far := left.get(topic)):
+                        left[topic] = min(lag, so_far)
         self.unread_letters = {topic: lag.waiting if lag else None for topic, lag in left.items()}
 
 

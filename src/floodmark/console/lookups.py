@@ -8,7 +8,7 @@ import asyncio
 import contextlib
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 from floodmark.admin.jobs import Firsts, Head, offsets_in
@@ -172,9 +172,7 @@ class Lookups:
                 response = await self.client.ask(node_id, request_for(others), 1)
                 for name in others:
                     del found[name]
-                for group in response.groups if response else ():
-                    is_queue = feature is Feature.SHARE_VERSION
-                    found[group.group_id] = _as_queue(group) if is_queue else group
+                found |= {group.group_id: group for group in response.groups} if response else {}
         return found
 
     async def own_group_offsets(self) -> tuple[dict[str, GroupOffsets], int]:
@@ -314,13 +312,6 @@ class Lookups:
                     metadata = member.member_metadata[:_SUBSCRIPTION_BYTES_MAX]
                     topics.update(codec.decode(Subscription, 0, metadata).topics)
         return topics & self._view.image.topics.keys()
-
-
-def _as_queue(group: Description) -> DescribedQueue:
-    """This broker's own answer is never encoded, and has a consumer group's class."""
-    return DescribedQueue(
-        **{each.name: getattr(group, each.name) for each in fields(DescribedQueue)}
-    )
 
 
 def _chunks(items: Sequence[T], size: int) -> Iterator[Sequence[T]]:

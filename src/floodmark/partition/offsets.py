@@ -44,10 +44,13 @@ async def find_offset(
 async def first_record_from(
     partition: Partition, reader: LogReader, offset: int, *, read_committed: bool
 ) -> TimestampAndOffset:
-    """If it lies behind too many markers and aborted batches, it is given without a timestamp."""
+    """If it lies behind too many markers and aborted batches, it is given without a timestamp.
+
+    A record of an open transaction counts, or those that it holds back would seem not to be there.
+    """
     partition.check_leader()
     log = partition.log
-    end_offset = log.last_stable_offset if read_committed else log.high_watermark
+    end_offset = log.high_watermark
     for _ in range(_BATCHES_MAX):
         offset = max(offset, log.log_start_offset)
         if offset >= end_offset:

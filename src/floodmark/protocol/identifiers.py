@@ -8,7 +8,7 @@ from typing import NamedTuple
 #: timestamp as retention counts, from the append. Release 0.1.0 answers as it does to a consumer.
 BY_RETENTION_AGE = -1000
 #: Another. The timestamp is an offset, and it finds the first record from there that a consumer
-#: would be given. Unlike a fetch, it costs no record's bytes and counts as nobody's traffic.
+#: may be given. Unlike a fetch, it costs no record's bytes and counts as nobody's traffic.
 BY_OFFSET = -1001
 
 

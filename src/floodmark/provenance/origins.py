@@ -1,7 +1,8 @@
 """The headers in which a dead letter says where and why its record failed, by who wrote them."""
 
+import hashlib
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 Headers = list[tuple[str, bytes | None]]
@@ -21,6 +22,8 @@ FORMAT_HEADER = "floodmark-format"
 SHARE_PREFIX = "__dlq.errors."
 SHARE_GROUP = f"{SHARE_PREFIX}group"
 SHARE_DELIVERIES = f"{SHARE_PREFIX}delivery.count"
+
+REPLAY_GROUP_PREFIX = "floodmark-replay."
 
 _INT32 = struct.Struct(">i")
 _INT64 = struct.Struct(">q")
@@ -146,6 +149,17 @@ def replayed_origin(headers: Iterable[tuple[str, bytes | None]] | None) -> Origi
     pairs = list(headers or ())
     is_springs = any(name == ORIGINAL_TOPIC and value is not None for name, value in pairs)
     return (SPRING if is_springs else CONNECT).origin(pairs)
+
+
+def replay_group(topic: str, topic_id: str, choices: Mapping[str, object]) -> str:
+    """Where a replay keeps its place. Without `choices`, it is one that sends every letter back.
+
+    The name is stored in the cluster, so a choice added later must leave it as it is when unused.
+    """
+    chosen = {"id": topic_id, "from": "start", **choices}
+    given = [(name, value) for name, value in sorted(chosen.items()) if value or value in ("", b"")]
+    digest = hashlib.sha256(ascii(given).encode()).hexdigest()
+    return f"{REPLAY_GROUP_PREFIX}{topic[:200]}.{digest[:16]}"
 
 
 def own_headers(headers: Iterable[tuple[str, bytes | None]] | None) -> Headers:

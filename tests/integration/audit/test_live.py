@@ -7,6 +7,8 @@ import pytest
 from confluent_kafka import Producer, TopicPartition
 
 from floodmark.admin import live_audit
+from floodmark.admin.kafka import share_groups
+from floodmark.admin.kafka.connection import Connection
 from floodmark.testing import Cluster
 from tests.support import free_port, wait_until
 from tests.support.clients import (
@@ -61,6 +63,8 @@ def test_only_a_group_with_old_records_to_read_is_near_retention(start_broker, b
     wait_until(lambda: end_offsets(bootstrap, topic) == [2])
     commit(bootstrap, "slow", topic, 0)
     commit(bootstrap, "at-the-marker", topic, 1)
+    connection = Connection(bootstrap, {}, print)
+    share_groups.alter_offsets(connection, "queue", {(topic, 0): 1})
 
     def flagged():
         finding = audit("-b", bootstrap, "--topic", topic).one("lag-near-retention")
@@ -71,6 +75,8 @@ def test_only_a_group_with_old_records_to_read_is_near_retention(start_broker, b
     if broker_kind == "kafka":
         produce(bootstrap, topic, [b"new"])
         assert flagged() == expected
+    share_groups.alter_offsets(connection, "queue", {(topic, 0): 0})
+    assert f"group queue in {topic}-0" in flagged()[1]
 
 
 @pytest.mark.floodmark_only
@@ -100,7 +106,7 @@ def test_what_cannot_be_seen_is_not_safe(bootstrap):
 
 
 def test_what_a_live_cluster_did_not_tell_is_not_judged(bootstrap, monkeypatch):
-    def silent(connection, topics, gaps):
+    def silent(connection, topics, queues, gaps):
         gaps.append("A coordinator did not answer.")
         return []
 

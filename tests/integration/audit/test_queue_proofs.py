@@ -5,6 +5,8 @@ import time
 import pytest
 from confluent_kafka import OFFSET_END, AcknowledgeType, TopicPartition
 
+from floodmark.admin.kafka.connection import Connection
+from floodmark.admin.kafka.share_groups import alter_offsets
 from floodmark.testing import Cluster
 from tests.integration.audit.proving import Sender, client_rules, proves, stored
 from tests.integration.audit.queue_proving import answer, live_rules, member, work
@@ -116,6 +118,17 @@ def test_a_named_topic_that_takes_no_letters_is_an_error(queues, queue):
     assert finding()[0]["fix"].startswith("Create topic dlq.")
     queues.create_topic(f"dlq.{queue}", settings={"errors.deadletterqueue.group.enable": True})
     assert finding() == []
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"errors.deadletterqueue.group.enable": True, "cleanup.policy": "compact"}]
+)
+def test_a_default_topic_that_takes_no_letters_is_an_error(queues, queue, settings):
+    alter_offsets(Connection(queues.bootstrap_servers, {}, print), queue, {(queue, 0): 0})
+    assert "blocked-dead-letters" not in live_rules(queues.bootstrap_servers, queue)
+    queues.create_topic(f"{queue}.queue.dlq", settings=settings)
+    finding = audit("-b", queues.bootstrap_servers, "--topic", queue).one("blocked-dead-letters")
+    assert finding["fix"].endswith("cleanup.policy=delete`." if settings else "enable=true`.")
 
 
 def test_a_share_consumers_requests_can_be_refused_and_their_replies_lost(queues, queue):

@@ -5,14 +5,14 @@ import time
 from contextlib import closing
 
 import pytest
-from confluent_kafka import Producer, TopicPartition
+from confluent_kafka import TopicPartition
 
 from floodmark.admin import topics
 from floodmark.admin.kafka.connection import Connection
 from floodmark.client.share.consumer import ShareConsumer
 from floodmark.client.share.records import AcknowledgeType
 from tests.support import wait_until
-from tests.support.clients import admin_client, create_topic, produce
+from tests.support.clients import admin_client, begin_transaction, create_topic, produce
 
 HOUR_MS = 3_600_000
 
@@ -113,14 +113,31 @@ def test_a_limit_leaves_the_other_jobs_untouched(cli, name):
 
 
 def test_the_end_is_reached_behind_an_aborted_transaction(cli, name):
-    producer = Producer({"bootstrap.servers": cli.bootstrap, "transactional.id": name})
-    producer.init_transactions(30)
-    producer.begin_transaction()
-    producer.produce(name, b"aborted")
-    producer.flush(30)
-    producer.abort_transaction(30)
+    begin_transaction(cli.bootstrap, name, b"aborted").abort_transaction(30)
     assert cli.output("consume", name, "--queue", name, "--until-end") == b"0\n1\n2\n3\n4\n"
     assert cli.output("consume", name, "--queue", name, "--until-end") == b""
+
+
+def test_jobs_behind_an_open_transaction_still_wait(cli, name):
+    producer = begin_transaction(cli.bootstrap, name, b"open")
+    produce(cli.bootstrap, name, [b"behind"])
+    cli.output("groups", "reset", name, "--queue", "--topic", name, "--to", 5)
+    waiting, age_s = figures(cli, name, "waiting", "oldest_age_s")
+    assert waiting != 0 and age_s > 0
+    cli.patch("floodmark.admin.records.queue", "_PATIENCE_S = 0")
+    process = cli.start("consume", name, "--queue", name, "--until-end")
+    assert (process.wait(30), b"open transaction" in process.stderr.read()) == (1, True)
+    producer.abort_transaction(30)
+
+
+@pytest.mark.floodmark_only
+def test_the_letter_of_a_job_without_key_or_value_is_replayed(cli, topic_name):
+    create_topic(cli.bootstrap, topic_name)
+    produce(cli.bootstrap, topic_name, [{"value": None}])
+    with member_of(cli, topic_name) as member:
+        member.acknowledge(take(member, 1), AcknowledgeType.REJECT)
+        wait_until(lambda: cli.run("dlq", "list", f"{topic_name}.queue.dlq").stdout)
+    assert cli.json("dlq", "replay", f"{topic_name}.queue.dlq")["replayed"] == 1
 
 
 def test_only_what_a_pipes_reader_took_is_accepted(cli, name):

@@ -6,9 +6,10 @@ from contextlib import closing
 from urllib.parse import quote
 
 import pytest
-from confluent_kafka import Producer
 
 from floodmark.admin import groups
+from floodmark.admin.dead_letters.letters import Filters, Selection
+from floodmark.admin.dead_letters.replay import Replay
 from floodmark.admin.kafka.connection import Connection
 from floodmark.admin.positions import Position
 from floodmark.client.share.consumer import ShareConsumer
@@ -17,7 +18,7 @@ from tests.conftest import BRISK_GROUPS, SMALL_JOURNAL
 from tests.integration.console.browsing import get, until_it_says
 from tests.integration.console.metrics_samples import scrape
 from tests.support import FloodmarkProcess, wait_until
-from tests.support.clients import create_topic, produce
+from tests.support.clients import begin_transaction, create_topic, produce
 
 pytestmark = pytest.mark.floodmark_only
 
@@ -60,6 +61,14 @@ def place(broker, queue, topic, position):
     groups.apply_reset(connection, plan)
 
 
+def replay(broker, selection):
+    with closing(Replay(Connection(broker.bootstrap, {}, print), selection)) as run:
+        run.begin(lambda: False)
+        list(run.send(None, lambda: False))
+        run.save()
+    return run.sent.total()
+
+
 def test_a_queue_shows_its_jobs_and_the_one_that_stalls_it(broker, topic):
     queue = "<b>mail"
     path = f"/group?name={quote(queue)}"
@@ -91,7 +100,7 @@ def test_a_queue_shows_its_jobs_and_the_one_that_stalls_it(broker, topic):
         assert samples("queue_records_total", event="deleted") == 0
 
     place(broker, "reader", f"{topic}.queue.dlq", Position("end"))
-    wait_until(lambda: "letter waits" not in get(broker, "/").text)
+    wait_until(lambda: f"{topic}.queue.dlq 1 letter" not in get(broker, "/").text)
 
 
 def test_letters_that_cannot_be_written_are_the_worst_trouble(broker, topic):
@@ -103,13 +112,30 @@ def test_letters_that_cannot_be_written_are_the_worst_trouble(broker, topic):
         assert scrape(broker.http_address)("queue_archiving_records", group="unlucky") == 2
 
 
-def test_markers_and_aborted_records_are_no_jobs(broker, topic):
-    producer = Producer({"bootstrap.servers": broker.bootstrap, "transactional.id": topic})
-    producer.init_transactions(30)
-    producer.begin_transaction()
-    producer.produce(topic, b"aborted")
-    producer.flush(30)
+def test_jobs_behind_an_open_transaction_still_wait(broker, topic):
+    producer = begin_transaction(broker.bootstrap, topic, b"open")
+    produce(broker.bootstrap, topic, [b"behind"])
+    place(broker, "held", topic, Position("offset", 5))
+    samples = scrape(broker.http_address)
+    assert samples("queue_waiting_records", group="held") == 2
+    assert samples("queue_oldest_age_seconds", group="held") > 0
     producer.abort_transaction(30)
+
+
+def test_a_replay_with_a_filter_hides_no_letters(broker, topic):
+    letters = f"{topic}.queue.dlq"
+    with member_of(broker, "picky", topic) as member:
+        member.acknowledge(wait_until(lambda: member.poll(1, 1)), AcknowledgeType.REJECT)
+        until_it_says(broker, "/", f"{letters} 1 letter waits")
+        assert replay(broker, Selection(letters, Filters(group="other"))) == 0
+        member.acknowledge(wait_until(lambda: member.poll(1, 1)), AcknowledgeType.REJECT)
+        until_it_says(broker, "/", f"{letters} 2 letters wait")
+    assert replay(broker, Selection(letters)) == 2
+    wait_until(lambda: "letters wait" not in get(broker, f"/topics/{letters}").text)
+
+
+def test_markers_and_aborted_records_are_no_jobs(broker, topic):
+    begin_transaction(broker.bootstrap, topic, b"aborted").abort_transaction(30)
     place(broker, "behind", topic, Position("offset", 4))
     place(broker, "finished", topic, Position("offset", 5))
     until_it_says(broker, "/", "behind Jobs and no members")

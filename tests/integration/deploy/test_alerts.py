@@ -79,6 +79,11 @@ HEALTHY = {
     IN_FLIGHT: steady(8),
     ARCHIVING: steady(1),
     AGE: rising(20, 30 * DAY_S),
+    # Two others have just been moved back by a month, and work on.
+    MEMBERS.replace("mailers", "early"): steady(4),
+    AGE.replace("mailers", "early"): f"0x112 {30 * DAY_S}-600x7",
+    ARCHIVING.replace("mailers", "late"): steady(1),
+    AGE.replace("mailers", "late"): f"0x117 {30 * DAY_S}-600x2",
     LETTERS: steady(7),
     LOST: steady(7),
     'floodmark_refusals_total{limit="idle_time"}': rising(9),

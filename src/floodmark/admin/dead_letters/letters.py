@@ -9,7 +9,7 @@ from confluent_kafka import Consumer, KafkaError, Message, TopicPartition
 
 from floodmark.admin.errors import BadInput, Failure
 from floodmark.admin.kafka.connection import Connection
-from floodmark.admin.kafka.errors import explain
+from floodmark.admin.kafka.errors import cannot_read
 from floodmark.admin.kafka.retries import REQUEST_TIMEOUT_S
 from floodmark.admin.positions import Position
 from floodmark.client.records import dead_letters
@@ -118,7 +118,7 @@ class LetterReader:
                 continue
             partition, offset, error = record.partition() or 0, record.offset() or 0, record.error()
             if error is not None and error.code() != KafkaError._PARTITION_EOF:
-                raise Failure(f"Cannot read '{self.topic}': {explain(error)}")
+                raise Failure(cannot_read(self.topic, error))
             if partition not in left:
                 continue
             if error is not None or offset + 1 >= self.ends[partition]:

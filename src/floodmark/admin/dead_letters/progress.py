@@ -6,7 +6,6 @@ the compacted topic `TOPIC.replays`. A record's key is `progress_group`, and its
 and they are still committed.
 """
 
-import hashlib
 import json
 from collections.abc import Callable
 from contextlib import closing, suppress
@@ -22,22 +21,16 @@ from floodmark.admin.kafka.retries import REQUEST_TIMEOUT_S, checked, retried
 from floodmark.client import ConfigError
 from floodmark.client.dlq.topics import prepare_topic
 from floodmark.client.dlq.writer import ProducerRecord, RecordWriter
-from floodmark.provenance.origins import replayed_origin
+from floodmark.provenance.origins import replay_group, replayed_origin
 
 FORMAT = 2
 
 
 def progress_group(selection: Selection, topic_id: str, destination: str | None) -> str:
-    """Each choice of letters has a place of its own, or one replay would skip another's letters.
-
-    The name is stored in the cluster, so an option added later must leave it as it is when unused.
-    """
+    """Each choice of letters has a place of its own, or a replay would skip another's letters."""
     topic, filters, first, _ = selection
-    chosen = {"id": topic_id, "from": first.kind, "at": first.number, "to": destination}
-    chosen |= filters._asdict()
-    given = [(name, value) for name, value in sorted(chosen.items()) if value or value in ("", b"")]
-    digest = hashlib.sha256(ascii(given).encode()).hexdigest()
-    return f"floodmark-replay.{topic[:200]}.{digest[:16]}"
+    choices = {"from": first.kind, "at": first.number, "to": destination, **filters._asdict()}
+    return replay_group(topic, topic_id, choices)
 
 
 @dataclass

@@ -4,6 +4,8 @@ import re
 
 from confluent_kafka import KafkaError
 
+from floodmark.admin.wording import right_to_read
+
 _SEE_ACLS = "An administrator can grant the right with `floodmark acls add`."
 _REMEDIES = {
     KafkaError.TOPIC_ALREADY_EXISTS: "Change it with `floodmark topics alter`.",
@@ -42,6 +44,13 @@ def explain(error: KafkaError) -> str:
     if not cause.endswith((".", "?")):
         cause += "."
     return f"{cause} {_REMEDIES.get(error.code(), '')}".rstrip()
+
+
+def cannot_read(topic: str, error: KafkaError) -> str:
+    text = f"Cannot read '{topic}': {explain(error)}"
+    if error.code() == KafkaError.TOPIC_AUTHORIZATION_FAILED:
+        return f"{text} It takes {right_to_read(topic)}."
+    return text
 
 
 def explain_settings(error: KafkaError) -> tuple[str, str]:

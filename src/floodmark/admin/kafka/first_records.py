@@ -23,11 +23,15 @@ _FIXED_SETTINGS = {
 def first_timestamps(
     connection: Connection, offsets: Offsets, *, read_committed: bool = True
 ) -> dict[Partition, int | None]:
-    """None where there is no record. A partition that could not be read is left out."""
+    """None where there is no record. A partition that could not be read is left out.
+
+    A record of an open transaction counts, or those that it holds back would seem not to be there.
+    """
     if not offsets:
         return {}
     isolation = {"isolation.level": "read_committed" if read_committed else "read_uncommitted"}
     found: dict[Partition, int | None] = {}
+    held_back: dict[Partition, int] = {}
     waiting, deadline = set(offsets), time.monotonic() + _TIMEOUT_S
     with closing(connection.client(Consumer, _TUNING, _FIXED_SETTINGS | isolation)) as consumer:
         consumer.assign([TopicPartition(*at, offset) for at, offset in offsets.items()])
@@ -42,5 +46,10 @@ def first_timestamps(
                 if (error := message.error()) is None:
                     found[partition] = message.timestamp()[1]
                 elif error.code() == KafkaError._PARTITION_EOF:
-                    found[partition] = None
-    return found
+                    stopped_at = message.offset() or 0
+                    _, end = consumer.get_watermark_offsets(TopicPartition(*partition), cached=True)
+                    if read_committed and stopped_at < end:
+                        held_back[partition] = stopped_at
+                    else:
+                        found[partition] = None
+    return found | first_timestamps(connection, held_back, read_committed=False)

@@ -185,5 +185,5 @@ class QueueReader:
         if behind and self._checked_at > self._came_at + _PATIENCE_S:
             raise Failure(
                 f"{label(behind[0])} has unfinished jobs, but none came in {_PATIENCE_S} s.",
-                "See `floodmark groups describe`.",
+                "An open transaction may hold them back. See `floodmark groups describe`.",
             )

@@ -15,7 +15,7 @@ from confluent_kafka import Consumer, KafkaError, KafkaException, Message, Topic
 
 from floodmark.admin.errors import BadInput, Failure
 from floodmark.admin.kafka.connection import Connection
-from floodmark.admin.kafka.errors import explain
+from floodmark.admin.kafka.errors import cannot_read, explain
 from floodmark.admin.kafka.retries import REQUEST_TIMEOUT_S, checked, code_of, ignoring, retried
 from floodmark.admin.membership import find_membership
 from floodmark.admin.positions import Position
@@ -209,8 +209,13 @@ class TopicReader:
             raise self._describe_gap(partition)
         elif error.code() == KafkaError.GROUP_AUTHORIZATION_FAILED and self._group is None:
             pass  # The client looks for a coordinator even when it joins no group.
+        elif error.code() == KafkaError.INCONSISTENT_GROUP_PROTOCOL:
+            raise Failure(
+                cannot_read(self._topic, error),
+                "If the group is a queue, use --queue. Otherwise use its members' assignor.",
+            )
         elif error.code() != KafkaError._MAX_POLL_EXCEEDED:  # A slow reader; it joins again.
-            raise Failure(f"Cannot read '{self._topic}': {explain(error)}")
+            raise Failure(cannot_read(self._topic, error))
 
     def _add(self, partition: int, offset: int, message: Message) -> None:
         self._watch.note_read(partition, message)

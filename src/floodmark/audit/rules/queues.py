@@ -88,8 +88,8 @@ def no_dead_letters(setup: Setup) -> Iterator[Fault]:
 
 @rule(Risk.STALL)
 def blocked_dead_letters(setup: Setup) -> Iterator[Fault]:
-    """A share group on Floodmark names a dead-letter topic that cannot be written. An error. Live
-    only."""
+    """A share group on Floodmark has a dead-letter topic, named or default, that cannot be written.
+    An error. Live only."""
     why = "Each job that is given up waits for its letter, and enough of them stop the queue."
     for group in _groups(setup):
         if group.letter_obstacle and group.is_on_floodmark:

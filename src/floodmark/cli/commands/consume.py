@@ -67,8 +67,9 @@ def consume(
 
     A queue accepts a job by the rule by which a group commits. It takes no more jobs than
     --max-records, whereas `| head` may cost the next job one of its deliveries. Under --until-end
-    it stops once no job from before the end waits, and may print later ones. On Apache Kafka it
-    first corrects the group's unsafe defaults, and says so.
+    it stops once no job from before the end waits, and may print later ones. It fails if one waits
+    and none comes for 60 s. On Apache Kafka it first corrects the group's unsafe defaults, and
+    says so.
     """
     as_json = wants_json()
     if as_json and key_separator:

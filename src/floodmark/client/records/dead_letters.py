@@ -99,9 +99,12 @@ def delivery_count(headers: Iterable[tuple[str, bytes | None]] | None) -> int | 
 
 def lacks_record(key: object, value: object, headers: Headers) -> bool:
     """Whether it is a queue's letter that only says where its record was, as Kafka's may."""
-    is_a_queues = any(name.startswith(SHARE_PREFIX) for name, _ in headers)
+    ends = [at for at, (name, _) in enumerate(headers) if name.startswith(SHARE_PREFIX)]
+    # Floodmark follows Kafka's headers with an origin if it has copied the record, even a null one.
+    if not ends or SPRING.origin(headers[ends[-1] :]):
+        return False
     is_bare = all(name.startswith("floodmark-") for name, _ in own_headers(headers))
-    return is_a_queues and is_bare and key is None and value is None
+    return is_bare and key is None and value is None
 
 
 def later_format_of_letter(headers: Iterable[tuple[str, bytes | None]] | None) -> int | None:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from floodmark.admin.offsets import Partition
 from floodmark.admin.records import pages
 from floodmark.admin.records.pages import PageReader, Unreadable
+from floodmark.admin.wording import right_to_read
 from floodmark.cluster.records import Topic
 from floodmark.console import text
 from floodmark.console.pages.request import (
@@ -56,7 +57,7 @@ async def messages(request: PageRequest) -> Content:
     if topic is None:
         raise no_such("topic")
     if not request.viewer.reads_topic(topic.name):
-        raise forbidden("Read on the topic")
+        raise forbidden(right_to_read(topic.name))
     partition = await _partition(request, topic)
     content: Content = {
         "name": topic.name,

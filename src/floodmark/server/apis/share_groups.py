@@ -1,21 +1,23 @@
 """The APIs of a share group's members (KIP-932), which the feature `share.version` turns on."""
 
-from typing import Any, cast
-
 from floodmark.cluster.features import Feature
 from floodmark.cluster.view import ClusterView
 from floodmark.coordinator.group.coordinator import GroupCoordinator
 from floodmark.coordinator.group.share.heartbeat import ShareHeartbeat, share_refusal
 from floodmark.protocol.errors import ErrorCode, KafkaError
+from floodmark.protocol.messages import consumer_group_describe
 from floodmark.protocol.messages.share_group_describe import (
+    Assignment,
     DescribedGroup,
+    Member,
     ShareGroupDescribeRequest,
     ShareGroupDescribeResponse,
+    TopicPartitions,
 )
 from floodmark.protocol.messages.share_group_heartbeat import ShareGroupHeartbeatRequest
 from floodmark.server.apis.consumer_groups import Describer
 from floodmark.server.auth.acls import Operation, ResourceType
-from floodmark.server.network.long_work import LongWork
+from floodmark.server.network.long_work import LongWork, Steps
 from floodmark.server.requests.api import Api, Reply, check_repeats
 from floodmark.server.requests.call import Call
 from floodmark.server.requests.rules import Each, Every, On, on_name, refuse_outright
@@ -72,5 +74,31 @@ class ShareGroupDescribeApi(Api):
             return ShareGroupDescribeResponse(groups=refused)
         describer = Describer(self.view, self.groups, self.long_work, call)
         groups = await describer.describe(request, lambda shard, name: shard.share.group(name))
-        # The codec goes by the names of fields, and a consumer group's description has them all.
-        return ShareGroupDescribeResponse(groups=cast(Any, groups))
+        return ShareGroupDescribeResponse(groups=await self.long_work.run(_as_share_groups(groups)))
+
+
+def _as_share_groups(
+    groups: list[consumer_group_describe.DescribedGroup],
+) -> Steps[list[DescribedGroup]]:
+    """A consumer group's description has all that a share group's does, and more."""
+    converted = []
+    for group in groups:
+        members = []
+        for each in group.members:
+            topics = []
+            for topic in each.assignment.topic_partitions if each.assignment else ():
+                topics.append(TopicPartitions(topic.topic_id, topic.topic_name, topic.partitions))
+                yield
+            who = each.member_id, each.rack_id, each.member_epoch, each.client_id, each.client_host
+            members.append(Member(*who, each.subscribed_topic_names, Assignment(topics)))
+            yield
+        converted.append(
+            DescribedGroup(
+                *(group.error_code, group.error_message, group.group_id, group.group_state),
+                *(group.group_epoch, group.assignment_epoch, group.assignor_name),
+                members,
+                group.authorized_operations,
+            )
+        )
+        yield
+    return converted

@@ -207,6 +207,10 @@ class QueueRun(Run):
         result.errors = dict((Counter(result.errors) + self._deliveries.errors).most_common())
         if jobs.deliveries and not jobs.accepted:
             result.doubts.append("No acceptance was answered.")
+        if jobs.deliveries and not all(jobs.by_consumer[1:3]):
+            result.notes.append(
+                "A consumer that abandons jobs got none, so that was not tried. Run for longer."
+            )
         if jobs.dead_lettered and result.verdict != "pass":
             result.notes.append(f"The dead letters are in the topic {self._letters.topic}.")
         if jobs.bare_letters:

@@ -1,7 +1,9 @@
 """Nobody reads a queue's dead letter who could not read its record, unless that was granted."""
 
 import pytest
+from confluent_kafka import KafkaError
 
+from floodmark.admin.kafka.errors import cannot_read
 from floodmark.protocol.errors import ErrorCode
 from floodmark.protocol.messages import alter_configs
 from floodmark.server.auth.acls import Operation, PatternType, ResourceType
@@ -68,6 +70,11 @@ def test_a_pattern_opens_the_letters_only_to_a_reader_of_the_records(
     ]:
         with granted(admin, acls):
             assert reads(alice, letters) == expected, acls
+
+
+def test_a_refusal_says_what_reading_the_letters_takes():
+    refusal = cannot_read("mail.queue.dlq", KafkaError(KafkaError.TOPIC_AUTHORIZATION_FAILED))
+    assert "by its whole name" in refusal and "the topic that they came from" in refusal
 
 
 def test_to_make_the_topic_first_or_change_its_settings_opens_nothing(admin, alice, scene, reject):
