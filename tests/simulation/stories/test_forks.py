@@ -1,6 +1,7 @@
 """A restore keeps the original history, and sets aside what a rolled-back store added to it."""
 
 import itertools
+from random import Random
 
 from floodmark.cluster.records import NO_LEADER
 from floodmark.cluster.stores.interface import Unknown
@@ -21,14 +22,13 @@ from tests.simulation.stories.test_restores import (
 ALONE = {"min.insync.replicas": "1"}
 
 
-def bytes_set_aside(play, node):
-    disk = play.machines[node].disk
+def bytes_set_aside(disk):
     kept = [(path, size) for path, size in disk.files() if ".set-aside/" in path]
     return b"".join(disk.open(path).read(0, size) for path, size in kept if path.endswith(".log"))
 
 
 def set_aside(play, node):
-    found = batches.split(bytes_set_aside(play, node))
+    found = batches.split(bytes_set_aside(play.machines[node].disk))
     return [record.key.decode() for _, one in found for record in batches.read_records(one)]
 
 
@@ -218,6 +218,7 @@ async def test_power_cut_at_any_step_of_setting_a_tail_aside_loses_neither_part(
     machine = play.machines[C]
     play.machines[A].start()
     play.machines[B].start()
+    outcomes = []
 
     def cut_power_after(steps):
         """It counts from the first call that concerns the copy."""
@@ -226,6 +227,7 @@ async def test_power_cut_at_any_step_of_setting_a_tail_aside_loses_neither_part(
         def step(call, path):
             if calls or ".set-aside" in path:
                 calls.append(call)
+                outcomes.append(machine.disk.after_power_loss(Random(len(outcomes))))
             if len(calls) > steps:
                 machine.cut_power()
 
@@ -240,8 +242,11 @@ async def test_power_cut_at_any_step_of_setting_a_tail_aside_loses_neither_part(
     machine.cut_power()
     await play.ends_with("early", "late")
     assert steps > 5
-    copies = bytes_set_aside(play, C)  # A crash between the copy and the cut makes another.
+    copies = bytes_set_aside(machine.disk)  # A crash between the copy and the cut makes another.
     assert tail in copies and not copies.replace(tail, b"")
+    for disk in outcomes:  # A single cut may spare what was never synced.
+        named = [path for path, _ in disk.files() if ".set-aside/" in path]
+        assert bytes_set_aside(disk) == tail * len(named)
 
 
 @story()
