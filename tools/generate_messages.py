@@ -49,6 +49,11 @@ OWN_FIELDS = {
     ),
     ("list_groups", "ListGroupsRequest"): 'inquiry: bytes = wire("bytes", since=3, tag=10000)',
     ("list_groups", "ListGroupsResponse"): 'report: bytes = wire("bytes", since=3, tag=10000)',
+    ("share_acknowledge", "AcknowledgementBatch"): (
+        'exception_class: bytes = wire("bytes", tag=10000)\n'
+        '    exception_message: bytes = wire("bytes", tag=10001)\n'
+        '    exception_stack: bytes = wire("bytes", tag=10002)'
+    ),
     ("share_acknowledge", "ShareAcknowledgeRequest"): (
         'state_request: bytes = wire("bytes", tag=10000)'
     ),

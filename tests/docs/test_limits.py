@@ -55,6 +55,7 @@ FIXED = {
     "Partitions of a topic": [administration.TOPIC_PARTITIONS_MAX],
     "Dead letters in one": [dead_letters.LETTERS_MAX, dead_letters.BATCH_BYTES_MAX],
     "Share-partitions whose last": [dead_letters.PRODUCERS_MAX],
+    "Workers' exceptions": [dead_letters.EXCEPTIONS_MAX],
     "Dead-letter topics of": [authorizer.LETTER_DEPTH_MAX],
     "A topic's name": [administration.NAME_LENGTH_MAX],
     "A member's protocols": [join.PROTOCOLS_MAX, join.PROTOCOL_BYTES_MAX],

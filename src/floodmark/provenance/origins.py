@@ -22,6 +22,8 @@ FORMAT_HEADER = "floodmark-format"
 SHARE_PREFIX = "__dlq.errors."
 SHARE_GROUP = f"{SHARE_PREFIX}group"
 SHARE_DELIVERIES = f"{SHARE_PREFIX}delivery.count"
+#: The headers that say why a record failed, and the most bytes that each is given.
+EXCEPTION_BYTES_MAX = {EXCEPTION_CLASS: 256, EXCEPTION_MESSAGE: 1024, EXCEPTION_STACK: 8192}
 
 REPLAY_GROUP_PREFIX = "floodmark-replay."
 
@@ -132,6 +134,17 @@ SHARE = Dialect(
     (SHARE_PREFIX,),
 )
 _DIALECTS = (SPRING, RETRYABLE_TOPIC, CLOUD_STREAM, CONNECT)
+
+
+def exception_headers(texts: Iterable[bytes]) -> Headers:
+    """From its class, message and trace. A long one keeps both ends, as either has the cause."""
+    headers: Headers = []
+    for (name, limit), text in zip(EXCEPTION_BYTES_MAX.items(), texts, strict=False):
+        if len(text) > limit:
+            half = (limit - 5) // 2
+            text = b"%s ... %s" % (text[:half], text[-half:])
+        headers.append((name, str(text, errors="ignore").encode()))
+    return headers
 
 
 def dialect_of(headers: Iterable[tuple[str, bytes | None]] | None) -> Dialect:

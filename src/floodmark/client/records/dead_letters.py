@@ -38,9 +38,6 @@ from typing import NamedTuple
 
 from floodmark.client.records.redaction import redacted, text_of
 from floodmark.provenance.origins import (
-    EXCEPTION_CLASS,
-    EXCEPTION_MESSAGE,
-    EXCEPTION_STACK,
     FORMAT_HEADER,
     PARKED,
     REPLAYS,
@@ -52,13 +49,11 @@ from floodmark.provenance.origins import (
     Headers,
     Origin,
     dialect_of,
+    exception_headers,
     own_headers,
 )
 
 FORMAT = 1
-
-MESSAGE_BYTES_MAX = 1024
-STACK_BYTES_MAX = 8192
 
 
 def read_origin(headers: Iterable[tuple[str, bytes | None]] | None) -> Origin | None:
@@ -119,14 +114,15 @@ def letter_headers(
     letter = own_headers(headers) + origin.headers()
     if error is None:
         return [*letter, (PARKED, b"true")]
+    return letter + headers_of_error(error, stack=stack)
+
+
+def headers_of_error(error: BaseException, *, stack: bool = True) -> Headers:
     error = redacted(error)
-    kind = type(error)
-    letter.append((EXCEPTION_CLASS, _capped(f"{kind.__module__}.{kind.__qualname__}", 256)))
-    letter.append((EXCEPTION_MESSAGE, _capped(text_of(error), MESSAGE_BYTES_MAX)))
+    texts = [f"{type(error).__module__}.{type(error).__qualname__}", text_of(error)]
     if stack:
-        text = "".join(traceback.format_exception(error))
-        letter.append((EXCEPTION_STACK, _capped(text, STACK_BYTES_MAX)))
-    return letter
+        texts.append("".join(traceback.format_exception(error)))
+    return exception_headers(text.encode(errors="backslashreplace") for text in texts)
 
 
 def replay_headers(headers: Iterable[tuple[str, bytes | None]] | None) -> Headers:
@@ -138,15 +134,6 @@ def replay_headers(headers: Iterable[tuple[str, bytes | None]] | None) -> Header
         *(origin.headers() if origin else ()),
         (REPLAYS, b"%d" % (replay_count(letter) + 1)),
     ]
-
-
-def _capped(text: str, limit: int) -> bytes:
-    """The two ends are kept, since a trace has its cause at either."""
-    data = text.encode(errors="backslashreplace")
-    if len(data) <= limit:
-        return data
-    half = (limit - 5) // 2
-    return (data[:half] + b" ... " + data[-half:]).decode(errors="ignore").encode()
 
 
 def ledger_topic(dead_letter_topic: str) -> str:

@@ -30,7 +30,7 @@ class AcknowledgeType(enum.IntEnum):
 
 @dataclass(eq=False, slots=True)
 class ShareRecord:
-    """A record that this member has acquired. Only the consumer changes it."""
+    """A record that this member has acquired. Only the consumer changes it, but for `exception`."""
 
     partition: PartitionId
     offset: int
@@ -39,6 +39,8 @@ class ShareRecord:
     delivery_count: int
     #: Its lock is gone, so another member may have it. If it comes here again, this is undone.
     is_lost: bool = False
+    #: Its class, message and trace, to go with a rejection. Floodmark puts them in the letter.
+    exception: Sequence[bytes | None] = ()
 
     def is_same_as(self, other: "ShareRecord") -> bool:
         """A restored log may have another record at the same offset."""

@@ -8,7 +8,7 @@ session's records when the connection drops, so any doubt about the session drop
 import asyncio
 import math
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -186,8 +186,10 @@ class Session:
             return not self.partitions
         sent = self._select(now)
         renews = any(kind == AcknowledgeType.RENEW for each in sent.values() for _, kind in each)
-        # A fetch cannot renew, and it reads from every partition that it names.
-        if sent and (renews or not self.asked or not sent.keys() <= self.partitions.keys()):
+        explains = any(_exception_of(*said) for each in sent.values() for said in each)
+        # A fetch can do neither, and it reads from every partition that it names.
+        can_carry = self.asked and sent.keys() <= self.partitions.keys()
+        if renews or explains or (sent and not can_carry):
             await self._acknowledge(sent, renews)
         elif self.partitions:
             await self._fetch(sent)
@@ -353,15 +355,18 @@ def _by_topic(partitions: Iterable[PartitionId]) -> dict[bytes, list[PartitionId
 def _batches(api: Any, said: list[tuple[_Lock, AcknowledgeType]]) -> list[Any]:
     """Each of the two APIs has a class of its own for them."""
     batches: list[Any] = []
+    joinable = None
     for lock, kind in said:
-        first, last = lock.offsets[0], lock.offsets[-1]
-        if batches and (batches[-1].last_offset + 1, batches[-1].acknowledge_types) == (
-            first,
-            [kind],
-        ):
+        first, last, exception = lock.offsets[0], lock.offsets[-1], _exception_of(lock, kind)
+        if (first, kind) == joinable and not exception:
             first = batches.pop().first_offset
-        batches.append(api.AcknowledgementBatch(first, last, [int(kind)]))
+        batches.append(api.AcknowledgementBatch(first, last, [int(kind)], *exception))
+        joinable = last + 1, kind
     return batches
+
+
+def _exception_of(lock: _Lock, kind: AcknowledgeType) -> Sequence[bytes | None]:
+    return lock.record.exception if lock.record and kind == AcknowledgeType.REJECT else ()
 
 
 def _partitions_of(response: Any) -> list[tuple[PartitionId, Any]]:

@@ -2,8 +2,9 @@
 
 import asyncio
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
+from floodmark.coordinator.share.dead_letters import EXCEPTIONS_MAX
 from floodmark.coordinator.share.manager import SharePartitionManager
 from floodmark.coordinator.share.sessions import ShareSession
 from floodmark.coordinator.share.share_partition import no_locks
@@ -11,6 +12,7 @@ from floodmark.coordinator.share.window import Acknowledgement, AcknowledgeType
 from floodmark.protocol.errors import ErrorCode, KafkaError
 from floodmark.protocol.identifiers import PartitionId
 from floodmark.protocol.messages import share_acknowledge, share_fetch
+from floodmark.provenance.origins import Headers, exception_headers
 from floodmark.runtime.tasks import paced
 
 Batch = share_fetch.AcknowledgementBatch | share_acknowledge.AcknowledgementBatch
@@ -44,9 +46,23 @@ async def acknowledge(
             if (source := manager.find(session.group_id, key)) is None:
                 raise no_locks()
             outcomes[key] = source.acknowledge(session.key, acknowledgements)
+            for found in itertools.islice(_exceptions(batches), EXCEPTIONS_MAX):
+                manager.letters.note_exception(session.group_id, source.partition, *found)
         except KafkaError as error:
             outcomes[key] = error
     return outcomes
+
+
+def _exceptions(batches: Sequence[Batch]) -> Iterator[tuple[int, Headers]]:
+    """The library's workers say why they reject a record, for its dead letter."""
+    for each in batches:
+        if (
+            isinstance(each, share_acknowledge.AcknowledgementBatch)
+            and each.exception_class
+            and each.acknowledge_types[0] == AcknowledgeType.REJECT
+        ):
+            texts = each.exception_class, each.exception_message, each.exception_stack
+            yield each.first_offset, exception_headers(texts)
 
 
 def _read(batches: Sequence[Batch], *, may_renew: bool) -> list[Acknowledgement]:

@@ -16,7 +16,7 @@ from functools import partial
 from floodmark.cluster.producer_ids import ProducerIdSource
 from floodmark.cluster.records import NO_LEADER
 from floodmark.cluster.view import ClusterView
-from floodmark.coordinator.group.share.state import StateBatch
+from floodmark.coordinator.group.share.state import Cause, StateBatch
 from floodmark.coordinator.runtime.inter_broker import InterBrokerSender
 from floodmark.coordinator.runtime.runtime import resolve
 from floodmark.coordinator.share.letter_batch import LetterBatch
@@ -35,6 +35,7 @@ from floodmark.protocol.messages.produce import (
 )
 from floodmark.protocol.records.batches import NO_TIMESTAMP
 from floodmark.protocol.records.validation import scan_records
+from floodmark.provenance.origins import Headers
 from floodmark.runtime.backoff import backoff_s
 from floodmark.runtime.environment import Environment
 from floodmark.runtime.tasks import TaskScope
@@ -44,6 +45,8 @@ LETTERS_MAX = 500
 BATCH_BYTES_MAX = 512 << 10
 #: So many share-partitions are remembered. One that is forgotten takes a new producer id.
 PRODUCERS_MAX = 1000
+#: So many rejected records' exceptions await their letters. Each takes under 10 KiB.
+EXCEPTIONS_MAX = 2000
 
 _READ_BYTES = 256 << 10
 _READS_MAX = 16
@@ -98,9 +101,19 @@ class DeadLetterWriter:
         self._sender = InterBrokerSender(environment.network, view, tasks, _to_request, _answers)
         #: The least recently used first.
         self._producers: dict[tuple[str, PartitionId, int], _Producer] = {}
+        #: By share-partition, leader epoch and offset, the oldest first. They are not stored.
+        self._exceptions: dict[tuple[str, PartitionId, int, int], Headers] = {}
         #: These bound the memory: one batch is on its way to each broker, and one is being made.
         self._sending: defaultdict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._making = asyncio.Lock()
+
+    def note_exception(
+        self, group_id: str, partition: Partition, offset: int, exception: Headers
+    ) -> None:
+        """What a consumer gave as its reason for rejecting a record."""
+        self._exceptions[*_key(group_id, partition), offset] = exception
+        if len(self._exceptions) > EXCEPTIONS_MAX:
+            del self._exceptions[next(iter(self._exceptions))]
 
     async def write(
         self, group_id: str, partition: Partition, batches: Sequence[StateBatch]
@@ -110,7 +123,7 @@ class DeadLetterWriter:
             (o, run) for run in batches for o in range(run.first_offset, run.last_offset + 1)
         )
         wanted = dict(itertools.islice(offsets, LETTERS_MAX))
-        key = group_id, partition.partition_id, partition.leader_epoch
+        key = _key(group_id, partition)
         producer = self._producers.pop(key, None) or _Producer()
         producer.done.intersection_update(wanted)
         failures = 0
@@ -153,6 +166,13 @@ class DeadLetterWriter:
             self._view.topic_settings(destination.topic).max_message_bytes,
             self._view.settings.socket_request_max_bytes - _REQUEST_OVERHEAD_BYTES,
         )
+        key = _key(group_id, partition)
+        exceptions = {
+            offset: found
+            for offset in offsets
+            if wanted[offset].cause == Cause.REJECTED
+            and (found := self._exceptions.get((*key, offset)))
+        }
         letters = LetterBatch(
             group_id,
             (partition.topic_name, partition.index),
@@ -160,6 +180,7 @@ class DeadLetterWriter:
             copies_records=destination.copies_records,
             room_bytes=min(bytes_max, BATCH_BYTES_MAX),
             now_ms=NO_TIMESTAMP if producer.is_time_refused else self._clock.wall_ms(),
+            exceptions=exceptions,
         )
         async with self._sending[state.leader]:
             async with self._making:
@@ -170,9 +191,14 @@ class DeadLetterWriter:
                     build = partial(letters.build, producer.producer_id, sequence, bytes_max)
                     batch = await self._threads.run(build)
             if letters.offsets:
+                if len(batch) > bytes_max and letters.offsets[0] in exceptions:
+                    self._exceptions.pop((*key, letters.offsets[0]), None)  # It may fit without.
+                    return
                 _check_size(destination, len(batch), bytes_max)
                 await self._send(state.leader, destination, batch, producer)
-        producer.done.update(offsets[: len(offsets) - len(letters.remaining)])
+        for offset in offsets[: len(offsets) - len(letters.remaining)]:
+            producer.done.add(offset)
+            self._exceptions.pop((*key, offset), None)
 
     async def _gather(self, partition: Partition, letters: LetterBatch) -> None:
         log = partition.log
@@ -237,6 +263,10 @@ class DeadLetterWriter:
             raise KafkaError(ErrorCode.NETWORK_EXCEPTION, f"Broker {leader} does not answer.")
         if answer.error_code:
             raise KafkaError(ErrorCode(answer.error_code), answer.error_message)
+
+
+def _key(group_id: str, partition: Partition) -> tuple[str, PartitionId, int]:
+    return group_id, partition.partition_id, partition.leader_epoch
 
 
 def _to_request(topics: Sequence[TopicProduceData]) -> tuple[ProduceRequest, int]:

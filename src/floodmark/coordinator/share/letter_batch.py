@@ -37,8 +37,13 @@ class LetterBatch:
         copies_records: bool,
         room_bytes: int,
         now_ms: int,
+        exceptions: Mapping[int, origins.Headers] | None = None,
     ) -> None:
-        """`wanted` has the offsets in order. The first letter is taken even if it has no room."""
+        """`wanted` has the offsets in order. The first letter is taken even if it has no room.
+
+        `exceptions` may quote their records, so they go only where the records do.
+        """
+        self._exceptions = exceptions or {}
         self._group_id = group_id
         self._topic, self._index = place
         self._wanted = wanted
@@ -123,7 +128,8 @@ class LetterBatch:
         logged = ConsumerRecord(self._topic, self._index, *content, has_append_time)
         origin = letter_origin(logged, self._group_id)
         own = _encoded(origins.own_headers(for_letter(logged, origin)))
-        added = _encoded(shared + origin.headers() + _cause_headers(run))
+        cause = self._exceptions.get(record.offset) or _cause_headers(run)
+        added = _encoded(shared + origin.headers() + cause)
         if len(own) > (room := ENTRIES_MAX - len(added) - 2):
             surplus = bytes(batches.build([Record(None, None, headers=own[room:])]))
             own[room:] = [(SURPLUS_HEADERS.encode(), surplus)]

@@ -36,6 +36,7 @@ class SharePartitionManager:
         self.persister: Persister = storing.persister
         self.replicas = replicas
         self.read_index = read_index
+        self.letters = letters
         warnings = LogLimiter(_WARNING_INTERVAL_S, _WARNED_OF_MAX)
         parts = replicas.environment, self.view, replicas.storage.reader, read_index, letters
         self._services = Services(*parts, storing, warnings, self._forget)

@@ -62,6 +62,9 @@ class AcknowledgementBatch:
     first_offset: int = wire("int64")
     last_offset: int = wire("int64")
     acknowledge_types: Sequence[int] = wire(["int8"])
+    exception_class: bytes = wire("bytes", tag=10000)
+    exception_message: bytes = wire("bytes", tag=10001)
+    exception_stack: bytes = wire("bytes", tag=10002)
 
 
 @dataclass(slots=True)

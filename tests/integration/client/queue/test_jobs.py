@@ -1,6 +1,7 @@
 """Workers share a queue job by job, keep their locks, and give no job up without a letter."""
 
 import asyncio
+import random
 import threading
 import time
 from contextlib import closing
@@ -146,11 +147,28 @@ def test_a_job_that_keeps_failing_gives_one_letter(rig, names_a_topic):
     assert sorted(tries) == [0, 1, *[2] * 12, 3, 4]
     [letter] = rig.letters() if names_a_topic else rig.default_letters()
     assert (letter.value(), read_origin(letter.headers())[:3]) == (b"2", (rig.topic, 0, 2))
-    is_the_brokers = rig.kind == "floodmark" and not names_a_topic
-    exception = "floodmark.queue.Rejected" if is_the_brokers else "builtins.ValueError"
-    assert read_cause(letter.headers()).exception == exception
+    cause = read_cause(letter.headers())
+    assert cause[:2] == ("builtins.ValueError", "no account") and "in handle" in cause.stack
     if names_a_topic:
         assert f"{rig.topic}.queue.dlq" not in rig.admin.list_topics(timeout=10).topics
+
+
+@pytest.mark.floodmark_only
+@pytest.mark.parametrize("copies", [True, False])
+def test_an_exception_is_left_out_where_it_does_not_fit_or_its_record_may_not_go(rig, copies):
+    rig.configure({"errors.deadletterqueue.copy.record.enable": str(copies).lower()})
+    rig.create().send_numbers(range(1))
+    settings = {"errors.deadletterqueue.group.enable": "true"}
+    settings |= {"max.message.bytes": "1200"} if copies else {}
+    clients.create_topic(rig.bootstrap, f"{rig.topic}.queue.dlq", 1, settings)
+
+    def refuse(message):
+        raise DoNotRetry(random.Random(1).randbytes(3000).hex())
+
+    rig.start(refuse)
+    rig.wait_until_finished()
+    [letter] = rig.default_letters()
+    assert read_cause(letter.headers()).exception == "floodmark.queue.Rejected"
 
 
 def test_a_job_whose_letter_is_refused_waits_for_it(rig):

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from floodmark.client.errors import ConfigError, DoNotRetry
 from floodmark.client.inbox.interface import Fenced
+from floodmark.client.records.dead_letters import headers_of_error
 from floodmark.client.share.policy import Policy
 from floodmark.client.share.records import AcknowledgeType, ShareRecord
 from floodmark.client.worker.dispatch import Dispatcher
@@ -192,6 +193,8 @@ class JobDispatcher(Dispatcher):
         if self.letters is not None:
             super()._dead_letter(task, error)
             return
+        exception = [value for _, value in headers_of_error(error)] if error is not None else []
         with self.lock:  # The broker writes it.
+            self.schedule.records[task].exception = exception
             self.counts["dead_lettered"] += 1
             self.schedule.finish(task, AcknowledgeType.REJECT)
