@@ -7,7 +7,7 @@ later call. Whatever `run` raises, other than the three errors here, is the mess
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from floodmark.client.errors import ClientError
 from floodmark.client.records.message import Message
@@ -59,6 +59,19 @@ class Claim:
     """Keys below this offset may be gone. None if the inbox does not promise exactly once."""
 
 
+class Finished(NamedTuple):
+    """What a queue had finished of a partition at one moment."""
+
+    below: range
+    """The log's offsets below the group's first unfinished job."""
+    end: int | None
+    """None is finished from here on. None if the group may yet begin by skipping jobs."""
+    has_job_from: Callable[[int], bool]
+    """Whether a job at or above an offset is finished. It may read the log."""
+    may_have_skipped: bool = False
+    """Whether the worker was told to skip the backlog."""
+
+
 class Backend(Protocol):
     """All but the two coroutines block, and may be called from any thread."""
 
@@ -95,14 +108,17 @@ class Backend(Protocol):
         partition: int,
         *,
         topic_id: str | None,
-        finished: Callable[[], range],
+        finished: Callable[[], Finished],
         has_moved: bool = False,
     ) -> Claim:
         """For a queue: share the partition's claim with its other workers. No `begin_at` follows.
 
-        `finished` asks the cluster for the log's offsets below the group's first unfinished job.
-        After Fenced, a worker joins again, and learns whether it may go on.
+        `finished` asks the cluster. After Fenced, a worker joins again, and learns whether it may
+        go on.
         """
+
+    def pass_over(self, claim: Claim, offset: int) -> None:
+        """For a queue: call it before a job is given up, so that it is not taken for a lost one."""
 
     def begin_at(self, claim: Claim, offset: int, samples: Samples) -> Claim:
         """Before any message runs. The offset is below the claim's if the log has lost records."""

@@ -281,6 +281,9 @@ class RedisBackend:
     def join(self, group: str, topic: str, partition: int, **evidence: object) -> Claim:
         return self._opened().join(group, topic, partition)
 
+    def pass_over(self, claim: Claim, offset: int) -> None:
+        pass
+
     def begin_at(self, claim: Claim, offset: int, samples: Samples) -> Claim:
         return claim
 

@@ -121,9 +121,13 @@ class ShareConsumer:
         """From here on, it fetches only from those of its partitions that are among these."""
         self._soon(self._sessions.restrict, frozenset(partitions))
 
-    def offsets(self) -> dict[tuple[str, int], Offsets]:
+    def offsets(self, needed: Collection[tuple[str, int]] = ()) -> dict[tuple[str, int], Offsets]:
         """Asks the group's coordinator. Raises ClusterUnavailable if that does not answer."""
-        return self._call(self._sessions.member.offsets())
+        return self._call(self._sessions.member.offsets(needed))
+
+    def place(self, offsets: Mapping[tuple[str, int], int]) -> None:
+        """Sets the start offsets of a group without members, or raises ClusterUnavailable."""
+        self._call(self._sessions.member.place(offsets))
 
     def close(self, timeout_s: float = 4) -> bool:
         """Releases what is unacknowledged, and leaves the group. Returns what `flush` would."""
@@ -270,10 +274,11 @@ class _Sessions:
         return not any(each.is_acknowledging for each in sessions)
 
     async def close(self, timeout_s: float) -> bool:
+        deadline = asyncio.get_running_loop().time() + timeout_s
         await self._group_tasks.close()
         is_settled = await self.settle(timeout_s * 0.75, fetches_too=True)
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(timeout_s * 0.25):
+            async with asyncio.timeout_at(deadline):  # A member that stays blocks any reset.
                 closing = [each.close() for each in self._by_node.values()]
                 await asyncio.gather(*closing, self.member.leave(), return_exceptions=True)
         await self._session_tasks.close()

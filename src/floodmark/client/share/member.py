@@ -6,7 +6,8 @@ An assignment only says where to fetch. Locks belong to sessions, and outlive it
 import asyncio
 import re
 import secrets
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from floodmark.client.backoff import OUTAGE_BACKOFF, REQUEST_BACKOFF
@@ -15,6 +16,7 @@ from floodmark.client.share.brokers import PASSING, Brokers, cause_of
 from floodmark.config.group import DEAD_LETTER_SUFFIX
 from floodmark.protocol.errors import ErrorCode
 from floodmark.protocol.identifiers import PartitionId, id_to_text, new_id
+from floodmark.protocol.messages import alter_share_group_offsets
 from floodmark.protocol.messages.describe_share_group_offsets import (
     DescribeShareGroupOffsetsRequest,
     DescribeShareGroupOffsetsRequestGroup,
@@ -95,18 +97,34 @@ class Member:
             request = ShareGroupHeartbeatRequest(self._brokers.group, self.id, _LEAVE, None, None)
             await self._brokers.ask_coordinator(request, 1)
 
-    async def offsets(self) -> dict[tuple[str, int], Offsets]:
-        """Of each partition in which the group has begun."""
+    async def offsets(self, needed: Collection[tuple[str, int]]) -> dict[tuple[str, int], Offsets]:
+        """Of each partition in which the group has begun. Only the `needed` ones' errors count."""
         asked = DescribeShareGroupOffsetsRequestGroup(self._brokers.group, None)
         request = DescribeShareGroupOffsetsRequest([asked])
         (group,) = (await self._brokers.ask_coordinator(request, 1)).groups
         self._brokers.check(group.error_code, group.error_message)
-        return {
-            (topic.topic_name, each.partition_index): Offsets(each.start_offset, each.lag)
-            for topic in group.topics
-            for each in topic.partitions
-            if not each.error_code
-        }
+        found = {}
+        for topic in group.topics:
+            for each in topic.partitions:
+                name = topic.topic_name, each.partition_index
+                if not each.error_code:
+                    found[name] = Offsets(each.start_offset, each.lag)
+                elif name in needed:
+                    self._brokers.check(each.error_code, each.error_message, topic.topic_name)
+        return found
+
+    async def place(self, offsets: Mapping[tuple[str, int], int]) -> None:
+        """Sets start offsets. The broker refuses that while the group has members."""
+        api, by_topic = alter_share_group_offsets, defaultdict(list)
+        for (topic, partition), offset in offsets.items():
+            by_topic[topic].append(api.AlterShareGroupOffsetsRequestPartition(partition, offset))
+        topics = [api.AlterShareGroupOffsetsRequestTopic(*each) for each in by_topic.items()]
+        request = api.AlterShareGroupOffsetsRequest(self._brokers.group, topics)
+        response = await self._brokers.ask_coordinator(request, 0)
+        self._brokers.check(response.error_code, response.error_message)
+        for topic in response.responses:
+            for each in topic.partitions:
+                self._brokers.check(each.error_code, each.error_message, topic.topic_name)
 
     async def _beat(self) -> float:
         """Returns the seconds until the next heartbeat."""

@@ -44,6 +44,8 @@ class Policy(NamedTuple):
     delivery_limit: int
     #: Whether the broker writes a dead letter for a record that is rejected or reaches the limit.
     keeps_letters: bool
+    #: Whether a partition that the group has yet to read begins after its start.
+    skips_backlog: bool = False
 
 
 class _Setting(NamedTuple):
@@ -83,7 +85,8 @@ async def make_safe(brokers: Brokers, reset: Reset | None) -> Policy:
     limits = await asyncio.gather(*(_confirm(brokers, node, wanted) for node in brokers.addresses))
     if not any(limits):
         raise ConnectionError("no broker answers at the address that it advertises")
-    return Policy(min(filter(None, limits)), keeps_letters=is_floodmark)
+    skips_backlog = wanted.get(_RESET, found[_RESET].value) != "earliest"
+    return Policy(min(filter(None, limits)), is_floodmark, skips_backlog)
 
 
 async def _check_versions(brokers: Brokers) -> bool:

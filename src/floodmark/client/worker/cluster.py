@@ -170,8 +170,8 @@ class Cluster:
         """Negative if no record is as late."""
         return self._offsets([name], _SPEC.for_timestamp(int(moment.timestamp() * 1000)))[name]
 
-    def last_stable_offset(self, name: Partition) -> int:
-        return self._offsets([name], _SPEC.latest(), IsolationLevel.READ_COMMITTED)[name]
+    def last_stable_offsets(self, names: list[Partition]) -> dict[Partition, int]:
+        return self._offsets(names, _SPEC.latest(), IsolationLevel.READ_COMMITTED)
 
     def by_leader(self, assignments: list[Assignment]) -> list[list[Assignment]]:
         leaders = {

@@ -157,7 +157,7 @@ class Starter:
         # All that a partition holds is new if the partition is newer than the worker.
         if start == "start" or name not in self._cluster.existing:
             return offsets.start
-        return self._cluster.last_stable_offset(name) if start == "end" else start
+        return self._cluster.last_stable_offsets([name])[name] if start == "end" else start
 
     def _go_back(self, assignment: Assignment, progress: Progress, offsets: range) -> Progress:
         """To where the log is still what was read."""

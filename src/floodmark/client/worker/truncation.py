@@ -4,8 +4,9 @@ Whenever a partition is resumed, its last sample is read again first. That is ch
 that the log is the same. Only if it fails does a consumer of its own go through the other samples.
 """
 
+import itertools
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
@@ -134,6 +135,13 @@ def read_record(options: Options, name: Partition, offset: int) -> ConsumerRecor
     return found if found is not None and found.offset == offset else None
 
 
+def read_offsets(options: Options, name: Partition, offsets: range) -> Generator[int, None, None]:
+    """Those that have a committed record. Close it if it is not read to its end."""
+    with open_reader(options) as reader:
+        found = (record.offset for record in _read(reader, name, offsets.start))
+        yield from itertools.takewhile(offsets.__contains__, found)
+
+
 def open_reader(options: Options) -> closing[Consumer]:
     # It must find each record that the worker's own consumer found.
     own = {name: options.consumer[name] for name in _READING if name in options.consumer}
@@ -149,6 +157,7 @@ def _read(reader: Consumer, name: Partition, offset: int) -> Iterator[ConsumerRe
             continue
         if (error := consumed.error()) is None:
             yield _record(consumed)
+            deadline = time.monotonic() + _TIMEOUT_S
         elif error.code() == KafkaError._PARTITION_EOF or _OUT_OF_RANGE in error.str():
             return
         elif error.code() != KafkaError.GROUP_AUTHORIZATION_FAILED:  # It joins no group.

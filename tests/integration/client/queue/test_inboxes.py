@@ -1,16 +1,23 @@
 """An inbox applies each of a queue's jobs once, in any order and on any worker."""
 
-import pytest
+import sqlite3
+import threading
+from contextlib import closing
 
-from floodmark.client import RedisInbox, SqlInbox
-from floodmark.client.inbox.interface import Fenced, InboxMismatch, TopicIdChanged
+import pytest
+from confluent_kafka import Producer
+
+from floodmark.client import DoNotRetry, RedisInbox, Retry, SqlInbox
+from floodmark.client.inbox.interface import Fenced, Finished, InboxMismatch, TopicIdChanged
 from floodmark.client.share import session
+from floodmark.client.worker.queue import polling
 from tests.integration.client.bank import message, on_postgres, on_sqlite, pay, pay_async
 from tests.support import wait_until
 
 
 def join(inbox, start=0, topic_id="a"):
-    return inbox.join("billing", "orders", 0, topic_id=topic_id, finished=lambda: range(start))
+    finished = Finished(range(start), start, lambda offset: offset < start)
+    return inbox.join("billing", "orders", 0, topic_id=topic_id, finished=lambda: finished)
 
 
 def member(bank, start=0, **options):
@@ -73,13 +80,92 @@ def test_a_database_that_lost_accepted_jobs_stops_every_worker_until_the_group_i
 
 
 @on_sqlite
-def test_a_group_that_is_ahead_of_all_that_the_inbox_knows_is_reported(bank, caplog):
-    inbox, claim = member(bank)
-    inbox.advance(claim, 4)
-    member(bank, 4)
-    assert "restored" not in caplog.text
-    member(bank, 9)
-    assert "knows of nothing from 4 on" in caplog.text
+def test_a_group_that_is_ahead_of_the_inbox_is_refused_until_the_inbox_is_reset(bank):
+    for _ in range(2):  # The first refusal must leave nothing that lets the next worker in.
+        with pytest.raises(InboxMismatch, match="knows nothing of"):
+            member(bank, 4)
+    SqlInbox(bank.url).reset("billing", "orders")
+    for _ in range(2):
+        member(bank, 4)
+    with pytest.raises(InboxMismatch, match="knows nothing of"):
+        member(bank, 5)
+
+
+def test_a_worker_that_has_had_no_job_notices_a_restore(bank):
+    idle, claim = member(bank)
+    idle.advance(claim, 4)
+    bank.execute("UPDATE floodmark_inbox_offsets SET watermark = 2 WHERE partition_index < 0")
+    with pytest.raises(Fenced):
+        idle.run(claim, message(4), pay)
+    with pytest.raises(Fenced):
+        idle.advance(claim, 5)
+    with pytest.raises(InboxMismatch, match="lost jobs"):
+        join(idle, 4)
+
+
+def copy_database(source, target):
+    with closing(sqlite3.connect(source)) as one, closing(sqlite3.connect(target)) as other:
+        one.backup(other)
+
+
+@on_sqlite
+@pytest.mark.parametrize("is_held_back", [False, True])
+def test_a_database_that_was_restored_while_no_worker_ran_stops_the_next(
+    rig, bank, tmp_path, is_held_back
+):
+    """A job that keeps failing holds the group's start offset below all that was lost."""
+
+    def handle(job, connection):
+        if is_held_back and job.offset == 0:
+            raise ValueError("not yet")
+        pay(job, connection)
+
+    rig.create().send_numbers(range(2))
+    running = rig.start(handle, inbox=SqlInbox(bank.url), retry=Retry(backoff=60))
+    wait_until(lambda: len(bank.paid()) == 2 - is_held_back)
+    copy_database(bank.engine.url.database, tmp_path / "backup")
+    rig.send_numbers(range(2))
+    wait_until(lambda: len(bank.paid()) == 4 - is_held_back)
+    running.stop()
+    copy_database(tmp_path / "backup", bank.engine.url.database)
+    assert "to offset 0" in str(rig.start(pay, inbox=SqlInbox(bank.url)).end())
+
+    rig.consumer(joins=False).place({(rig.topic, 0): 0})
+    rig.start(pay, inbox=SqlInbox(bank.url))
+    wait_until(lambda: bank.paid() == [0, 1, 2, 3])
+
+
+@on_sqlite
+@pytest.mark.parametrize("last", [b"1", b"bad", b"held"], ids=["resend", "letter", "unfinished"])
+def test_what_ends_without_a_row_is_not_taken_for_a_lost_job(rig, bank, monkeypatch, last):
+    monkeypatch.setattr(polling, "_OFFSETS_INTERVAL_S", 600)  # As if each worker died early.
+    rig.create()
+    producer = Producer(
+        {"bootstrap.servers": rig.bootstrap, "transactional.id": rig.group, "log_level": 0}
+    )
+    producer.init_transactions()
+    for value in (b"1", last, b"aborted"):
+        producer.begin_transaction()
+        producer.produce(rig.topic, value)
+        producer.flush()
+        (producer.abort_transaction if value == b"aborted" else producer.commit_transaction)()
+
+    async def handle(job, connection):
+        if job.value != b"1":
+            raise (DoNotRetry if job.value == b"bad" else ValueError)("no")
+
+    def start(handler):
+        inbox = SqlInbox(bank.url, key=lambda job: job.value)
+        return rig.start(handler, inbox=inbox, retry=Retry(backoff=60), concurrency=1)
+
+    running = start(handle)
+    wait_until(lambda: running.metric("messages_total") + running.metric("retries_total") >= 2)
+    running.stop()
+    handled = threading.Event()
+    running = start(lambda job, connection: handled.set())
+    rig.send([(None, b"2")])
+    wait_until(lambda: handled.is_set() or running.error)
+    running.stop()
 
 
 @on_sqlite

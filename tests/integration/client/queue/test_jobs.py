@@ -215,12 +215,21 @@ def test_an_outage_opens_the_breaker_and_uses_up_no_delivery(rig):
     assert (len(done), len(set(done)), len(rig.letters())) == (10, 10, 2)
 
 
-def test_start_at_end_skips_the_backlog(rig):
+def test_start_at_end_skips_the_backlog_and_no_job_of_a_later_topic(rig):
     rig.create().send_numbers(range(1))
-    seen = []
-    rig.start(lambda message: seen.append(message.offset), start_at="end")
-    wait_until(lambda: rig.send_numbers(range(1)) or seen)
-    assert 0 not in seen
+    seen, first, later = [], rig.topic, f"{rig.topic}-later"
+    running = rig.start(
+        lambda job: seen.append((job.topic, job.offset)), start_at="end", topics=[first, later]
+    )
+    running.wait_for_partitions(1)
+    rig.send_numbers(range(1))
+    wait_until(lambda: seen)
+    running.stop()
+    rig.topic = later
+    rig.create().send_numbers(range(1))
+    rig.start(lambda job: seen.append((job.topic, job.offset)), topics=[first, later])
+    wait_until(lambda: len(seen) == 2)
+    assert seen == [(first, 1), (later, 0)]
 
 
 @pytest.mark.parametrize(

@@ -59,7 +59,7 @@ class Kafka42:
 @pytest.mark.parametrize("reset", [None, "by_duration:PT1H"])
 def test_defaults_are_corrected_and_a_start_that_the_group_was_given_stays(reset):
     kafka = Kafka42(own={"share.auto.offset.reset": reset} if reset else {})
-    assert asyncio.run(make_safe(kafka, None)) == Policy(6, keeps_letters=False)
+    assert asyncio.run(make_safe(kafka, None)) == Policy(6, False, skips_backlog=bool(reset))
     assert sorted(kafka.own.values()) == [reset or "earliest", "read_committed"]
 
 

@@ -32,12 +32,21 @@ _STORED = (
     .outerjoin_from(offsets, messages, messages.c.digest.in_(bindparam("in_rows", expanding=True)))
     .where(of_partition(offsets))
 )
+_second = offsets.alias()
+_STORED_WITH_MARK = _STORED.add_columns(
+    select(_second.c.watermark)
+    .where(_second.c.scope == bindparam("in_scope"))
+    .where(_second.c.partition_index == bindparam("in_second"))
+    .scalar_subquery()
+    .label("mark")
+)
 
 
 class Expected(NamedTuple):
     watermark: int
     rows: dict[str, int]
     """The digests and offsets of messages, at most one for each handler that may run at once."""
+    mark: int
 
 
 class Commits:
@@ -49,6 +58,8 @@ class Commits:
         self.has_lost_work = False
         self.watermark = claim.offset
         self.samples = claim.samples
+        self.mark = 0
+        """A queue's is at least this, so even a worker that has had no job notices a restore."""
         self.pruned_to: int | None = None
         self.unanswered: dict[int, str] = {}
         """By offset, the digests whose commit may or may not have happened, until the next try."""
@@ -58,16 +69,18 @@ class Commits:
     def expect(self) -> Expected:
         """Call it before the transaction begins, whose snapshot must include all of them."""
         with self._lock:
-            return Expected(self.watermark or 0, dict(self._latest))
+            return Expected(self.watermark or 0, dict(self._latest), self.mark)
 
     def check(self, connection: Connection, expected: Expected, job: int | None = None) -> None:
         """`job` is the offset of the message whose transaction this is."""
         claim = self.claim
-        found = connection.execute(_STORED, parameters(claim) | {"in_rows": [*expected.rows]}).all()
+        where = parameters(claim) | {"in_rows": [*expected.rows], "in_second": ~claim.partition}
+        found = connection.execute(_STORED_WITH_MARK if expected.mark else _STORED, where).all()
+        has_mark = not expected.mark or (found and (found[0].mark or 0) >= expected.mark)
         watermark = (found[0].watermark if found else None) or 0
         # Below the watermark, a row may have been pruned.
         wanted = {digest for digest, offset in expected.rows.items() if offset >= watermark}
-        if watermark >= expected.watermark and wanted <= {row.digest for row in found}:
+        if has_mark and watermark >= expected.watermark and wanted <= {row.digest for row in found}:
             self.check_unpruned(job, watermark)
             return
         check_owner(connection, claim)

@@ -20,7 +20,7 @@ from floodmark.client.database.failures import explain, is_conflict, is_permanen
 from floodmark.client.errors import ConfigError
 from floodmark.client.inbox import identity
 from floodmark.client.inbox.identity import Identity, scope_of
-from floodmark.client.inbox.interface import Claim, InboxUnavailable, ReadRecord, log
+from floodmark.client.inbox.interface import Claim, Finished, InboxUnavailable, ReadRecord, log
 from floodmark.client.inbox.sql import keys, queues, tables
 from floodmark.client.inbox.sql.attempt import Attempt, Commits, StoreFailed, store_errors
 from floodmark.client.inbox.sql.connections import Connections
@@ -85,17 +85,20 @@ class SqlStore:
         commits.watermark = offset if may_go_back else max(offset, expected.watermark)
         commits.samples = samples
 
-    def note_start(self, commits: Commits, offset: int) -> None:
-        """Of a queue's first unfinished job."""
+    def raise_mark(self, commits: Commits, offset: int) -> None:
         claim, expected = commits.claim, commits.expect()
 
-        def note(connection: Connection) -> None:
-            if offset != commits.pruned_to:
-                queues.note_start(connection, claim, offset)
+        def look(connection: Connection) -> None:
             commits.check(connection, expected)
             tables.check_owner(connection, claim)
 
-        self.transact(note)
+        def write(connection: Connection) -> None:
+            queues.raise_mark(connection, claim, 0)  # Every transaction that writes begins so.
+            look(connection)  # First, since the new mark would hide a restore.
+            queues.raise_mark(connection, claim, offset)
+
+        self.transact(write if offset > expected.mark else look)
+        commits.mark = max(commits.mark, offset)
 
     def prune(self, commits: Commits, offset: int, keep_s: float) -> bool:
         """Whether it got to the end of what has expired."""
@@ -274,7 +277,7 @@ class SqlBackend:
         partition: int,
         *,
         topic_id: str | None,
-        finished: Callable[[], range],
+        finished: Callable[[], Finished],
         has_moved: bool = False,
     ) -> Claim:
         name = group, topic, partition
@@ -283,26 +286,28 @@ class SqlBackend:
         evidence = tables.Evidence(topic_id, has_moved, bool(former), former_epoch, is_shared=True)
         # Other workers move the group and the inbox meanwhile. So the group is read before the
         # inbox to see whether it is ahead, and after it to see whether it is behind.
-        start = before.stop if (before := finished()) else None
-        claim, has_lost_jobs, known_to = self._opened().transact(
-            queues.join, name, evidence, bool(former and former.has_lost_work), start
+        before, store = finished(), self._opened()
+        is_new = not (former or before.may_have_skipped or store.transact(queues.is_known, *name))
+        if is_new and before.has_job_from(0):
+            raise queues.unknown_jobs_error(Claim(*name, epoch=0, offset=None))
+        claim, has_lost_jobs, known_to = store.transact(
+            queues.join, name, evidence, bool(former and former.has_lost_work), before
         )
         if has_lost_jobs:
             raise queues.lost_jobs_error(claim)
-        if claim.offset and (now := finished().stop) < claim.offset:
+        if claim.offset and (now := finished().below.stop) < claim.offset:
             raise queues.pruned_error(claim, now)
-        if start is not None and known_to is not None and start > known_to:
-            log.warning(
-                "The group has finished partition %d of %r up to offset %d, and the inbox knows of "
-                "nothing from %d on. That is right after dead letters, or a move of the group. If "
-                "the database was restored, stop the workers and move the group to offset %d.",
-                *(partition, topic, start, known_to, claim.offset or 0),
-            )
+        if known_to is not None and before.has_job_from(known_to):
+            raise queues.unknown_jobs_error(claim)
         if former is None or former_epoch != claim.epoch:
             self._commits[name] = Commits(claim, is_shared=True)
         else:
             former.watermark = max(former.watermark or 0, claim.offset or 0)
         return claim
+
+    def pass_over(self, claim: Claim, offset: int) -> None:
+        if offset >= (commits := self._commits_of(claim)).mark:
+            self._opened().raise_mark(commits, offset + 1)
 
     def begin_at(self, claim: Claim, offset: int, samples: Samples) -> Claim:
         self._opened().save(self._commits_of(claim), offset, samples, may_go_back=True)
@@ -310,15 +315,23 @@ class SqlBackend:
         return replace(claim, offset=offset, samples=samples, keys_from=keys_from)
 
     def run(self, claim: Claim, message: Message, handler: Callable[..., Any]) -> bool:
-        return self._opened().run(*self._admit(claim, message), handler)
+        commits, identity = self._admit(claim, message)
+        is_applied = self._opened().run(commits, identity, handler)
+        if commits.is_shared and not is_applied:  # A resend has no rows at its own offset.
+            self.pass_over(claim, message.offset)
+        return is_applied
 
     async def run_async(self, claim: Claim, message: Message, handler: Callable[..., Any]) -> bool:
-        return await self._opened().run_async(*self._admit(claim, message), handler)
+        commits, identity = self._admit(claim, message)
+        is_applied = await self._opened().run_async(commits, identity, handler)
+        if commits.is_shared and not is_applied:
+            await asyncio.to_thread(self.pass_over, claim, message.offset)
+        return is_applied
 
     def advance(self, claim: Claim, offset: int, samples: Samples | None = None) -> None:
         commits = self._commits_of(claim)
         if commits.is_shared:
-            self._opened().note_start(commits, offset)
+            self._opened().raise_mark(commits, offset)
         else:
             self._opened().save(commits, offset, samples or commits.samples, may_go_back=False)
         if commits.pruned_to != offset and self._opened().prune(commits, offset, self._keep):

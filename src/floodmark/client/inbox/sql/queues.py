@@ -4,18 +4,27 @@ Jobs end in any order, so only a job's own rows say that it is done. The waterma
 offset below which rows may have been pruned. It moves before they go, never passes the group's
 first unfinished job, and no job below it is applied.
 
-A partition's second row of offsets has the group's start offset as it was last seen. In place of
-samples it says whether the database has lost jobs that were accepted, since no worker can rewind a
-queue, and the next one to start must not go on either.
+No job is acknowledged before the database knows of its offset or a later one: by a job's rows, or
+by the *mark* in the partition's second row of offsets, which never goes back. So a group that has
+finished a later job shows a database that was restored. In place of samples, that row says whether
+a running worker has seen such a loss, since none can rewind a queue, and the next must not go on.
 """
 
 from typing import NamedTuple
 
 from sqlalchemy import Connection, bindparam, func, select, update
 
-from floodmark.client.inbox.interface import Claim, InboxMismatch
+from floodmark.client.inbox.identity import scope_of
+from floodmark.client.inbox.interface import Claim, Finished, InboxMismatch
 from floodmark.client.inbox.sql import tables
-from floodmark.client.inbox.sql.tables import STILL_OWNER, messages, offsets, owners, parameters
+from floodmark.client.inbox.sql.tables import (
+    RESET,
+    STILL_OWNER,
+    messages,
+    offsets,
+    owners,
+    parameters,
+)
 
 _LOST = "lost"
 _SECOND_ROW = (offsets.c.scope == bindparam("in_scope")) & (
@@ -30,17 +39,25 @@ class Joined(NamedTuple):
     known_to: int | None
 
 
+def is_known(connection: Connection, group: str, topic: str, partition: int) -> bool:
+    """Whether the inbox has served the partition, or was emptied on purpose."""
+    rows = select(owners.c.epoch).where(
+        owners.c.scope == scope_of(group, topic), owners.c.partition_index.in_([partition, RESET])
+    )
+    return connection.scalar(rows.limit(1)) is not None
+
+
 def join(
     connection: Connection,
     name: tuple[str, str, int],
     evidence: tables.Evidence,
     has_lost_jobs: bool,
-    group_start: int | None,
+    finished: Finished,
 ) -> Joined:
-    """`group_start` was read before this began. It is None at the start of the log."""
+    """`finished` was read before this began."""
     claim = tables.take_over(connection, *name, evidence)
     where = _parameters(claim)
-    seen, note = connection.execute(
+    mark, note = connection.execute(
         select(offsets.c.watermark, offsets.c.topic_id).where(_SECOND_ROW), where
     ).one()
     write_note = update(offsets).where(_SECOND_ROW)
@@ -50,16 +67,20 @@ def join(
         connection.execute(fence.values(epoch=max(claim.epoch, evidence.former_epoch) + 1), where)
         return Joined(claim, True, None)
     if note == _LOST:
-        if group_start is not None and group_start > (claim.offset or 0):
+        if finished.below and finished.below.stop > (claim.offset or 0):
             return Joined(claim, True, None)
-        connection.execute(write_note.values(topic_id=None, watermark=None), where)
-    known_to = None if seen is None else max(seen, tables.end_of_rows(connection, claim) or 0)
-    return Joined(claim, False, known_to)
+        connection.execute(write_note.values(topic_id=None), where)
+    ends = [end for end in (mark, tables.end_of_rows(connection, claim)) if end is not None]
+    if not ends and finished.end is not None:
+        raise_mark(connection, claim, finished.end)
+    return Joined(claim, False, max(ends, default=None))
 
 
-def note_start(connection: Connection, claim: Claim, offset: int) -> None:
-    note = update(offsets).where(_SECOND_ROW, STILL_OWNER).values(watermark=offset)
-    connection.execute(note, _parameters(claim))
+def raise_mark(connection: Connection, claim: Claim, offset: int) -> None:
+    behind = offsets.c.watermark.is_(None) | (offsets.c.watermark < offset)
+    move = update(offsets).where(_SECOND_ROW, behind, STILL_OWNER).values(watermark=offset)
+    if not connection.execute(move, _parameters(claim)).rowcount:
+        tables.check_owner(connection, claim)
 
 
 def end_of(connection: Connection, digests: list[str], below: int) -> int:
@@ -75,6 +96,16 @@ def lost_jobs_error(claim: Claim) -> InboxMismatch:
         "The database has lost jobs that were accepted, as after a restore",
         "the jobs that it still has are then skipped",
         "To go on without the lost ones",
+    )
+
+
+def unknown_jobs_error(claim: Claim) -> InboxMismatch:
+    return _error(
+        claim,
+        "The group has finished jobs that the inbox knows nothing of, as after a restore of the "
+        "database or with a wrong URL",
+        "the jobs that the database has are then skipped",
+        "If the group was moved on purpose, or ran without this inbox",
     )
 
 

@@ -51,7 +51,7 @@ from floodmark.client.records.samples import Sample, Samples
 FORMAT = 1
 
 #: The index of an owner's row that says that the inbox was emptied on purpose.
-_RESET = -1
+RESET = -1
 
 
 def _digest(size: int) -> Any:
@@ -201,7 +201,7 @@ def take_over(
     )
     if not connection.execute(next_epoch, where).rowcount:
         was_reset = select(owners.c.epoch).where(of_partition(owners))
-        if was_claimed and connection.scalar(was_reset, where | {"in_partition": _RESET}) is None:
+        if was_claimed and connection.scalar(was_reset, where | {"in_partition": RESET}) is None:
             raise missing_tables_error(
                 f"Group {group!r} had an inbox for partition {partition} of {topic!r}, and this "
                 "database has no row for it"
@@ -288,5 +288,5 @@ def fence_all(connection: Connection, scope: str) -> None:
 def forget_offsets(connection: Connection, group: str, topic: str) -> None:
     scope = scope_of(group, topic)
     connection.execute(delete(offsets).where(offsets.c.scope == scope))
-    row = {"scope": scope, "partition_index": _RESET, "group_name": group, "topic_name": topic}
+    row = {"scope": scope, "partition_index": RESET, "group_name": group, "topic_name": topic}
     insert_if_absent(connection, owners, **row, format=FORMAT, epoch=0)

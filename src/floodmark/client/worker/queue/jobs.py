@@ -7,17 +7,21 @@ job with no delivery to spare is *spent*, and gets its dead letter without anoth
 """
 
 import heapq
+import math
 import random
+import threading
+import time
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
+from floodmark.client.backoff import OUTAGE_BACKOFF
 from floodmark.client.errors import ConfigError, DoNotRetry
-from floodmark.client.inbox.interface import Fenced
+from floodmark.client.inbox.interface import Fenced, InboxUnavailable
 from floodmark.client.records.dead_letters import headers_of_error
 from floodmark.client.share.policy import Policy
 from floodmark.client.share.records import AcknowledgeType, ShareRecord
 from floodmark.client.worker.dispatch import Dispatcher
-from floodmark.client.worker.health import Problems
+from floodmark.client.worker.health import Problems, describe
 from floodmark.client.worker.options import Options
 from floodmark.client.worker.schedule import Assignment, Schedule, Task
 
@@ -35,10 +39,11 @@ class Deliveries(NamedTuple):
     spent: int
 
     @classmethod
-    def under(cls, policy: Policy, has_own_letters: bool) -> "Deliveries":
+    def under(cls, policy: Policy, must_see_letters: bool) -> "Deliveries":
+        """A worker must see each job that is given up if it writes the letter, or notes it."""
         limit = policy.delivery_limit
         if policy.keeps_letters:
-            spent = limit if has_own_letters else limit + 1
+            spent = limit if must_see_letters else limit + 1
         elif limit < _LIMIT_MIN:
             raise ConfigError(
                 f"This Kafka drops a job after {limit} deliveries, which is too soon to save it. "
@@ -190,6 +195,35 @@ class JobDispatcher(Dispatcher):
             self._give_up(task, error)
 
     def _dead_letter(self, task: Task, error: BaseException | None) -> None:
+        if self._options.inbox is None:
+            self._write_letter(task, error)
+        else:  # The caller may be an event loop, or the thread that polls.
+            threading.Thread(
+                target=self._pass_over, args=(task, error), name="floodmark-letters", daemon=True
+            ).start()
+
+    def _pass_over(self, task: Task, error: BaseException | None) -> None:
+        assert self._options.inbox is not None
+        failures = 0
+        while not task.assignment.halted or not failures:
+            try:
+                self._options.inbox.pass_over(task.assignment.claim, task.offset)
+            except (Fenced, InboxUnavailable) as trouble:
+                if isinstance(trouble, Fenced):
+                    self.fence(task.assignment)
+                self._problems.report(
+                    "inbox", f"Waiting for the inbox: {describe(trouble)}", lasts=3
+                )
+                time.sleep(OUTAGE_BACKOFF.after(failures := failures + 1))
+            except Exception as trouble:
+                self.stop(trouble)
+                break
+            else:
+                self._write_letter(task, error)
+                return
+        self.defer(task, math.inf)
+
+    def _write_letter(self, task: Task, error: BaseException | None) -> None:
         if self.letters is not None:
             super()._dead_letter(task, error)
             return

@@ -9,7 +9,7 @@ from functools import partial
 from floodmark.client.errors import ClientError, ClusterUnavailable, ConfigError, WorkerFailed
 from floodmark.client.records.samples import Samples
 from floodmark.client.share.consumer import ShareConsumer
-from floodmark.client.share.policy import Reset
+from floodmark.client.share.policy import Policy, Reset
 from floodmark.client.share.records import ShareRecord
 from floodmark.client.worker.background import Background
 from floodmark.client.worker.cluster import Cluster
@@ -27,7 +27,6 @@ _POLL_S = 0.05
 _OFFSETS_INTERVAL_S = 2
 #: An operator may lower the delivery limit under a running worker.
 _POLICY_INTERVAL_S = 60
-_RESETS: dict[object, Reset] = {"start": "earliest", "end": "latest"}
 
 
 class QueuePoller:
@@ -88,12 +87,17 @@ class QueuePoller:
 
     def _join(self) -> None:
         options, dispatcher = self._options, self._dispatcher
-        reset = _RESETS.get(options.start_at or options.reset)
-        keeps_letters = self._follow_policy(options.connect_timeout, reset)
         starter = self.background.starter
         assert isinstance(starter, QueueStarter)
-        starter.distrusts_broker = not keeps_letters
-        if options.dead_letters is not None or not keeps_letters:
+        begins_at_start = (options.start_at or options.reset) == "start"
+        policy = self._follow_policy(
+            options.connect_timeout, "earliest" if begins_at_start else None
+        )
+        if starter.begins_at_end and not starter.place_at_end():
+            policy = self._follow_policy(options.connect_timeout, "latest")
+        starter.distrusts_broker = not policy.keeps_letters
+        starter.skips_backlog = policy.skips_backlog
+        if options.dead_letters is not None or not policy.keeps_letters:
             dispatcher.letters = DeadLetterWriter(
                 options, self._problems, dispatcher.stop_at, default_dead_letter_topic
             )
@@ -101,11 +105,14 @@ class QueuePoller:
         self._consumer.join()
         threading.Thread(target=self._watch, name="floodmark-background", daemon=True).start()
 
-    def _follow_policy(self, timeout_s: float, reset: Reset | None = None) -> bool:
-        """Returns whether the broker keeps dead letters."""
+    def _follow_policy(self, timeout_s: float, reset: Reset | None = None) -> Policy:
         policy = self._consumer.make_safe(timeout_s, reset)
-        self._jobs.deliveries = Deliveries.under(policy, self._options.dead_letters is not None)
-        return policy.keeps_letters
+        options = self._options
+        must_see_letters = options.dead_letters is not None or bool(
+            options.inbox and options.inbox.passes_connection
+        )
+        self._jobs.deliveries = Deliveries.under(policy, must_see_letters)
+        return policy
 
     def _step(self, takes_jobs: bool) -> None:
         now = self.polled_at = time.monotonic()
@@ -155,7 +162,8 @@ class QueuePoller:
         self.partitions = set(assigned)
         with self._dispatcher.lock:
             for name, at in assigned.items():
-                if self._topic_ids.get(name) != at.topic_id:
+                # While it was another worker's, the inbox may have lost that one's jobs.
+                if name in gained or self._topic_ids.get(name) != at.topic_id:
                     self._topic_ids[name] = at.topic_id
                     (self._owned.get(name) or self._jobs.open(*name)).fenced = True
             fenced = {each for each in self._owned.values() if each.fenced} - self._starting
