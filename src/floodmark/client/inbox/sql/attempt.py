@@ -93,6 +93,11 @@ class Commits:
             )
         raise Fenced(f"The database has lost work on partition {claim.partition}.")
 
+    def look(self, expected: Expected, connection: Connection) -> None:
+        """A transaction with nothing to write, which only notices a restore or a new owner."""
+        self.check(connection, expected)
+        check_owner(connection, self.claim)
+
     def check_unpruned(self, job: int | None, watermark: int) -> None:
         """In a queue, another worker may have finished the job and pruned its rows."""
         if self.is_shared and job is not None and job < watermark:

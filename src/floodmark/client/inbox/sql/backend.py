@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from sqlalchemy import URL, Connection, Engine
@@ -77,27 +78,19 @@ class SqlStore:
             commits.check(connection, expected)
             tables.move_watermark(connection, claim, offset, may_go_back)
 
-        def look(connection: Connection) -> None:
-            commits.check(connection, expected)
-            tables.check_owner(connection, claim)
-
-        self.transact(write if is_news else look)
+        self.transact(write if is_news else partial(commits.look, expected))
         commits.watermark = offset if may_go_back else max(offset, expected.watermark)
         commits.samples = samples
 
     def raise_mark(self, commits: Commits, offset: int) -> None:
         claim, expected = commits.claim, commits.expect()
 
-        def look(connection: Connection) -> None:
-            commits.check(connection, expected)
-            tables.check_owner(connection, claim)
-
         def write(connection: Connection) -> None:
             queues.raise_mark(connection, claim, 0)  # Every transaction that writes begins so.
-            look(connection)  # First, since the new mark would hide a restore.
+            commits.check(connection, expected)  # First, since the new mark would hide a restore.
             queues.raise_mark(connection, claim, offset)
 
-        self.transact(write if offset > expected.mark else look)
+        self.transact(write if offset > expected.mark else partial(commits.look, expected))
         commits.mark = max(commits.mark, offset)
 
     def prune(self, commits: Commits, offset: int, keep_s: float) -> bool:
