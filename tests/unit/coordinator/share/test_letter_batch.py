@@ -4,7 +4,12 @@ import random
 
 import pytest
 
-from floodmark.client.records.dead_letters import read_cause, read_origin, replay_headers
+from floodmark.client.records.dead_letters import (
+    lacks_record,
+    read_cause,
+    read_origin,
+    replay_headers,
+)
 from floodmark.client.records.message import for_replay
 from floodmark.coordinator.group.share.state import Cause, RecordState, StateBatch
 from floodmark.coordinator.share import letter_batch
@@ -118,7 +123,7 @@ def test_a_record_cannot_send_its_replay_to_another_topic():
 def test_a_letter_without_its_record_has_nothing_of_it_and_cannot_be_replayed():
     letter = letter_of(Record(b"secret", b"secret", 5, [("secret", b"")]), copies_records=False)
     assert "secret" not in repr(letter)
-    assert read_origin(letter.headers) is None
+    assert lacks_record(letter.key, letter.value, letter.headers)
     assert read_cause(letter.headers).exception == "floodmark.queue.Rejected"
 
 
