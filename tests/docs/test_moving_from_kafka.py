@@ -176,8 +176,8 @@ def test_topics_and_groups_move_and_no_consumer_misses_a_record(stack, tmp_path)
     compare = example(PAGE, "floodmark topics list")
     described = compare.replacing(both).run(tmp_path)
     assert (
-        "Topic orders, with compression.type=lz4, max.message.bytes=4000000, retention.ms=-1,"
-        " segment.index.bytes=1000000\n"
+        "Topic orders, with compression.type=lz4, errors.deadletterqueue.group.enable=true,"
+        " max.message.bytes=4000000, retention.ms=-1, segment.index.bytes=1000000\n"
     ) in described
     assert ["orders", "3", "3"] in [line.split() for line in described.splitlines()]
 

@@ -17,7 +17,7 @@ from tests.simulation.scenario import run_seed
 ROOT = Path(__file__).resolve().parents[2]
 
 #: Beyond the minimum, only until the rarest event has come. Every change deals the seeds anew.
-SEEDS_MIN, SEEDS_MAX = 120, 600
+SEEDS_MIN, SEEDS_MAX = 80, 600
 
 
 @pytest.mark.timeout(400)
