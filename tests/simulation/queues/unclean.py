@@ -91,6 +91,7 @@ class UncleanEnding:
         machine = self._machine
         if machine.is_ready and not machine.disk.has_rotted and TOPIC in self._cluster.image.topics:
             self._backup = machine.disk.after_process_death()
+            self._backup.capacity = None  # Nothing would end this fault once it was restored.
             self._generation = self._store_generation()
 
     def _store_generation(self) -> int:
