@@ -14,6 +14,17 @@ DELIVERY_DIFFERENCES = [
         [outcome(_ACKNOWLEDGE, "a record below the start offset", _NOT_HELD, "NONE")],
     ),
     Difference(
+        "A partition that a share group's member names twice in one request",
+        "The acknowledgements of both mentions are applied.",
+        "Only those of the last are, and the answer is a success.",
+        "A record whose acceptance was answered must not come again.",
+        [
+            outcome(
+                _ACKNOWLEDGE, "a record that the first of two mentions accepted", _NOT_HELD, "NONE"
+            )
+        ],
+    ),
+    Difference(
         "`share.partition.max.record.locks`",
         "Bounds the unfinished records, and exactly, even inside a batch.",
         "Bounds the offsets from the first unfinished record on, rounded up to a batch.",

@@ -74,11 +74,13 @@ def ranges_in(response):
 
 
 def test_a_waiting_fetch_is_answered_by_a_new_record(wire, topic, first):
+    wire.write(topic, b"first")  # Kafka keeps no fetch waiting until it has set the partition up.
+    first.take()
     first.send(first.share_fetch_request(max_wait_ms=PATIENT_MS), 1)
     assert not first.has_reply(0.05)
     wire.write(topic, b"job")
     response = first.receive()
-    assert (acquired_in(response), response.acquisition_lock_timeout_ms) == ({0: 1}, 30_000)
+    assert (acquired_in(response), response.acquisition_lock_timeout_ms) == ({1: 1}, 30_000)
     assert values_in(partitions_in(response)[0]) == [b"job"]
 
 
@@ -143,6 +145,7 @@ def test_a_second_acknowledgement_is_refused_with_all_that_comes_with_it(wire, t
     assert first.acknowledge((0, 0, ACCEPT)) == ErrorCode.NONE
 
 
+@pytest.mark.floodmark_only  # Kafka applies only the last mention's.
 def test_each_mention_of_a_partition_has_its_acknowledgements_applied(wire, topic, first, second):
     wire.write(topic, b"a", b"b")
     first.take()

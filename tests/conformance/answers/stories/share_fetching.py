@@ -280,6 +280,10 @@ def locks_and_delivery_counts(talk):
     topic, member = queue(talk, "a", short="uneven", settings=few)
     write(talk, topic, 60, 60)
     member.receives("a batch beyond the last lock")
+    request = member.acknowledge_request((0, 0, ACCEPT))
+    request.topics += member.acknowledge_request((1, 1, ACCEPT)).topics
+    member.exchange(request)
+    member.acknowledges("a record that the first of two mentions accepted", (0, 0, ACCEPT))
 
 
 @story()
