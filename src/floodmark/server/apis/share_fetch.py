@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from floodmark.cluster.view import ClusterView
+from floodmark.coordinator.group.share.heartbeat import MEMBER_ID_LENGTH_MAX
 from floodmark.coordinator.share.acknowledgements import Batch, Outcomes, acknowledge
 from floodmark.coordinator.share.delayed_fetch import DelayedShareFetch, FetchLimits
 from floodmark.coordinator.share.manager import SharePartitionManager
@@ -38,7 +39,6 @@ from floodmark.server.requests.rules import OnCluster, When, Whole, refuse_outri
 ShareRequest = ShareFetchRequest | ShareAcknowledgeRequest
 
 _BATCH_OPTIMIZED, _RECORD_LIMIT = 0, 1
-_MEMBER_ID_LENGTH_MAX = 36
 
 
 def _may_read_group(call: Call, request: ShareRequest) -> ErrorCode:
@@ -203,7 +203,7 @@ class ShareAcknowledgeApi(Api):
 def _session_key(view: ClusterView, call: Call, request: ShareRequest) -> SessionKey:
     check_is_on(view)
     group_id, member_id = request.group_id, request.member_id
-    if group_id is None or not member_id or len(member_id) > _MEMBER_ID_LENGTH_MAX:
+    if group_id is None or not member_id or len(member_id) > MEMBER_ID_LENGTH_MAX:
         raise KafkaError(ErrorCode.INVALID_REQUEST)
     if sum(len(topic.partitions) for topic in request.topics) > CONNECTION_PARTITIONS_MAX:
         reason = f"A request may name {CONNECTION_PARTITIONS_MAX} partitions."

@@ -212,10 +212,7 @@ class StoredGroup:
         return MEMBER_METADATA.encode(MemberMetadataKey(self.group_id, member_id), value)
 
     def target_record(self, member_id: str, target: Target | None) -> CoordinatorRecord:
-        value = None
-        if target is not None:
-            value = TargetValue([TopicPartitions(*topic) for topic in target.items()])
-        return TARGET.encode(TargetKey(self.group_id, member_id), value)
+        return TARGET.encode(TargetKey(self.group_id, member_id), target_value(target))
 
     def assignment_record(self, member_id: str, new: CurrentAssignment | None) -> CoordinatorRecord:
         value = None
@@ -278,3 +275,9 @@ def _count(counts: Counter[Any], key: object, change: int) -> None:
         counts[key] = count
     else:
         counts.pop(key)
+
+
+def target_value(target: Target | None) -> TargetValue | None:
+    if target is None:
+        return None
+    return TargetValue([TopicPartitions(*topic) for topic in target.items()])

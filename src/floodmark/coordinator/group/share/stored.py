@@ -23,7 +23,7 @@ from floodmark.coordinator.group.consumer.records import (
     TargetValue,
     TopicPartitions,
 )
-from floodmark.coordinator.group.consumer.stored import StoredGroup, Target
+from floodmark.coordinator.group.consumer.stored import StoredGroup, Target, target_value
 from floodmark.coordinator.runtime.records import PRIVATE_TAG, CoordinatorRecord, RecordType
 from floodmark.protocol.records.batches import NO_TIMESTAMP
 from floodmark.protocol.schema import wire
@@ -113,10 +113,7 @@ class StoredShareGroup(StoredGroup):
         return SHARE_MEMBER.encode(ShareMemberKey(self.group_id, member_id), own)
 
     def target_record(self, member_id: str, target: Target | None) -> CoordinatorRecord:
-        value = None
-        if target is not None:
-            value = TargetValue([TopicPartitions(*topic) for topic in target.items()])
-        return SHARE_TARGET.encode(ShareTargetKey(self.group_id, member_id), value)
+        return SHARE_TARGET.encode(ShareTargetKey(self.group_id, member_id), target_value(target))
 
     def assignment_record(self, member_id: str, new: CurrentAssignment | None) -> CoordinatorRecord:
         value = None
